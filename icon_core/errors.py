@@ -1,0 +1,25 @@
+"""The one exception for problems that a user can fix, and helpers to word it."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class IconError(ValueError):
+    """Bad input or a damaged file. The message names the cause and the remedy."""
+
+
+def unknown(kind: str, name: str, known: Iterable[str]) -> IconError:
+    """An error for a misspelt name that offers the nearest known one."""
+    choices = sorted(known)
+    by_lower_case = {choice.lower(): choice for choice in choices}
+    nearest = difflib.get_close_matches(name.lower(), by_lower_case, n=1, cutoff=0.5)
+    if nearest:
+        return IconError(f"Unknown {kind} {name!r}. Did you mean {by_lower_case[nearest[0]]!r}?")
+    return IconError(f"Unknown {kind} {name!r}. Choose from: {some(choices, 30)}.")
+
+
+def some(items: Iterable[object], limit: int = 5) -> str:
+    """The first few items, and how many more there are."""
+    texts = [str(item) for item in items]
+    more = f" and {len(texts) - limit:,} more" if len(texts) > limit else ""
+    return ", ".join(texts[:limit]) + more

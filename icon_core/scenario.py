@@ -1,0 +1,87 @@
+"""Which rows make up each task."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from icon_core.errors import IconError
+
+Indices = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Scenario:
+    """Tasks as row numbers. A learner knows a class by its position in `class_order`."""
+
+    class_order: list[int]
+    classes_seen: list[int]  # after each task
+    train_rows: list[Indices]
+    test_rows: list[Indices]
+
+    def __len__(self) -> int:
+        return len(self.train_rows)
+
+    def positions(self, labels: Indices) -> Indices:
+        """Each label's position in the class order, or -1 for a class that takes no part."""
+        table = np.full(max(max(self.class_order), labels.max(initial=0)) + 1, -1)
+        table[self.class_order] = np.arange(len(self.class_order))
+        return table[labels]
+
+
+def seeded_order(classes: Sequence[int], seed: int) -> list[int]:
+    return [classes[position] for position in np.random.RandomState(seed).permutation(len(classes))]
+
+
+def task_sizes(classes: int, tasks: int, first_task: int | None = None) -> list[int]:
+    """Classes in each task. `tasks` counts the first, and where the split is uneven earlier tasks get more."""
+    if first_task is None:
+        if tasks > classes:
+            raise IconError(f"{tasks} tasks need at least {tasks} classes, and there are {classes}. Lower --tasks.")
+        return [classes // tasks + (task < classes % tasks) for task in range(tasks)]
+    rest = classes - first_task
+    if rest < tasks - 1 or (tasks == 1 and rest):
+        raise IconError(f"{classes} classes cannot make {tasks} tasks with {first_task} in the first.")
+    return [first_task, *task_sizes(rest, tasks - 1)]
+
+
+def by_class(order: Sequence[int], sizes: Sequence[int], train_labels: Indices, test_labels: Indices) -> Scenario:
+    """Class-incremental: each task brings the next classes of `order`."""
+    if sum(sizes) != len(order):
+        raise IconError(f"The task sizes add up to {sum(sizes)}, and there are {len(order)} classes.")
+    ends = np.cumsum(sizes).tolist()
+    groups = [order[end - size : end] for end, size in zip(ends, sizes, strict=True)]
+    train, test = ([np.flatnonzero(np.isin(labels, group)) for group in groups] for labels in (train_labels, test_labels))
+    return Scenario(list(order), ends, train, test)
+
+
+def by_task_column(
+    order: Sequence[int],
+    names: Sequence[str],
+    train: tuple[Indices, Sequence[str]],
+    test: tuple[Indices, Sequence[str]],
+) -> Scenario:
+    """Each split is (labels, each row's task). Tasks may share classes, as domains do."""
+
+    def rows(labels: Indices, tasks: Sequence[str]) -> list[Indices]:
+        wanted, column = np.isin(labels, order), np.array(tasks, dtype=str)
+        return [np.flatnonzero(wanted & (column == name)) for name in names]
+
+    train_rows, arrived, seen = rows(*train), dict[int, None](), []
+    for task_rows in train_rows:
+        present = set(train[0][task_rows].tolist())
+        arrived.update(dict.fromkeys(label for label in order if label in present))
+        seen.append(len(arrived))
+    return Scenario(list(arrived), seen, train_rows, rows(*test))
+
+
+def hold_out(groups: Indices, share: float, seed: int) -> NDArray[np.bool_]:
+    """Marks `share` of each group's rows: at least one where there are two, and never all of them."""
+    held = np.zeros(len(groups), dtype=bool)
+    order = np.argsort(groups, kind="stable")
+    labels, starts = np.unique(groups[order], return_index=True)
+    for label, rows in zip(labels, np.split(order, starts[1:]), strict=False):
+        count = min(max(1, round(share * len(rows))), len(rows) - 1) if share else 0
+        held[np.random.default_rng([seed, label]).permutation(rows)[:count]] = True
+    return held

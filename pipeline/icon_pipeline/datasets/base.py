@@ -1,0 +1,116 @@
+"""Labelled images, whatever they were read from."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from icon_core.scenario import hold_out
+from icon_pipeline.datasets.images import ImageSource, as_text
+from icon_pipeline.files import digest
+
+FILES_HASHED_IN_FULL = 256
+
+
+@dataclass(frozen=True)
+class ImageSplit:
+    images: Sequence[ImageSource]
+    ids: list[str]
+    labels: NDArray[np.int64]
+    tasks: list[str] | None = None
+    factors: dict[str, NDArray[np.float64]] = field(default_factory=dict)
+
+    @classmethod
+    def of_files(cls, root: Path, files_by_class: Sequence[Sequence[str]]) -> "ImageSplit":
+        paths = [path for files in files_by_class for path in files]
+        prefix = len(str(root / "x")) - 1
+        labels = np.repeat(np.arange(len(files_by_class)), [len(files) for files in files_by_class])
+        return cls(paths, [as_text(path[prefix:]).replace("\\", "/") for path in paths], labels)
+
+    def take(self, rows: NDArray[np.int64]) -> "ImageSplit":
+        return ImageSplit(
+            [self.images[row] for row in rows],
+            [self.ids[row] for row in rows],
+            self.labels[rows],
+            None if self.tasks is None else [self.tasks[row] for row in rows],
+            {name: values[rows] for name, values in self.factors.items()},
+        )
+
+    def cut(self, test_share: float, seed: int) -> tuple["ImageSplit", "ImageSplit"]:
+        """A seeded split, stratified by class and task."""
+        groups = self.labels
+        if self.tasks is not None:
+            groups = groups + np.unique(self.tasks, return_inverse=True)[1] * (groups.max() + 1)
+        held = hold_out(groups, test_share, seed)
+        return self.take(np.flatnonzero(~held)), self.take(np.flatnonzero(held))
+
+    def fingerprint(self) -> str:
+        """Covers every name, label and file size, and the content of an evenly spread sample."""
+        sizes = [_size(image) for image in self.images]
+        sample = self.images[:: max(1, -(-len(self.images) // FILES_HASHED_IN_FULL))]
+        contents = [digest(_content(image)) for image in sample]
+        factors = {name: digest(values) for name, values in self.factors.items()}
+        return digest(self.ids, self.labels, self.tasks, factors, sizes, contents)
+
+
+@dataclass(frozen=True)
+class ImageDataset:
+    name: str
+    class_names: list[str]
+    train: ImageSplit
+    test: ImageSplit
+    spoken_names: list[str] | None = None  # for prompts, where they differ from the class names
+    exemplars: int | None = None  # the memory size that the benchmark's protocol sets
+
+    @property
+    def splits(self) -> dict[str, ImageSplit]:
+        return {"train": self.train, "test": self.test}
+
+    @property
+    def prompt_names(self) -> list[str]:
+        return self.spoken_names or [name.replace("_", " ") for name in self.class_names]
+
+    def first(self, per_class: int) -> "ImageDataset":
+        train, test = (split.take(first_rows(split.labels, per_class)) for split in self.splits.values())
+        return replace(self, train=train, test=test)
+
+    def fingerprint(self) -> str:
+        return digest(self.class_names, self.train.fingerprint(), self.test.fingerprint())
+
+
+def first_rows(labels: NDArray[np.int64], per_class: int | None) -> NDArray[np.int64]:
+    """The first `per_class` rows of each class, in their original order."""
+    order = np.argsort(labels, kind="stable")
+    rank = np.arange(len(labels)) - np.searchsorted(labels[order], labels[order])
+    return np.sort(order if per_class is None else order[rank < per_class])
+
+
+def distinct_names(names: Sequence[str], keys: Sequence[object]) -> list[str]:
+    """Adds its key to each name that several classes share."""
+    uses = Counter(names)
+    return [f"{name} ({key})" if uses[name] > 1 else name for name, key in zip(names, keys, strict=True)]
+
+
+def _size(image: ImageSource) -> int:
+    if not isinstance(image, str):
+        return len(image)
+    try:
+        return Path(image).stat().st_size
+    except (OSError, ValueError):
+        return -1
+
+
+def _content(image: ImageSource) -> NDArray[Any] | bytes:
+    if not isinstance(image, str):
+        return image
+    if not Path(image).is_file():
+        return b""
+    try:
+        with Path(image).open("rb") as file:
+            return file.read(2**20)
+    except OSError:
+        return b""

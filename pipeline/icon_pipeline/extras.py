@@ -1,0 +1,19 @@
+"""Optional dependencies."""
+
+import importlib.util
+
+from icon_core.errors import IconError
+
+MODULES = {
+    "hf": ["transformers"],
+    "onnx": ["onnx", "onnxruntime", "onnxscript"],
+    "ray": ["ray"],
+    "sweep": ["optuna"],
+    "tensorboard": ["tensorboard"],
+}
+
+
+def require(extra: str, purpose: str) -> None:
+    missing = [module for module in MODULES[extra] if importlib.util.find_spec(module) is None]
+    if missing:
+        raise IconError(f"{purpose} needs the '{extra}' extra. Install it with: pip install {' '.join(missing)}")

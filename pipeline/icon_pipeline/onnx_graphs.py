@@ -1,0 +1,29 @@
+"""From a PyTorch module to an ONNX graph."""
+
+import logging
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+def export_graph(model: nn.Module, example: Tensor, source: str, result: str, any_batch: bool = False) -> Any:
+    """The graph, with one input named `source` and one output named `result`."""
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        program = torch.onnx.export(
+            model.eval(),
+            (example,),
+            input_names=[source],
+            output_names=[result],
+            dynamic_shapes=({0: torch.export.Dim("batch")},) if any_batch else None,
+            dynamo=True,
+            verbose=False,
+        )
+    assert program is not None
+    graph = program.model_proto
+    for node in graph.graph.node:
+        del node.metadata_props[:]  # stack traces, with this computer's paths
+    return graph
