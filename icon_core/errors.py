@@ -8,6 +8,10 @@ class IconError(ValueError):
     """Bad input or a damaged file. The message names the cause and the remedy."""
 
 
+class Diverged(IconError):
+    """Training gave values that are not numbers."""
+
+
 def unknown(kind: str, name: str, known: Iterable[str]) -> IconError:
     """An error for a misspelt name that offers the nearest known one."""
     choices = sorted(known)

@@ -52,7 +52,9 @@ def by_class(order: Sequence[int], sizes: Sequence[int], train_labels: Indices, 
         raise IconError(f"The task sizes add up to {sum(sizes)}, and there are {len(order)} classes.")
     ends = np.cumsum(sizes).tolist()
     groups = [order[end - size : end] for end, size in zip(ends, sizes, strict=True)]
-    train, test = ([np.flatnonzero(np.isin(labels, group)) for group in groups] for labels in (train_labels, test_labels))
+    train, test = (
+        [np.flatnonzero(np.isin(labels, group)) for group in groups] for labels in (train_labels, test_labels)
+    )
     return Scenario(list(order), ends, train, test)
 
 

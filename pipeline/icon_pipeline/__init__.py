@@ -1,0 +1,18 @@
+"""Continual learning on frozen vision models. Only the names in `__all__` are public."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from icon_pipeline.api import extract, open_cache, run_scenario
+    from icon_pipeline.models.estimator import IconClassifier
+
+__all__ = ["IconClassifier", "extract", "open_cache", "run_scenario"]
+
+
+def __getattr__(name: str) -> Any:
+    """Imports on first use, so that `icon --help` does not wait for PyTorch."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    module = "icon_pipeline.models.estimator" if name == "IconClassifier" else "icon_pipeline.api"
+    return getattr(importlib.import_module(module), name)

@@ -102,6 +102,15 @@ def is_vacant(path: Path) -> bool:
     return not path.exists() or (path.is_dir() and not any(path.iterdir()))
 
 
+def claim_folder(path: Path, purpose: str) -> None:
+    """Makes a folder for results, or accepts one that was made for the same purpose."""
+    marker = path / f".icon-{purpose}"
+    if not is_vacant(path) and not marker.exists():
+        raise IconError(f"{path} exists and does not hold an icon {purpose}. Choose another --out.")
+    path.mkdir(parents=True, exist_ok=True)
+    marker.touch()
+
+
 def digest(*parts: NDArray[Any] | bytes | object) -> str:
     """A short SHA-256 of arrays, bytes and anything that JSON can hold."""
     total = hashlib.sha256()
@@ -121,9 +130,7 @@ def check_version(found: object, supported: int, path: Path) -> None:
     if not isinstance(found, int):
         raise IconError(f"{path} is damaged: it has no format version.")
     if found > supported:
-        raise IconError(
-            f"{path} has format version {found}, and this icon reads up to {supported}. Upgrade icon."
-        )
+        raise IconError(f"{path} has format version {found}, and this icon reads up to {supported}. Upgrade icon.")
 
 
 def differences(stored: Json, wanted: Json) -> list[str]:

@@ -24,12 +24,12 @@ def note(message: str) -> None:
 
 
 @contextmanager
-def progress(label: str, total: int, unit: str, done: int = 0) -> Iterator[Callable[[int], None]]:
+def progress(label: str, total: int, unit: str, done: int = 0, quiet: bool = False) -> Iterator[Callable[[int], None]]:
     """Yields `advance(count)`. A terminal gets a bar; a log file gets a line now and then."""
     start = last_line = time.monotonic()
     position = done
     columns = TextColumn("{task.description}", markup=False), BarColumn(), TextColumn("{task.fields[status]}")
-    with Progress(*columns, console=stderr, transient=True, disable=not stderr.is_terminal) as display:
+    with Progress(*columns, console=stderr, transient=True, disable=quiet or not stderr.is_terminal) as display:
         bar = display.add_task(printable(label), total=total, completed=done, status="")
 
         def advance(count: int) -> None:
@@ -40,7 +40,7 @@ def progress(label: str, total: int, unit: str, done: int = 0) -> Iterator[Calla
             left = timedelta(seconds=round(max(total - position, 0) / rate))
             status = f"{position:,}/{total:,} {unit}, {rate:,.2f}/s, {left} left"
             display.update(bar, completed=position, status=status)
-            if not stderr.is_terminal and now - last_line > SECONDS_BETWEEN_LOG_LINES:
+            if not (quiet or stderr.is_terminal) and now - last_line > SECONDS_BETWEEN_LOG_LINES:
                 last_line = now
                 note(f"{label}: {status}")
 

@@ -106,7 +106,12 @@ def _class_token_model(model: Any, heads: int, run: Any) -> ClassTokenViT:
     else:
         blocks = [
             Block(
-                heads, (b.norm1, b.norm2), qkv(b.attention), b.attention.o_proj, b.mlp, (b.layer_scale1, b.layer_scale2)
+                heads,
+                (b.norm1, b.norm2),
+                qkv(b.attention),
+                b.attention.o_proj,
+                b.mlp,
+                (b.layer_scale1, b.layer_scale2),
             )
             for b in model.encoder.layer
         ]

@@ -57,7 +57,11 @@ def load(name: str, weights: Path | None, image_size: int | None) -> Backbone:
         f"open_clip:{name}",
         weights,
         Preprocessing(
-            sides.pop(), config["interpolation"], tuple(config["mean"]), tuple(config["std"]), config["resize_mode"]
+            sides.pop(),
+            config["interpolation"],
+            tuple(config["mean"]),
+            tuple(config["std"]),
+            config["resize_mode"],
         ),
         next((kind for kind in ("QuickGELU", "GELU", "ReLU") if kind in kinds), "other"),
         clip.visual,

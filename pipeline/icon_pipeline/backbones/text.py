@@ -34,7 +34,10 @@ def embed_classes(backbone: Backbone, settings: Json, names: Sequence[str]) -> N
     """For each class, the direction of the mean of its prompts' unit embeddings."""
     prompts = [template.replace("{}", name) for name in names for template in settings["prompts"]]
     spec = settings["encoder"]
-    with explained(f"embed the class names with {spec}", "Choose another --text-encoder, or none."), torch.no_grad():
+    with (
+        explained(f"embed the class names with {spec}", "Choose another --text-encoder, or none."),
+        torch.no_grad(),
+    ):
         tower = _tower(backbone, spec)
         batches = [tower(prompts[start : start + PROMPTS_AT_ONCE]) for start in range(0, len(prompts), PROMPTS_AT_ONCE)]
     embeddings = F.normalize(torch.cat(batches).float(), dim=1).view(len(names), len(settings["prompts"]), -1)

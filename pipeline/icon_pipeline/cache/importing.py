@@ -41,7 +41,11 @@ def import_features(
     if not backbone and (weights or image_size):
         raise IconError("--weights and --image-size describe a backbone. Name it with --backbone.")
     with open_feature_file(file) as source:
-        splits = [split for split in SPLITS if split == "train" or f"{split}/features" in source or f"{split}/labels" in source]
+        splits = [
+            split
+            for split in SPLITS
+            if split == "train" or f"{split}/features" in source or f"{split}/labels" in source
+        ]
         dimensions = _check_shapes(source, splits)
         raw_labels = {split: _read_labels(source, split) for split in splits}
         labels, names, embeddings = _classes(source, raw_labels, class_names)
@@ -124,7 +128,12 @@ def _classes(
         listed = texts(source.read("class_names").reshape(-1))
     embeddings = source.read("text_embeddings") if "text_embeddings" in source else None
     if embeddings is not None:
-        if embeddings.ndim != 2 or embeddings.dtype.kind != "f" or not np.isfinite(embeddings).all() or not embeddings.any(1).all():
+        if (
+            embeddings.ndim != 2
+            or embeddings.dtype.kind != "f"
+            or not np.isfinite(embeddings).all()
+            or not embeddings.any(1).all()
+        ):
             raise IconError(f"text_embeddings in {source.path} must be (classes, dimensions), finite and not zero.")
         if listed is not None and len(listed) != len(embeddings):
             raise IconError(f"There are {len(listed)} class names and {len(embeddings)} text embeddings.")
@@ -174,7 +183,7 @@ def _chunks(source: FeatureFile, split: str, skip_bad_rows: bool) -> Iterator[Ch
 
 def unstorable_rows(features: NDArray[Any]) -> dict[int, str]:
     """Row → why float16 cannot hold it, or no learner could use it."""
-    peaks, half = np.abs(features.astype(np.float64)).max(1), np.finfo(np.float16)
+    peaks, half = np.abs(features).max(1).astype(np.float64), np.finfo(np.float16)
     faults = {
         "is too close to zero for float16; scale the features up": peaks < half.smallest_normal,
         "is all zeros": peaks == 0,

@@ -45,6 +45,7 @@ class Cache(Group):
         super().__init__(path)
         self.settings: Json = self.attributes["settings"]
         self.dimensions: int = self.attributes["dimensions"]
+        self.exemplars: int | None = self.attributes.get("exemplars")
         self.text_aligned = bool((self.settings["text"] or {}).get("aligned"))
 
     @cached_property

@@ -30,7 +30,15 @@ def read_cifar100(root: Path | None) -> ImageDataset:
     root = root or _download()
     try:
         splits = _read_packed(root)
-    except (pickle.UnpicklingError, tarfile.TarError, zlib.error, EOFError, KeyError, TypeError, ValueError) as error:
+    except (
+        pickle.UnpicklingError,
+        tarfile.TarError,
+        zlib.error,
+        EOFError,
+        KeyError,
+        TypeError,
+        ValueError,
+    ) as error:
         raise IconError(f"{root} is damaged or is not CIFAR-100: {error}.") from error
     if splits is not None:
         return ImageDataset("cifar100", CIFAR100_NAMES, *splits)

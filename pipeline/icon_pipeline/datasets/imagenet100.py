@@ -31,7 +31,10 @@ def read_imagenet100(root: Path | None, class_list: str) -> ImageDataset:
         return {wnid: find_images(base / split / wnid) for wnid in names if (base / split / wnid).is_dir()}
 
     splits = []
-    for split, files in (("train", in_folders("train")), ("val", in_folders("val") or _flat_validation(base))):
+    for split, files in (
+        ("train", in_folders("train")),
+        ("val", in_folders("val") or _flat_validation(base)),
+    ):
         if missing := [wnid for wnid in names if not files.get(wnid)]:
             raise IconError(
                 f"{base / split} has no images for {some(missing)} of the list {class_list!r}. "

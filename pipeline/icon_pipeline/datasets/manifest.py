@@ -59,8 +59,7 @@ class Table:
                         raise IconError(f"{self.path} has more than one column named {some(sorted(twice))}.")
                     return delimiter, number, header
         raise IconError(
-            f"{self.path} has no header with the columns 'path' and 'label' "
-            f"in its first {HEADER_WITHIN_LINES} lines."
+            f"{self.path} has no header with the columns 'path' and 'label' in its first {HEADER_WITHIN_LINES} lines."
         )
 
     def _add(self, line: int, cells: list[str]) -> None:

@@ -52,7 +52,12 @@ class Encoder:
     ) -> None:
         if merge_tokens and backbone.class_token_model is None:
             raise IconError(f"--merge-tokens needs a plain ViT from open_clip or hf; {backbone.spec} is not one.")
-        self.backbone, self.device, self.precision, self.merge_tokens = backbone, device, precision, merge_tokens
+        self.backbone, self.device, self.precision, self.merge_tokens = (
+            backbone,
+            device,
+            precision,
+            merge_tokens,
+        )
         self.batch_size = CUDA_BATCH if device.type == "cuda" else 4
         self._largest_that_fits: int | None = None
         mean, std = (torch.tensor(v).view(3, 1, 1) for v in (backbone.preprocessing.mean, backbone.preprocessing.std))
@@ -109,7 +114,11 @@ class Encoder:
         """The cosine between these features and those of the library's own fp32 model on the CPU."""
         exact = torch.cat([self.backbone.model(batch) for batch in self._upload(images).cpu().split(4)])
         cosines = F.cosine_similarity(self(images).cpu(), exact).nan_to_num(0.0)
-        return {"images": len(images), "mean_cosine": cosines.mean().item(), "min_cosine": cosines.min().item()}
+        return {
+            "images": len(images),
+            "mean_cosine": cosines.mean().item(),
+            "min_cosine": cosines.min().item(),
+        }
 
     def fastest_batch_size(self, image: Pixels, rows: int) -> int:
         """Doubles the batch while that pays, within a small share of the time that `rows` images need."""

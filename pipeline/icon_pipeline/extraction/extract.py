@@ -62,7 +62,14 @@ def fill_cache(dataset: ImageDataset, backbone: Backbone, out: Path, options: Ex
     dataset = dataset.first(options.per_class) if options.per_class else dataset
     plans = split_plans(dataset)
     plans.update(
-        view_plans(dataset, options.views, options.shifts, options.view_per_class, options.shift_per_class, options.seed)
+        view_plans(
+            dataset,
+            options.views,
+            options.shifts,
+            options.view_per_class,
+            options.shift_per_class,
+            options.seed,
+        )
     )
     with sole_writer(out):
         cache, encoder = existing_cache(out), None
@@ -89,7 +96,9 @@ def fill_cache(dataset: ImageDataset, backbone: Backbone, out: Path, options: Ex
         rows = sum(span.stop - span.start for _, _, span in spans)
         if options.strict:
             for name in SPLITS:
-                done = {row: why for row, why in tables[name].left_out().items() if row // chunk_rows not in pending[name]}
+                done = {
+                    row: why for row, why in tables[name].left_out().items() if row // chunk_rows not in pending[name]
+                }
                 _report_unreadable(plans[name], done, strict=True)
         if spans:
             jobs = (plans[name].job(name, chunk, span) for name, chunk, span in spans)

@@ -51,6 +51,4 @@ def _quantise(model: nn.Module, example: Tensor, target: Path) -> None:
         onnx.save(graph, exact, save_as_external_data=True, location="fp32.data")
         del graph
         # Seven-bit weights, because eight overflow the 16-bit sums on processors without VNNI.
-        quantize_dynamic(
-            exact, target, ["MatMul"], per_channel=True, reduce_range=True, weight_type=QuantType.QInt8
-        )
+        quantize_dynamic(exact, target, ["MatMul"], per_channel=True, reduce_range=True, weight_type=QuantType.QInt8)

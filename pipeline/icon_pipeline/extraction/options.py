@@ -7,7 +7,15 @@ from pathlib import Path
 from icon_core.errors import IconError
 
 DEFAULT_BACKBONE = "open_clip:ViT-B-16-quickgelu/openai"
-AT_LEAST_ONE = ("image_size", "per_class", "batch_size", "chunk_size", "workers", "view_per_class", "shift_per_class")
+AT_LEAST_ONE = (
+    "image_size",
+    "per_class",
+    "batch_size",
+    "chunk_size",
+    "workers",
+    "view_per_class",
+    "shift_per_class",
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,7 +51,12 @@ class ExtractOptions:
     shift_per_class: int | None = None
 
     def __post_init__(self) -> None:
-        for name, least in {**dict.fromkeys(AT_LEAST_ONE, 1), "views": 0, "merge_tokens": 0, "seed": 0}.items():
+        for name, least in {
+            **dict.fromkeys(AT_LEAST_ONE, 1),
+            "views": 0,
+            "merge_tokens": 0,
+            "seed": 0,
+        }.items():
             if (value := getattr(self, name)) is not None and value < least:
                 raise IconError(f"--{name.replace('_', '-')} must be {least} or more, not {value}.")
         if not 0 <= self.test_share < 1:

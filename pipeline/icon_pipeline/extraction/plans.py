@@ -25,7 +25,11 @@ class Plan:
         columns, attributes = self.layout.columns, self.layout.attributes
         if "source_row" not in columns:
             return Job(table, index, self.split.images[span])
-        rows, values, repeats = columns["source_row"][span], columns["factors"][span, 0], columns["repeat"][span]
+        rows, values, repeats = (
+            columns["source_row"][span],
+            columns["factors"][span, 0],
+            columns["repeat"][span],
+        )
         shifts = [
             Shift(attributes["factor_names"][0], float(value), (attributes["seed"], _salt(table), row, repeat))
             for row, value, repeat in zip(rows.tolist(), values, repeats.tolist(), strict=True)

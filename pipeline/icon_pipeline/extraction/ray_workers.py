@@ -24,7 +24,9 @@ JOBS_QUEUED_PER_WORKER = 2
 
 
 class Worker:
-    def __init__(self, path: Path, weights: Path | None, device: str, threads: int, batch_size: int, compiled: bool) -> None:
+    def __init__(
+        self, path: Path, weights: Path | None, device: str, threads: int, batch_size: int, compiled: bool
+    ) -> None:
         torch.set_num_threads(threads)
         self.path, self.weights, self.device = path, weights, device
         self.batch_size, self.compiled = batch_size, compiled
@@ -65,7 +67,13 @@ def connected(address: str) -> Iterator[Any]:
             # Even with the dashboard and usage statistics off, Ray starts an API server that asks cloud
             # metadata addresses which provider it runs on. Nothing here needs that server.
             with mock.patch("ray._private.node.Node.start_api_server"):
-                ray.init("local", include_dashboard=False, _node_ip_address="127.0.0.1", object_store_memory=2**28, **quiet)
+                ray.init(
+                    "local",
+                    include_dashboard=False,
+                    _node_ip_address="127.0.0.1",
+                    object_store_memory=2**28,
+                    **quiet,
+                )
         else:
             ray.init(address, **quiet)
     except (ConnectionError, ValueError, RuntimeError) as error:
@@ -89,14 +97,20 @@ def write_with_ray(
             raise IconError(f"--workers {count} is more than the cluster's {gpus} GPUs.")
         threads = max(1, min(cpus // count, cpu_count()))
         actor = ray.remote(
-            num_gpus=min(gpus, 1), num_cpus=0, scheduling_strategy="SPREAD", max_restarts=RESTARTS, max_task_retries=RESTARTS
+            num_gpus=min(gpus, 1),
+            num_cpus=0,
+            scheduling_strategy="SPREAD",
+            max_restarts=RESTARTS,
+            max_task_retries=RESTARTS,
         )(Worker)
         batch_size = options.batch_size or cache.attributes["batch_size"]
         if gpus and not options.batch_size:
             batch_size = cache.table("train").chunk_rows  # the driver may have tuned it on a CPU
         weights = options.weights and options.weights.absolute()
         device = "cuda" if gpus else "cpu"
-        workers = [actor.remote(cache.path.absolute(), weights, device, threads, batch_size, compiled) for _ in range(count)]
+        workers = [
+            actor.remote(cache.path.absolute(), weights, device, threads, batch_size, compiled) for _ in range(count)
+        ]
         note(f"Extracting with {count} Ray workers on {device}.")
 
         waiting, running = iter(jobs), {}
@@ -115,7 +129,9 @@ def write_with_ray(
             except ray.exceptions.RayTaskError as error:
                 raise error.cause from error
             except ray.exceptions.RayError as error:
-                raise IconError("A Ray worker keeps dying. Repeat the command to resume, with fewer --workers.") from error
+                raise IconError(
+                    "A Ray worker keeps dying. Repeat the command to resume, with fewer --workers."
+                ) from error
             give(worker)
             advance(len(job.images))
             yield job.table, job.index, left_out

@@ -1,0 +1,62 @@
+"""The weights with which several heads' scores add up to calibrated logits."""
+
+import torch
+from torch import Tensor, nn
+
+BANK_ROWS = 4000
+RIVALS = 32  # the classes kept for each row: the true one and its strongest rivals
+PRIOR_STRENGTH = 2.0
+NEWTON_STEPS = 30
+
+
+class HeadWeights(nn.Module):
+    """A conditional logit model, fitted on a bank of the scores that held-out rows got."""
+
+    start: Tensor
+    weights: Tensor
+    bank: Tensor  # (rows, rivals, heads): each rival's score less the true class's, NaN where there is no rival
+
+    def __init__(self, start: list[float]) -> None:
+        super().__init__()
+        self.register_buffer("start", torch.tensor(start), persistent=False)
+        self.register_buffer("weights", torch.tensor(start))
+        self.register_buffer("bank", torch.zeros(0, RIVALS, len(start), dtype=torch.float16))
+
+    def forward(self, scores: Tensor) -> Tensor:
+        """(rows, classes, heads) to (rows, classes)."""
+        return (scores * self.weights).sum(2)
+
+    def deposit(self, scores: Tensor, labels: Tensor) -> None:
+        rows = torch.arange(len(labels), device=labels.device)
+        margins = scores - scores[rows, labels][:, None]
+        ranking = self(margins).scatter(1, labels[:, None], torch.inf).topk(min(RIVALS, scores.shape[1])).indices
+        entries = margins.new_full((len(rows), RIVALS, scores.shape[2]), torch.nan)
+        entries[:, : ranking.shape[1]] = margins[rows[:, None], ranking].clamp(-60_000, 60_000)
+        # The newest rows stay, since they were scored against the most classes.
+        self.bank = torch.cat([self.bank, entries.half()])[-BANK_ROWS:].clone()
+
+    def refit(self) -> None:
+        """Damped Newton steps on the log-loss. A prior holds the weights near their start while rows are few."""
+        absent = self.bank[..., 0].isnan()
+        margins = self.bank.double().nan_to_num(0.0) * self.start
+        ones = margins.new_ones(len(self.start))
+
+        def logits(gains: Tensor) -> Tensor:
+            return (margins @ gains).masked_fill(absent, -torch.inf)
+
+        def loss(gains: Tensor) -> Tensor:
+            return logits(gains).logsumexp(1).sum() + PRIOR_STRENGTH / 2 * (gains - 1).square().sum()
+
+        gains = ones
+        for _ in range(NEWTON_STEPS):
+            weighted = logits(gains).softmax(1)[..., None] * margins
+            expected = weighted.sum(1)
+            hessian = weighted.flatten(0, 1).T @ margins.flatten(0, 1) - expected.T @ expected
+            gradient = expected.sum(0) + PRIOR_STRENGTH * (gains - 1)
+            step, before = torch.linalg.solve(hessian + PRIOR_STRENGTH * ones.diag(), gradient), loss(gains)
+            while loss(gains - step) > before and step.norm() > 1e-9:
+                step = step / 2
+            gains = gains - step
+            if step.norm() < 1e-4:
+                break
+        self.weights = gains.float() * self.start

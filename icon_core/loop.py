@@ -1,0 +1,94 @@
+"""The one loop that runs every method through a scenario."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from icon_core.classifier import Classifier
+from icon_core.learner import Recorder
+from icon_core.scenario import Indices, Scenario
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    """A scenario with its data. Labels and texts follow the scenario's class order."""
+
+    scenario: Scenario
+    train_features: Tensor
+    train_labels: Tensor
+    test_features: Tensor
+    test_labels: Tensor
+    texts: Tensor | None
+
+    def tested_rows(self, step: int) -> Indices:
+        """The test rows of the tasks up to `step`, in task order."""
+        return np.concatenate(self.scenario.test_rows[: step + 1])
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """One entry for each of `Benchmark.tested_rows`."""
+
+    labels: NDArray[np.int64]
+    predictions: NDArray[np.int64]
+    confidences: NDArray[np.float64]
+    correct: list[int]  # for each task
+
+    @property
+    def hits(self) -> NDArray[np.bool_]:
+        return np.asarray(self.predictions == self.labels)
+
+
+@dataclass(frozen=True)
+class Step:
+    index: int
+    seconds: float  # of training alone
+    evaluation: Evaluation
+
+
+def evaluate(classifier: Classifier, benchmark: Benchmark, step: int) -> Evaluation:
+    """Scores among all classes seen so far. The learner is told no task and no label."""
+    rows, scenario = benchmark.tested_rows(step), benchmark.scenario
+    labels = benchmark.test_labels[rows].cpu().numpy()
+    predictions, confidences = labels[:0], np.zeros(0)
+    if len(rows):
+        probabilities, classes = classifier.top(benchmark.test_features[rows], among=scenario.classes_seen[step])
+        predictions, confidences = classes[:, 0].numpy(), probabilities[:, 0].double().numpy()
+    ends = np.cumsum([len(task) for task in scenario.test_rows[:step]], dtype=int)
+    correct = [int(hits.sum()) for hits in np.split(predictions == labels, ends)]
+    return Evaluation(labels, predictions, confidences, correct)
+
+
+def run_tasks(
+    classifier: Classifier,
+    benchmark: Benchmark,
+    first_step: int = 0,
+    record: Recorder = lambda entry: None,
+    shared: dict[Any, Any] | None = None,
+) -> Iterator[Step]:
+    """Hands the learner one task's rows and the texts of the classes seen, and nothing else."""
+    scenario = benchmark.scenario
+    for step in range(first_step, len(scenario)):
+        rows, classes = scenario.train_rows[step], scenario.classes_seen[step]
+        if classifier.learner.sees_future:
+            rows, classes = np.concatenate(scenario.train_rows), scenario.classes_seen[-1]
+        start = time.perf_counter()
+        if step == 0 or not classifier.learner.sees_future:
+            classifier.learn(
+                benchmark.train_features[rows],
+                benchmark.train_labels[rows],
+                classes,
+                benchmark.texts,
+                record,
+                shared,
+            )
+        if classifier.device.type == "cuda":
+            torch.cuda.synchronize(classifier.device)
+        seconds = time.perf_counter() - start
+        yield Step(step, seconds, evaluate(classifier, benchmark, step))

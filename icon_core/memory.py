@@ -1,0 +1,42 @@
+"""A bounded memory of exemplars, shared equally among the classes."""
+
+import torch
+from torch import Tensor, nn
+
+
+def ranks_within_class(labels: Tensor, priorities: Tensor) -> Tensor:
+    """0 for each class's row of lowest priority, 1 for the next, and so on."""
+    order = priorities.argsort(stable=True)
+    order = order[labels[order].argsort(stable=True)]
+    ranks = torch.empty_like(labels)
+    ranks[order] = torch.arange(len(labels), device=labels.device) - torch.searchsorted(labels[order], labels[order])
+    return ranks
+
+
+class Memory(nn.Module):
+    """Random rows of each class. Room that a small class cannot fill goes to the others."""
+
+    rows: Tensor
+    labels: Tensor
+    priorities: Tensor  # drawn once for each row, so that a class met again stays a uniform sample
+
+    def __init__(self, capacity: int, width: int) -> None:
+        super().__init__()
+        self.capacity = capacity
+        self.register_buffer("rows", torch.zeros(0, width, dtype=torch.float16))
+        self.register_buffer("labels", torch.zeros(0, dtype=torch.long))
+        self.register_buffer("priorities", torch.zeros(0))
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def add(self, rows: Tensor, labels: Tensor) -> None:
+        priorities = torch.cat([self.priorities, torch.rand(len(labels), device=labels.device)])
+        labels = torch.cat([self.labels, labels])
+        kept = (ranks_within_class(labels, priorities) + priorities.double()).argsort(stable=True)[: self.capacity]
+        self.rows = torch.cat([self.rows, rows.clamp(-65_504, 65_504).half()])[kept]
+        self.labels, self.priorities = labels[kept], priorities[kept]
+
+    def joined_with(self, features: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        """The given rows, followed by the exemplars."""
+        return torch.cat([features, self.rows[:, : features.shape[1]].float()]), torch.cat([labels, self.labels])

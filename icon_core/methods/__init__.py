@@ -1,0 +1,49 @@
+"""Every method, by name."""
+
+import re
+from collections.abc import Callable
+from typing import TypeVar
+
+from icon_core.errors import IconError, unknown
+from icon_core.learner import Learner
+from icon_core.methods.closed_form import ClassMeans, Fecam, Lda, ZeroShot
+from icon_core.methods.icon import Icon
+from icon_core.methods.icon_paper import JointIcon, PaperIcon
+from icon_core.methods.networks import Adapter, Finetune, Joint, Replay
+from icon_core.methods.ranpac import Ranpac
+
+METHODS: dict[str, type[Learner]] = {
+    "icon": Icon,
+    "icon-paper": PaperIcon,
+    "zero-shot": ZeroShot,
+    "ncm": ClassMeans,
+    "lda": Lda,
+    "fecam": Fecam,
+    "ranpac": Ranpac,
+    "adapter": Adapter,
+    "finetune": Finetune,
+    "replay": Replay,
+    "joint": Joint,
+    "icon-joint": JointIcon,
+}
+BUILT_IN = tuple(METHODS)
+
+Method = TypeVar("Method", bound=type[Learner])
+
+
+def register(name: str) -> Callable[[Method], Method]:
+    """A class decorator that offers a `Learner` under `name` to every command."""
+    if name in BUILT_IN or not re.fullmatch(r"[A-Za-z0-9][\w-]*", name):
+        raise IconError(f"A method cannot be called {name!r}. Choose a new name, of letters, digits and hyphens.")
+
+    def decorate(method: Method) -> Method:
+        METHODS[name] = method
+        return method
+
+    return decorate
+
+
+def method_named(name: str) -> type[Learner]:
+    if name not in METHODS:
+        raise IconError(f"{unknown('method', name, METHODS)}\nA method of your own needs --plugin FILE.")
+    return METHODS[name]

@@ -1,0 +1,93 @@
+"""Continual-learning metrics, in percent, all derived from one matrix of counts."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+
+
+@dataclass(frozen=True)
+class Counts:
+    """`correct[s][t]` of task t's `totals[t]` test rows were right after step s, for t ≤ s.
+
+    A task with no test rows has no accuracy: it is None in the matrix, and left out of every mean.
+    """
+
+    correct: Sequence[Sequence[int]]
+    totals: Sequence[int]
+
+    @property
+    def accuracy_matrix(self) -> list[list[float | None]]:
+        steps = range(len(self.correct))
+        return [
+            [self._percent(row[t], self.totals[t]) if t < len(row) else None for t in steps] for row in self.correct
+        ]
+
+    @property
+    def step_accuracies(self) -> list[float | None]:
+        """Top-1 accuracy on the pooled test rows of the tasks so far."""
+        return [self._percent(sum(row), sum(self.totals[: len(row)])) for row in self.correct]
+
+    @property
+    def average(self) -> float | None:
+        return _mean(self.step_accuracies)
+
+    @property
+    def last(self) -> float | None:
+        return self.step_accuracies[-1]
+
+    @property
+    def forgetting_by_task(self) -> list[float | None]:
+        """For each task but the last: its best accuracy before the last step, less its final one."""
+        return [max(history[:-1]) - history[-1] if history else None for history in self._histories()]
+
+    @property
+    def forgetting(self) -> float:
+        """Chaudhry et al. (2018). Zero with one task, where nothing could be forgotten."""
+        return _mean(self.forgetting_by_task) or 0.0
+
+    @property
+    def backward_transfer(self) -> float:
+        """Lopez-Paz and Ranzato (2017): each earlier task's final accuracy, less its accuracy when just learned."""
+        return _mean([history[-1] - history[0] for history in self._histories() if history]) or 0.0
+
+    def _histories(self) -> list[list[float]]:
+        columns = list(zip(*self.accuracy_matrix, strict=True))[:-1]
+        return [[accuracy for accuracy in column if accuracy is not None] for column in columns]
+
+    @staticmethod
+    def _percent(correct: int, total: int) -> float | None:
+        return 100 * correct / total if total else None
+
+
+def _mean(values: Sequence[float | None]) -> float | None:
+    present = [value for value in values if value is not None]
+    return sum(present) / len(present) if present else None
+
+
+def calibration_error(confidences: Floats, correct: NDArray[np.bool_], bins: int = 15) -> float:
+    """The expected calibration error over equal-width bins of the top probability (Guo et al., 2017)."""
+    which = np.minimum((confidences * bins).astype(int), bins - 1)
+    return float(100 * np.abs(np.bincount(which, confidences - correct)).sum() / len(confidences))
+
+
+def row_shares(hits: Sequence[NDArray[np.bool_]], rows: int) -> Floats:
+    """Each test row's share of Avg and of Last, (rows, 2), so that the columns add up to those metrics.
+
+    `hits[s]` says which of the rows tested at step s were right. Rows are in task order, so those are the first ones.
+    """
+    shares, tested = np.zeros((rows, 2)), [step for step in hits if len(step)]
+    for step in tested:
+        shares[: len(step), 0] += 100 * step / len(step) / len(tested)
+    shares[: len(hits[-1]), 1] = 100 * hits[-1] / max(1, len(hits[-1]))
+    return shares
+
+
+def bootstrap_interval(row_differences: Floats, draws: int = 2000, seed: int = 0) -> Floats:
+    """The 95% interval, (2, columns), of each column's sum when the rows are drawn again with replacement."""
+    random, rows = np.random.default_rng(seed), len(row_differences)
+    sums = [np.bincount(random.integers(rows, size=rows), minlength=rows) @ row_differences for _ in range(draws)]
+    return np.percentile(sums, [2.5, 97.5], axis=0)

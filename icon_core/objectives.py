@@ -1,0 +1,58 @@
+"""The paper's losses."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from icon_core.flows import Gaussian
+
+# Features that end in a LayerNorm have directions of no variance, whose likelihood would be unbounded.
+SMALLEST_STD = 0.05
+
+
+class LatentPrior(nn.Module):
+    """A diagonal Gaussian on the latent for each group (class or task), and a shared one on the noise."""
+
+    def __init__(self, outputs: Tensor, groups: Tensor, group_count: int, latent_dim: int) -> None:
+        """Starts from the moments of a flow's `outputs` (rows, dimensions)."""
+        super().__init__()
+        latents, noise = outputs[:, :latent_dim], outputs[:, latent_dim:]
+        means = group_sums(latents, groups, group_count) / groups.bincount(minlength=group_count).clamp_min(1)[:, None]
+
+        def log_std(deviations: Tensor) -> Tensor:
+            return deviations.square().mean(0).sqrt().clamp_min(SMALLEST_STD).log()
+
+        self.means = nn.Parameter(means)
+        self.log_stds = nn.Parameter(log_std(latents - means[groups]).repeat(group_count, 1))
+        self.noise_mean = nn.Parameter(noise.mean(0))
+        self.noise_log_std = nn.Parameter(log_std(noise - noise.mean(0)))
+
+    def negative_log_likelihood(self, outputs: Tensor, groups: Tensor) -> Tensor:
+        """Eq. 12 and 13, in nats for each row. A GIN's log-determinant is zero."""
+        rows = len(outputs)
+        mean = torch.cat([F.embedding(groups, self.means), self.noise_mean.expand(rows, -1)], 1)
+        log_std = torch.cat([F.embedding(groups, self.log_stds), self.noise_log_std.expand(rows, -1)], 1)
+        log_std = log_std.clamp_min(math.log(SMALLEST_STD))
+        return (0.5 * ((outputs - mean) / log_std.exp()).square() + log_std + 0.5 * math.log(2 * math.pi)).sum(1)
+
+
+def gaussian_kl(ata: Gaussian, pta: Gaussian) -> Tensor:
+    """KL(ATA ‖ PTA) of Eq. 14 in closed form, in nats for each row."""
+    log_ratio = ata.log_std - pta.log_std
+    gap = (ata.mean - pta.mean) * (-pta.log_std).exp()
+    return (0.5 * ((2 * log_ratio).exp() + gap.square() - 1) - log_ratio).sum(1)
+
+
+def nce_logits(embeddings: Tensor, class_vectors: Tensor, temperature: float) -> Tensor:
+    """Cosine over τ, (rows, classes). Their cross-entropy is the NCE loss of section 6.2."""
+    return F.normalize(embeddings, dim=1) @ (F.normalize(class_vectors, dim=1) / temperature).T
+
+
+def group_sums(values: Tensor, groups: Tensor, group_count: int) -> Tensor:
+    """The sum of each group's rows. Unlike `index_add`, it gives the same bits every time on CUDA."""
+    sizes = groups.bincount(minlength=group_count)
+    if not values.shape[1]:
+        return values.new_zeros(group_count, 0)
+    return F.embedding_bag(groups.argsort(stable=True), values, sizes.cumsum(0) - sizes, mode="sum")

@@ -1,0 +1,107 @@
+"""Fitting a feature map to pairs of clean and shifted features."""
+
+import copy
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from pydantic import Field
+from torch import Tensor, nn
+
+from icon_core.errors import unknown
+from icon_core.learner import Recorder
+from icon_core.moments import with_ridge
+from icon_core.optimisation import GradientSettings, minimise, shuffled_batches
+from icon_core.stability import objectives
+from icon_core.stability.maps import FeatureMap
+
+STABLE_MAP = "stable-map"
+OBJECTIVES = (STABLE_MAP, "simclr", "moco", "byol", "simsiam", "barlow")
+
+
+class MapSettings(GradientSettings):
+    lr: float = Field(0.0003, gt=0, le=1e6)
+    batch_size: int = Field(objectives.BATCH_SIZE, ge=4, le=65_536)
+    epochs: float = Field(10, gt=0)
+    stop_gradient: bool = True  # simsiam
+    ridge: float = Field(1.0, gt=0)  # stable-map: the identity's weight, in rows for each dimension
+    clean_weight: float = Field(1.0, ge=0)  # stable-map: how much clean rows count beside the shifted ones
+
+
+@dataclass(frozen=True)
+class Pairs:
+    clean: Tensor  # (images, dimensions)
+    views: Tensor  # (views, dimensions)
+    sources: Tensor  # (views,): the row of `clean` that each view shows
+
+
+@torch.no_grad()
+def fit_map(objective: str, pairs: Pairs, settings: MapSettings, record: Recorder = lambda entry: None) -> FeatureMap:
+    if objective not in OBJECTIVES:
+        raise unknown("objective", objective, OBJECTIVES)
+    return (
+        _stable_map(pairs, settings)
+        if objective == STABLE_MAP
+        else _self_supervised(objective, pairs, settings, record)
+    )
+
+
+def _stable_map(pairs: Pairs, settings: MapSettings) -> FeatureMap:
+    """Minimises Σ‖F(view) − clean‖² + w Σ‖F(clean) − clean‖² + λ‖F − I‖², with one clean term for each view."""
+    size = pairs.clean.shape[1]
+    gram = pairs.clean.new_zeros(size + 1, size + 1, dtype=torch.float64)
+    moves = gram.new_zeros(size + 1, size)
+    for views, sources in zip(pairs.views.split(8192), pairs.sources.split(8192), strict=True):
+        shifted, clean = (
+            F.pad(F.normalize(t.double(), dim=1), (0, 1), value=1.0) for t in (views, pairs.clean[sources])
+        )
+        gram += shifted.T @ shifted + settings.clean_weight * clean.T @ clean
+        moves += shifted.T @ (clean - shifted)[:, :size]
+    solution = torch.linalg.solve(with_ridge(gram, settings.ridge), moves).float()
+    mapping = FeatureMap(size, inference_only=True).to(solution.device)
+    mapping.change.copy_(solution[:size])
+    mapping.bias.copy_(solution[size])
+    return mapping
+
+
+def _self_supervised(objective: str, pairs: Pairs, settings: MapSettings, record: Recorder) -> FeatureMap:
+    """The map is the whole encoder f, and a pair is a view and its clean image, in either order."""
+    size, device = pairs.clean.shape[1], pairs.clean.device
+    online = FeatureMap(size).to(device)
+    averaged = copy.deepcopy(online).requires_grad_(False)
+    narrow = max(2, size // 4)
+    predictor = nn.Sequential(nn.Linear(size, narrow), nn.BatchNorm1d(narrow), nn.ReLU(), nn.Linear(narrow, size)).to(
+        device
+    )
+    # Well under the number of images, or most queries would meet their own image among the negatives.
+    queue_rows = min(objectives.QUEUE_ROWS, max(1, len(pairs.clean) // 2))
+    queue = F.normalize(pairs.clean[torch.randperm(len(pairs.clean), device=device)[:queue_rows]], dim=1)
+    batches = shuffled_batches(len(pairs.views), settings.batch_size, device)
+
+    def losses() -> dict[str, Tensor]:
+        nonlocal queue
+        rows = next(batches)
+        view, clean, swap = (
+            pairs.views[rows],
+            pairs.clean[pairs.sources[rows]],
+            torch.rand(len(rows), 1, device=device) < 0.5,
+        )
+        first, second = online(torch.where(swap, clean, view)), torch.where(swap, view, clean)
+        for slow, fast in zip(averaged.parameters(), online.parameters(), strict=True):
+            slow.lerp_(fast.detach(), 1 - objectives.MOMENTUM)
+        if objective == "simclr":
+            loss = objectives.simclr(first, online(second))
+        elif objective == "moco":
+            keys = F.normalize(averaged(second), dim=1)
+            loss, queue = objectives.moco(first, keys, queue), torch.cat([keys, queue])[:queue_rows]
+        elif objective == "byol":
+            loss = objectives.byol(predictor(F.normalize(first, dim=1)), averaged(second))
+        elif objective == "simsiam":
+            loss = objectives.simsiam(predictor(F.normalize(first, dim=1)), online(second), settings.stop_gradient)
+        else:
+            loss = objectives.barlow(first, online(second))
+        return {objective: loss}
+
+    parameters = [*online.parameters(), *predictor.parameters()]
+    minimise(losses, parameters, settings.steps(len(pairs.views)), settings, objective, record)
+    return online

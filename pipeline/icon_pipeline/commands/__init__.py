@@ -1,0 +1,98 @@
+"""The `icon` program. Each command imports what it needs when it runs, so that `--help` is quick."""
+
+import errno
+import sys
+from collections.abc import Sequence
+from importlib import metadata
+from typing import Annotated
+
+import typer
+
+from icon_core.errors import IconError
+from icon_pipeline.commands import caches, experiments, models, runs
+from icon_pipeline.progress import note
+
+USER_ERROR, INTERRUPTED = 2, 130
+GROUPS = {
+    "Features": {"extract": caches.extract, "import": caches.import_, "info": caches.info},
+    "Runs": {
+        "train": runs.train,
+        "evaluate": runs.evaluate,
+        "report": runs.report,
+        "stabilize": runs.stabilize,
+        "demo": runs.demo,
+    },
+    "Experiments": {
+        "compare": experiments.compare,
+        "sweep": experiments.sweep,
+        "synthetic": experiments.synthetic,
+    },
+    "Models": {"predict": models.predict, "learn": models.learn, "export": models.export},
+}
+REMEDIES = {
+    errno.ENOSPC: "The disk is full. Free some space and repeat the command.",
+    errno.EDQUOT: "The disk quota is used up. Free some space and repeat the command.",
+    errno.EROFS: "The folder is read-only. Choose another --out.",
+    errno.EACCES: "Check its permissions, or choose another --out.",
+}
+
+app = typer.Typer(
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for panel, commands in GROUPS.items():
+    for name, command in commands.items():
+        app.command(name, rich_help_panel=panel)(command)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"icon {metadata.version('icon-cl')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _icon(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Continual learning on frozen vision models: extract once, then train and evaluate in minutes."""
+
+
+def run(arguments: Sequence[str]) -> int:
+    """Runs one command and returns its exit status."""
+    try:
+        status = int(app(list(arguments) or ["--help"], prog_name="icon", standalone_mode=False) or 0)
+    except (KeyboardInterrupt, typer.Abort):
+        status = INTERRUPTED
+    except Exception as error:
+        if (message := _explain(error)) is None:
+            raise
+        for line in f"Error: {message}".split("\n"):
+            note(line)
+        return USER_ERROR
+    if status == INTERRUPTED:
+        note("Interrupted. Repeat the command to go on.")
+    return status
+
+
+def _explain(error: Exception) -> str | None:
+    """A message for what a user or their machine can cause. Anything else is a bug and keeps its traceback."""
+    if isinstance(error, IconError):
+        return str(error)
+    if isinstance(error, OSError):
+        place = f": {error.filename}" if error.filename else ""
+        return f"{error.strerror or error}{place}. {REMEDIES.get(error.errno or 0, '')}".strip()
+    if isinstance(error, MemoryError) or "out of memory" in str(error) or "can't allocate memory" in str(error):
+        return "Out of memory. Use smaller settings, or --device cpu if a GPU ran out."
+    if hasattr(error, "format_message"):  # a usage error, whose class Typer does not export
+        return f"{error.format_message()} See --help."
+    return None
+
+
+def main() -> None:
+    if hasattr(sys.stdout, "reconfigure"):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    sys.exit(run(sys.argv[1:]))

@@ -1,0 +1,114 @@
+"""extract, import and info."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from icon_core.errors import IconError, some
+from icon_pipeline.commands.flags import AsJson, Strict, Weights
+from icon_pipeline.commands.rendering import say, show_cache, show_json
+from icon_pipeline.extraction.options import ExtractOptions as Defaults
+
+ImageSize = Annotated[int | None, Option(help="The side in pixels, if not the backbone's own.")]
+
+
+def _speed(text: str, *names: str) -> Any:
+    return Option(*names, help=text, rich_help_panel="Speed")
+
+
+def _views(text: str) -> Any:
+    return Option(help=text, rich_help_panel="Views, for icon stabilize")
+
+
+def extract(
+    dataset: Annotated[str, Option(help="cifar100, imagenet100, digits, a folder of classes or a CSV manifest.")],
+    root: Annotated[Path | None, Option(help="Your copy of the dataset, or the base of a manifest's paths.")] = None,
+    out: Annotated[Path | None, Option(help="The cache. By default data/NAME.zarr.")] = None,
+    backbone: Annotated[str, Option(help="open_clip:ARCHITECTURE/TAG, timm:NAME or hf:REPO.")] = Defaults.backbone,
+    weights: Weights = None,
+    image_size: ImageSize = None,
+    text_encoder: Annotated[str | None, Option(help="A SPEC or none. By default the backbone's text tower.")] = None,
+    prompt: Annotated[list[str] | None, Option(help="A template such as 'a photo of a {}.'. Repeatable.")] = None,
+    prompts: Annotated[Path | None, Option(help="A file with one template on each line.")] = None,
+    per_class: Annotated[int | None, Option(help="Only the first N images of each class in each split.")] = None,
+    class_list: Annotated[str, Option(help="For imagenet100: first100, pycil or cmc.")] = Defaults.class_list,
+    test_share: Annotated[float, Option(help="The share held out where there is no test split.")] = Defaults.test_share,
+    seed: Annotated[int, Option(help="Seeds that split, and the views.")] = Defaults.seed,
+    strict: Strict = False,
+    precision: Annotated[str, _speed("auto, fp32, fp16, bf16 or int8.")] = Defaults.precision,
+    merge_tokens: Annotated[int, _speed("Tokens that a ViT merges in each block: faster, and less exact.")] = 0,
+    min_fidelity: Annotated[float | None, _speed("The least mean cosine to the exact features to accept.")] = None,
+    device: Annotated[str, _speed("auto, cpu, cuda or cuda:N.")] = Defaults.device,
+    batch_size: Annotated[int | None, _speed("By default tuned to the machine.")] = None,
+    chunk_size: Annotated[int, _speed("Rows that are stored at a time.")] = Defaults.chunk_size,
+    compiled: Annotated[
+        bool | None, _speed("Use torch.compile. By default for large CUDA jobs.", "--compile/--no-compile")
+    ] = None,
+    ray: Annotated[str | None, _speed("Spread the work over Ray: local, or a cluster's address.")] = None,
+    workers: Annotated[int | None, _speed("Ray actors. By default one for each GPU.")] = None,
+    views: Annotated[int, _views("Augmented views of each training image.")] = 0,
+    shifts: Annotated[str, _views("Any of rotation,location,hue,blur,texture,background, or all.")] = "",
+    view_per_class: Annotated[int | None, _views("Only the first N images of each class get views and shifts.")] = None,
+    shift_per_class: Annotated[int | None, _views("The same limit for test images, if it is to differ.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Run a backbone over a dataset once, and cache the features. Repeat it to resume or repair."""
+    given = {name: value for name, value in locals().items() if name in Defaults.__dataclass_fields__}
+    from icon_pipeline.extraction.extract import extract_features
+    from icon_pipeline.files import read_lines
+    from icon_pipeline.runs.config import split_list
+
+    given |= {
+        "prompts": [*(prompt or ()), *(read_lines(prompts) if prompts else ())],
+        "shifts": split_list(shifts),
+        "compile": compiled,
+    }
+    done = extract_features(dataset, out, Defaults(**given))
+    summary = done.cache.describe()
+    if as_json:
+        show_json(summary | {"rows_written": done.rows_written})
+    else:
+        show_cache(summary)
+        say(f"Wrote {done.rows_written:,} rows." if done.rows_written else "The cache was already complete.")
+
+
+def import_(
+    file: Annotated[Path, Argument(help="HDF5 or NPZ with train/features, train/labels and the same for test.")],
+    out: Annotated[Path | None, Option(help="The cache. By default data/NAME.zarr.")] = None,
+    backbone: Annotated[str | None, Option(help="The SPEC that made the features, so that icon predict works.")] = None,
+    weights: Weights = None,
+    image_size: ImageSize = None,
+    class_names: Annotated[Path | None, Option(help="A file with one name on each line, in label order.")] = None,
+    skip_bad_rows: Annotated[bool, Option("--skip-bad-rows", help="Leave out rows of NaN, infinity or zeros.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Make a cache from features that were computed elsewhere."""
+    from icon_pipeline.cache.importing import import_features
+
+    out = out or Path("data") / f"{file.stem}.zarr"
+    cache = import_features(
+        file,
+        out,
+        class_names=class_names,
+        backbone=backbone,
+        weights=weights,
+        image_size=image_size,
+        skip_bad_rows=skip_bad_rows,
+    )
+    (show_json if as_json else show_cache)(cache.describe())
+
+
+def info(
+    cache: Annotated[Path, Argument(help="The cache to describe.")],
+    verify: Annotated[bool, Option("--verify", help="Read every chunk and check it.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Describe a cache."""
+    from icon_pipeline.cache.reader import Cache
+
+    summary = Cache(cache).describe(verify)
+    (show_json if as_json else show_cache)(summary)
+    if verify and (summary["damaged"] or not summary["complete"]):
+        fault = f"is damaged in {some(summary['damaged'])}" if summary["damaged"] else "is incomplete"
+        raise IconError(f"{cache} {fault}. Repeat its icon extract or icon import, which redoes only those parts.")

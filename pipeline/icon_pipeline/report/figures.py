@@ -1,0 +1,176 @@
+"""The figures of a report. None of them reads a name as mathtext."""
+
+import io
+import warnings
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+from numpy.typing import NDArray
+
+from icon_pipeline.files import Json, write_file
+
+Clouds = dict[int, tuple[NDArray[Any], NDArray[Any]]]
+"""Task → its PTA and its ATA points, each (points, 2)."""
+
+PTA_COLOUR, ATA_COLOUR = "#1f6fb4", "#d9482b"
+SIZE = (5.2, 3.6)
+CELLS_WITH_NUMBERS = 12
+STYLE: Any = {
+    "text.parse_math": False,
+    "text.usetex": False,
+    "font.size": 10,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "legend.frameon": False,
+    "pdf.fonttype": 42,
+    "svg.hashsalt": "icon",
+    "figure.constrained_layout.use": True,
+}
+
+
+@matplotlib.rc_context(STYLE)
+def render(figure: Figure, file_format: str) -> bytes:
+    content = io.BytesIO()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        metadata = {"Date": None, "Creator": None, "Format": None, "Type": None} if file_format == "svg" else None
+        figure.savefig(content, format=file_format, dpi=160, metadata=metadata)
+    return content.getvalue()
+
+
+def save(figure: Figure, path: Path) -> None:
+    write_file(path, render(figure, path.suffix[1:]))
+
+
+def early_middle_late(tasks: int) -> list[int]:
+    return sorted({0, (tasks - 1) // 2, tasks - 1})
+
+
+def _axes(x_label: str, y_label: str, whole_x: bool = True, size: tuple[float, float] = SIZE) -> tuple[Figure, Axes]:
+    figure = Figure(figsize=size)
+    axes = figure.subplots()
+    axes.set(xlabel=x_label, ylabel=y_label)
+    if whole_x:
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    return figure, axes
+
+
+def _numbers(values: Sequence[Any]) -> NDArray[np.float64]:
+    return np.array(values, dtype=float)  # None becomes NaN, which is not drawn
+
+
+@matplotlib.rc_context(STYLE)
+def accuracy_by_step(curves: Mapping[str, Sequence[float | None]], upper_bounds: Sequence[str] = ()) -> Figure:
+    columns = 1 if max(map(len, curves)) > 24 else 2
+    height = SIZE[1] + 0.2 * (-(-len(curves) // columns)) * (len(curves) > 1)
+    figure, axes = _axes("Tasks learned", "Accuracy on the tasks so far, %", size=(SIZE[0], height))
+    lines, colours = [], matplotlib.colormaps["tab10"]
+    for index, (name, values) in enumerate(curves.items()):
+        look: Json = {
+            "marker": "osd^"[index // 10 % 4],
+            "markersize": 3.5 if len(values) < 25 else 2,
+            "color": colours(index % 10),
+        }
+        lines += axes.plot(
+            range(1, len(values) + 1),
+            _numbers(values),
+            ls="--" if name in upper_bounds else "-",
+            zorder=50 - index,
+            **look,
+        )
+    axes.grid(alpha=0.25)
+    if len(curves) > 1:
+        labels = [name + " (upper bound)" * (name in upper_bounds) for name in curves]
+        figure.legend(lines, labels, loc="outside lower center", ncols=columns, fontsize=9)
+    return figure
+
+
+@matplotlib.rc_context(STYLE)
+def accuracy_matrix(matrix: Sequence[Sequence[float | None]]) -> Figure:
+    figure, axes = _axes("Tested on task", "After task")
+    values, edge = _numbers(matrix), len(matrix) + 0.5
+    image = axes.imshow(
+        values,
+        cmap="viridis",
+        vmin=0,
+        vmax=100,
+        extent=(0.5, edge, edge, 0.5),
+        aspect="auto",
+        interpolation="none",
+    )
+    axes.yaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    figure.colorbar(image, label="Accuracy, %")
+    for step, task in np.argwhere(~np.isnan(values)) if len(matrix) <= CELLS_WITH_NUMBERS else ():
+        colour = "black" if values[step, task] > 55 else "white"
+        axes.text(
+            task + 1,
+            step + 1,
+            f"{values[step, task]:.0f}",
+            ha="center",
+            va="center",
+            color=colour,
+            fontsize=8,
+        )
+    return figure
+
+
+@matplotlib.rc_context(STYLE)
+def forgetting_by_task(points: Sequence[float | None]) -> Figure:
+    figure, axes = _axes("Task", "Best accuracy less final, points")
+    axes.bar(range(1, len(points) + 1), _numbers(points), color=PTA_COLOUR)
+    axes.axhline(0, color="black", linewidth=0.6)
+    return figure
+
+
+@matplotlib.rc_context(STYLE)
+def training_curves(log: Sequence[Json]) -> Figure:
+    """One panel for each stage, in which each task's steps fill one unit of the axis."""
+    stages: dict[str, dict[int, list[float]]] = {}
+    for entry in log:
+        stages.setdefault(entry.get("stage", "loss"), {}).setdefault(entry["task"], []).append(entry["loss"])
+    figure = Figure(figsize=SIZE)
+    panels = figure.subplots(len(stages), sharex=True, squeeze=False)[:, 0]
+    for axes, (stage, tasks) in zip(panels, stages.items(), strict=True):
+        for task, losses in tasks.items():
+            axes.plot(task + np.linspace(-0.4, 0.4, len(losses)), losses, color=PTA_COLOUR, linewidth=1)
+        axes.set_ylabel(stage)
+    panels[-1].set_xlabel("Task")
+    panels[-1].xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    figure.align_ylabels()
+    return figure
+
+
+@matplotlib.rc_context(STYLE)
+def latents(rows: Mapping[str, Clouds]) -> Figure:
+    columns = max(map(len, rows.values()))
+    figure = Figure(figsize=(2.4 * max(columns, 2), 2.3 * len(rows) + 0.4))
+    grid = figure.subplots(len(rows), columns, squeeze=False)
+    for panels, (name, clouds) in zip(grid, rows.items(), strict=True):
+        for axes, (task, points) in zip(panels, clouds.items(), strict=False):
+            for cloud, colour, label in zip(points, (PTA_COLOUR, ATA_COLOUR), ("PTA", "final ATA"), strict=True):
+                axes.scatter(*cloud.T, s=6, color=colour, alpha=0.5, linewidths=0, label=label, rasterized=True)
+            axes.set_title(f"Task {task + 1}", fontsize=10)
+            axes.tick_params(labelsize=8)
+        panels[0].set_ylabel(name)
+    figure.legend(*grid[0, 0].get_legend_handles_labels(), loc="outside lower center", ncols=2, markerscale=2.5)
+    return figure
+
+
+@matplotlib.rc_context(STYLE)
+def factor(name: str, breakdown: Json) -> Figure:
+    figure, axes = _axes(name, "%", whole_x=False)
+    points = breakdown["by_value"]
+    values = [point["value"] for point in points]
+    axes.plot(values, [point["accuracy"] for point in points], "o-", color=PTA_COLOUR, label="Accuracy")
+    scores = [100 * point["true_class_score"] for point in points]
+    axes.plot(values, scores, "s--", color=ATA_COLOUR, label="Probability of the true class")
+    axes.set_ylim(0, 102)
+    axes.grid(alpha=0.25)
+    figure.legend(loc="outside lower center", ncols=2)
+    return figure

@@ -1,0 +1,109 @@
+"""From a cache and a config to tasks in memory."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from icon_core import scenario as scenarios
+from icon_core.errors import IconError, some
+from icon_core.learner import FeatureSpace
+from icon_core.loop import Benchmark
+from icon_core.scenario import Indices, Scenario
+from icon_pipeline.cache.reader import SPLITS, Cache, Rows
+from icon_pipeline.datasets.protocols import CIFAR100_NAMES, CONTINUAL_CLIP_ORDER
+from icon_pipeline.runs.config import ScenarioConfig, find_classes
+
+DEFAULT_TASKS = 10
+VALIDATION_SEED = 0  # one split for every class order and method, so that their results pair up
+
+
+@dataclass(frozen=True)
+class CachedBenchmark(Benchmark):
+    class_names: list[str]  # in the order of arrival
+    task_names: list[str] | None
+    train: Rows
+    test: Rows
+
+
+def splits_read(config: ScenarioConfig) -> tuple[str, ...]:
+    return ("train",) if config.validation else SPLITS
+
+
+def feature_space(cache: Cache) -> FeatureSpace:
+    texts = cache.text_embeddings
+    return FeatureSpace(cache.dimensions, 0 if texts is None else texts.shape[1], cache.text_aligned)
+
+
+def load_benchmark(cache: Cache, config: ScenarioConfig, device: torch.device) -> CachedBenchmark:
+    """With `validation` set, the rows to test on are cut from the training split, and the test split stays shut."""
+    train = cache.load("train")
+    test = train if config.validation else cache.load("test")
+    train_labels, test_labels = train.labels, test.labels
+    if config.validation:
+        held = scenarios.hold_out(train.labels, config.validation, VALIDATION_SEED)
+        train_labels, test_labels = np.where(held, -1, train.labels), np.where(held, train.labels, -1)
+    order = class_order(config, cache.class_names)
+    if empty := np.setdiff1d(order, train_labels).tolist():
+        raise IconError(
+            f"{cache.path} has no training rows of {some(cache.class_names[c] for c in empty)}. "
+            "Leave such classes out with --classes."
+        )
+    task_names = None
+    if _splits_by_column(config, train):
+        assert train.tasks is not None and test.tasks is not None
+        task_names = list(dict.fromkeys(np.array(train.tasks)[np.isin(train_labels, order)].tolist()))
+        if unlearned := set(np.array(test.tasks)[np.isin(test_labels, order)].tolist()) - set(task_names):
+            raise IconError(
+                f"These tasks have test rows and no training rows: {some(sorted(unlearned))}. Set split_by=class."
+            )
+        scenario = scenarios.by_task_column(order, task_names, (train_labels, train.tasks), (test_labels, test.tasks))
+    else:
+        scenario = scenarios.by_class(order, _sizes(config, len(order)), train_labels, test_labels)
+
+    train_features = torch.from_numpy(train.features).to(device)
+    texts = cache.text_embeddings
+    return CachedBenchmark(
+        scenario,
+        train_features,
+        _positions(scenario, train.labels, device),
+        train_features if test is train else torch.from_numpy(test.features).to(device),
+        _positions(scenario, test.labels, device),
+        None if texts is None else torch.from_numpy(texts[scenario.class_order]).to(device),
+        [cache.class_names[label] for label in scenario.class_order],
+        task_names,
+        train,
+        test,
+    )
+
+
+def class_order(config: ScenarioConfig, names: list[str]) -> list[int]:
+    labels = find_classes(config.classes, names) if config.classes else list(range(len(names)))
+    order = config.order or ("listed" if config.classes else "seeded")
+    if order == "continual-clip":
+        if names != CIFAR100_NAMES:
+            raise IconError("The order continual-clip is for CIFAR-100, and this cache has other classes.")
+        return [label for label in CONTINUAL_CLIP_ORDER if label in labels]
+    return scenarios.seeded_order(labels, config.seed) if order == "seeded" else labels
+
+
+def _splits_by_column(config: ScenarioConfig, train: Rows) -> bool:
+    sized = bool(config.tasks or config.first_task or config.task_sizes)
+    if config.split_by == "task" and train.tasks is None:
+        raise IconError("split_by=task needs a cache made from a manifest with a task column.")
+    if config.split_by == "task" and sized:
+        raise IconError("With split_by=task the task column sets the tasks. Drop tasks, first_task and task_sizes.")
+    return train.tasks is not None and config.split_by != "class" and not sized
+
+
+def _sizes(config: ScenarioConfig, classes: int) -> list[int]:
+    if config.task_sizes:
+        if config.first_task or config.tasks not in (None, len(config.task_sizes)):
+            raise IconError("task_sizes sets every task. Drop tasks and first_task.")
+        return config.task_sizes
+    most = max(1, classes + 1 - (config.first_task or 1))
+    return scenarios.task_sizes(classes, config.tasks or min(DEFAULT_TASKS, most), config.first_task)
+
+
+def _positions(scenario: Scenario, labels: Indices, device: torch.device) -> torch.Tensor:
+    return torch.from_numpy(scenario.positions(labels)).to(device)
