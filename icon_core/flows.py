@@ -1,12 +1,13 @@
 """Volume-preserving flows (GIN) and the Gaussian posterior on their latent."""
 
+import math
 from typing import NamedTuple
 
 import torch
 from FrEIA.modules import GINCouplingBlock
 from torch import Tensor, nn
 
-LOG_STD_RANGE = (-3.0, 0.0)
+LOG_STD_REACH = 1.5  # how far log σ may move from its start, either way
 
 
 class Gaussian(NamedTuple):
@@ -63,8 +64,9 @@ class GIN(nn.Module):
 class PosteriorFlow(nn.Module):
     """q(z | x) of Eq. 9 and 11: the flow's first `latent_dim` outputs are its mean, and the rest are noise."""
 
-    def __init__(self, dimensions: int, latent_dim: int, blocks: int, width: int) -> None:
+    def __init__(self, dimensions: int, latent_dim: int, blocks: int, width: int, std: float = 0.22) -> None:
         super().__init__()
+        self.first_log_std = math.log(std)
         self.latent_dim = min(latent_dim, dimensions)
         self.gin = GIN(dimensions, blocks, width)
         self.deviation = nn.Parameter(torch.zeros(2, self.latent_dim))  # a slope and an offset for each latent
@@ -74,5 +76,6 @@ class PosteriorFlow(nn.Module):
         return outputs[:, : self.latent_dim]
 
     def forward(self, points: Tensor) -> Gaussian:
-        mean, (low, high) = self.mean(points), LOG_STD_RANGE
-        return Gaussian(mean, low + (high - low) * torch.addcmul(self.deviation[1], self.deviation[0], mean).sigmoid())
+        mean = self.mean(points)
+        change = torch.addcmul(self.deviation[1], self.deviation[0], mean).sigmoid() - 0.5
+        return Gaussian(mean, self.first_log_std + 2 * LOG_STD_REACH * change)

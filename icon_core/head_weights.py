@@ -14,13 +14,15 @@ class HeadWeights(nn.Module):
 
     start: Tensor
     weights: Tensor
-    bank: Tensor  # (rows, rivals, heads): each rival's score less the true class's, NaN where there is no rival
+    bank: Tensor  # (rows, rivals, heads): each rival's score less the true class's
+    filled: Tensor  # (rows,): how many of a row's places hold a class
 
     def __init__(self, start: list[float]) -> None:
         super().__init__()
         self.register_buffer("start", torch.tensor(start), persistent=False)
         self.register_buffer("weights", torch.tensor(start))
         self.register_buffer("bank", torch.zeros(0, RIVALS, len(start), dtype=torch.float16))
+        self.register_buffer("filled", torch.zeros(0, dtype=torch.long))
 
     def forward(self, scores: Tensor) -> Tensor:
         """(rows, classes, heads) to (rows, classes)."""
@@ -30,15 +32,16 @@ class HeadWeights(nn.Module):
         rows = torch.arange(len(labels), device=labels.device)
         margins = scores - scores[rows, labels][:, None]
         ranking = self(margins).scatter(1, labels[:, None], torch.inf).topk(min(RIVALS, scores.shape[1])).indices
-        entries = margins.new_full((len(rows), RIVALS, scores.shape[2]), torch.nan)
+        entries = margins.new_zeros(len(rows), RIVALS, scores.shape[2])
         entries[:, : ranking.shape[1]] = margins[rows[:, None], ranking].clamp(-60_000, 60_000)
         # The newest rows stay, since they were scored against the most classes.
         self.bank = torch.cat([self.bank, entries.half()])[-BANK_ROWS:].clone()
+        self.filled = torch.cat([self.filled, torch.full_like(labels, ranking.shape[1])])[-BANK_ROWS:].clone()
 
     def refit(self) -> None:
         """Damped Newton steps on the log-loss. A prior holds the weights near their start while rows are few."""
-        absent = self.bank[..., 0].isnan()
-        margins = self.bank.double().nan_to_num(0.0) * self.start
+        absent = torch.arange(RIVALS, device=self.bank.device) >= self.filled[:, None]
+        margins = self.bank.double() * self.start
         ones = margins.new_ones(len(self.start))
 
         def logits(gains: Tensor) -> Tensor:

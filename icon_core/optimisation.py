@@ -14,11 +14,11 @@ LOG_ENTRIES_A_STAGE = 10
 
 
 class GradientSettings(Settings):
-    lr: float = Field(0.002, gt=0, le=1e6)
-    weight_decay: float = Field(0.01, ge=0, le=1e6)
-    batch_size: int = Field(128, ge=4, le=65_536)
-    epochs: float = Field(5, gt=0)
-    min_steps: int = Field(30, ge=1)
+    lr: float = Field(default=0.002, gt=0, le=1e6)
+    weight_decay: float = Field(default=0.01, ge=0, le=1e6)
+    batch_size: int = Field(default=128, ge=4, le=65_536)
+    epochs: float = Field(default=5, gt=0)
+    min_steps: int = Field(default=30, ge=1)
 
     def steps(self, rows: int, epochs: float | None = None) -> int:
         epochs = self.epochs if epochs is None else epochs

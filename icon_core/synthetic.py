@@ -22,16 +22,16 @@ POINTS_PLOTTED = 1000
 
 
 class SyntheticSettings(GradientSettings):
-    tasks: int = Field(4, ge=2, le=100)
-    points: int = Field(10_000, ge=100, le=1_000_000)
-    batch_size: int = Field(256, ge=4, le=65_536)
-    lr: float = Field(0.005, gt=0, le=1e6)
-    epochs: float = Field(8, gt=0)
-    kl_epochs: float = Field(8, gt=0)
-    flow_blocks: int = Field(3, ge=1, le=64)
-    flow_width: int = Field(32, ge=1, le=16_384)
-    kl_weight: float = Field(1.0, gt=0)
-    exemplars: int = Field(200, ge=1)  # of each task
+    tasks: int = Field(default=4, ge=2, le=100)
+    points: int = Field(default=10_000, ge=100, le=1_000_000)
+    batch_size: int = Field(default=256, ge=4, le=65_536)
+    lr: float = Field(default=0.005, gt=0, le=1e6)
+    epochs: float = Field(default=8, gt=0)
+    kl_epochs: float = Field(default=8, gt=0)
+    flow_blocks: int = Field(default=3, ge=1, le=64)
+    flow_width: int = Field(default=32, ge=1, le=16_384)
+    kl_weight: float = Field(default=1.0, gt=0)
+    exemplars: int = Field(default=200, ge=1)  # of each task
     replay: Literal["exemplars", "samples"] = "exemplars"
 
 

@@ -47,7 +47,7 @@ class ClassMeans(Learner):
 
 
 class LdaSettings(Settings):
-    shrinkage: float | None = Field(None, gt=0, le=1)  # None: estimated from the rows
+    shrinkage: float | None = Field(default=None, gt=0, le=1)  # None: estimated from the rows
 
 
 class Lda(Learner):
@@ -86,7 +86,7 @@ def oracle_shrinkage(covariance: Tensor, rows: int) -> float:
 
 
 class FecamSettings(Settings):
-    shrinkage: float = Field(1.0, gt=0)
+    shrinkage: float = Field(default=1.0, gt=0)
 
 
 class Fecam(Learner):

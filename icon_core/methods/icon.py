@@ -24,25 +24,28 @@ HELD_OUT_A_CLASS = 30
 EXEMPLAR_SHARE = 0.1  # of the replayed rows
 ANCHORED_SHARE = 0.25  # of the replayed rows, those that the KL is estimated on
 ZERO_SHOT_TEMPERATURE = 0.01
+# Held-out rows are always of the newest task, so the bank never sees the NCE head draw an old class's row
+# toward a new class, and rates that head too highly. This share was chosen on validation rows.
+NCE_WEIGHT_KEPT = 0.75
 
 
 class IconSettings(NetworkSettings):
-    batch_size: int = Field(256, ge=4, le=65_536)
-    epochs: float = Field(2, gt=0)
-    min_steps: int = Field(10, ge=1)
-    latent_dim: int = Field(8192, ge=1)
-    flow_blocks: int = Field(1, ge=0, le=64)
-    flow_width: int = Field(64, ge=1, le=16_384)
-    head_width: int = Field(768, ge=1, le=65_536)
+    epochs: float = Field(default=2, gt=0)
+    min_steps: int = Field(default=10, ge=1)
+    latent_dim: int = Field(default=8192, ge=1)
+    flow_blocks: int = Field(default=1, ge=0, le=64)
+    flow_width: int = Field(default=64, ge=1, le=16_384)
+    posterior_std: float = Field(default=0.05, gt=0)
+    head_width: int = Field(default=768, ge=1, le=65_536)
     similarity: Literal["cosine", "dot"] = "dot"
-    likelihood_epochs: float = Field(0.1, ge=0)
-    kl_epochs: float = Field(0.1, ge=0)
-    memory: int = Field(0, ge=0)
-    new_share: float = Field(0.25, gt=0, lt=1)
-    clusters: int = Field(32, ge=1, le=1024)
-    rank: int = Field(32, ge=0, le=8192)
-    ridge: float = Field(0.3, gt=0)
-    class_weight: float = Field(0.4, ge=0)
+    likelihood_epochs: float = Field(default=0.1, ge=0)
+    kl_epochs: float = Field(default=0.1, ge=0)
+    memory: int = Field(default=0, ge=0)
+    new_share: float = Field(default=0.25, gt=0, lt=1)
+    clusters: int = Field(default=32, ge=1, le=1024)
+    rank: int = Field(default=32, ge=0, le=8192)
+    ridge: float = Field(default=0.3, gt=0)
+    class_weight: float = Field(default=0.4, ge=0)
     input_map: bool = True
     statistical_replay: bool = True
     adjust_logits: bool = True
@@ -97,6 +100,8 @@ class Icon(FlowLearner):
             for rows in held.nonzero()[:, 0].split(ROWS_SCORED_AT_ONCE):
                 self.head_weights.deposit(self._head_scores(raw[rows]), labels[rows])
             self.head_weights.refit()
+            if settings.nce_head and known:
+                self.head_weights.weights[0] *= NCE_WEIGHT_KEPT
             self._add_statistics(replace(task, features=features[held], labels=labels[held]), seed, "held")
         self.memory.add(features, labels)
         task.record({"stage": "heads", "weights": self.head_weights.weights.tolist()})

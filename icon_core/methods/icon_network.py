@@ -15,20 +15,24 @@ from icon_core.nce_heads import CosineHead, DotHead
 from icon_core.objectives import LatentPrior, gaussian_kl
 from icon_core.optimisation import GradientSettings, minimise
 
-ROWS_FOR_ESTIMATES = 2048
+ROWS_FOR_ESTIMATES = 1024
+KL_STAGE_RATE = 0.25  # the flows start this stage close together, and full steps would shake them apart
 
 
 class NetworkSettings(GradientSettings):
-    latent_dim: int = Field(24, ge=1)
-    flow_blocks: int = Field(2, ge=0, le=64)
-    flow_width: int = Field(256, ge=1, le=16_384)
-    head_width: int = Field(512, ge=1, le=65_536)
+    batch_size: int = Field(default=256, ge=4, le=65_536)
+    epochs: float = Field(default=3, gt=0)
+    latent_dim: int = Field(default=24, ge=1)
+    flow_blocks: int = Field(default=2, ge=0, le=64)
+    flow_width: int = Field(default=128, ge=1, le=16_384)
+    posterior_std: float = Field(default=0.22, gt=0)
+    head_width: int = Field(default=512, ge=1, le=65_536)
     similarity: Literal["cosine", "dot"] = "cosine"
-    temperature: float = Field(0.07, gt=0)
-    kl_weight: float = Field(1.0, ge=0)
-    likelihood_epochs: float = Field(2, ge=0)
-    kl_epochs: float = Field(1, ge=0)
-    memory: int = Field(2000, ge=0)
+    temperature: float = Field(default=0.07, gt=0)
+    kl_weight: float = Field(default=0.02, ge=0)
+    likelihood_epochs: float = Field(default=0.5, ge=0)
+    kl_epochs: float = Field(default=0.5, ge=0)
+    memory: int = Field(default=2000, ge=0)
 
 
 class Batch(NamedTuple):
@@ -44,7 +48,7 @@ class IconNetwork(nn.Module):
     def __init__(self, settings: NetworkSettings, space: FeatureSpace, fixed_texts: bool) -> None:
         super().__init__()
         self.settings = settings
-        self.ata = PosteriorFlow(space.dimensions, settings.latent_dim, settings.flow_blocks, settings.flow_width)
+        self.ata = PosteriorFlow(space.dimensions, settings.latent_dim, settings.flow_blocks, settings.flow_width, settings.posterior_std)
         self.head: CosineHead | DotHead
         if settings.similarity == "cosine":
             text_dimensions = space.text_dimensions if fixed_texts else 0
@@ -87,9 +91,10 @@ class IconNetwork(nn.Module):
 
         def losses() -> dict[str, Tensor]:
             features, labels, new, _ = next(batches)
-            terms = {"ata": ata_prior.negative_log_likelihood(self.ata.gin(features), labels)}
-            if new:
-                terms["pta"] = pta_prior.negative_log_likelihood(pta.gin(features[:new]), labels[:new])
+            terms = {
+                "ata": ata_prior.negative_log_likelihood(self.ata.gin(features), labels),
+                "pta": pta_prior.negative_log_likelihood(pta.gin(features[:new]), labels[:new]),
+            }
             return {name: nats.mean() / features.shape[1] for name, nats in terms.items()}
 
         models = nn.ModuleList([self.ata.gin, pta.gin, ata_prior, pta_prior])
@@ -104,19 +109,18 @@ class IconNetwork(nn.Module):
         def losses() -> dict[str, Tensor]:
             batch = next(batches)
             posterior = self.ata(batch.features)
-            terms = {}
-            if batch.new:
-                terms["kl_new"] = share * self._kl(posterior.rows(slice(batch.new)), pta(batch.features[: batch.new]))
+            terms = {"kl_new": share * self._kl(posterior.rows(slice(batch.new)), pta(batch.features[: batch.new]))}
             if batch.anchors is not None:
                 terms["kl_earlier"] = (1 - share) * self._kl(posterior, batch.anchors)
             return terms
 
         steps = self.settings.steps(rows, self.settings.kl_epochs)
+        gentle = self.settings.model_copy(update={"lr": self.settings.lr * KL_STAGE_RATE})
         minimise(
             losses,
             [*self.ata.gin.parameters(), *pta.gin.parameters()],
             steps,
-            self.settings,
+            gentle,
             "kl",
             task.record,
         )

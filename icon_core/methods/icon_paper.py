@@ -47,13 +47,15 @@ class PaperIcon(FlowLearner):
         self.memory.add(torch.cat([torch.cat([b, *pta(b)], 1) for b in task.features.split(8192)]), task.labels)
 
     def _batches(self, task: Task) -> Iterator[Batch]:
-        """The new rows and the exemplars, shuffled together."""
+        """Every task so far gets the same share of a batch, as in the averages of Eq. 13 and 14."""
+        size, device = self.settings.batch_size, task.labels.device
+        new = max(1, size // (task.index + 1)) if len(self.memory) else size
         features, labels = self.memory.joined_with(task.features, task.labels)
         anchors = Gaussian(*self.memory.rows[:, self.space.dimensions :].float().chunk(2, dim=1))
-        for rows in shuffled_batches(len(labels), self.settings.batch_size, labels.device):
-            rows = rows.sort().values
-            old = rows[rows >= len(task.labels)] - len(task.labels)
-            yield Batch(features[rows], labels[rows], len(rows) - len(old), anchors.rows(old) if len(old) else None)
+        for rows in shuffled_batches(len(task.labels), new, device):
+            old = torch.randint(max(1, len(self.memory)), (size - new,), device=device)
+            both = torch.cat([rows, len(task.labels) + old])
+            yield Batch(features[both], labels[both], len(rows), anchors.rows(old) if len(old) else None)
 
     def score(self, features: Tensor) -> Tensor:
         scores: Tensor = self.network(self.input_map(features))

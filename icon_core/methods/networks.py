@@ -32,11 +32,11 @@ class RehearsingLearner(Learner):
 
 
 class MlpSettings(GradientSettings):
-    batch_size: int = Field(256, ge=4, le=65_536)
-    min_steps: int = Field(50, ge=1)
-    width: int = Field(1024, ge=1, le=65_536)
-    dropout: float = Field(0.3, ge=0, lt=1)
-    memory: int = Field(2000, ge=0)
+    batch_size: int = Field(default=256, ge=4, le=65_536)
+    min_steps: int = Field(default=50, ge=1)
+    width: int = Field(default=1024, ge=1, le=65_536)
+    dropout: float = Field(default=0.3, ge=0, lt=1)
+    memory: int = Field(default=2000, ge=0)
 
 
 class Replay(RehearsingLearner):
@@ -82,9 +82,9 @@ class Joint(Replay):
 
 
 class AdapterSettings(GradientSettings):
-    lr: float = Field(0.001, gt=0, le=1e6)
-    ratio: float = Field(0.2, ge=0, le=1)
-    memory: int = Field(2000, ge=0)
+    lr: float = Field(default=0.001, gt=0, le=1e6)
+    ratio: float = Field(default=0.2, ge=0, le=1)
+    memory: int = Field(default=2000, ge=0)
 
 
 class Adapter(RehearsingLearner):

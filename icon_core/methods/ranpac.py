@@ -15,8 +15,8 @@ RIDGES = tuple(10 ** (power / 2) for power in range(-6, 3))  # in units of a row
 
 
 class RanpacSettings(Settings):
-    columns: int = Field(10_000, ge=1, le=50_000)
-    ridge: float | None = Field(None, gt=0)  # None: chosen on held-out rows of each task
+    columns: int = Field(default=10_000, ge=1, le=50_000)
+    ridge: float | None = Field(default=None, gt=0)  # None: chosen on held-out rows of each task
 
 
 class Ranpac(Learner):

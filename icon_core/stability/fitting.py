@@ -20,12 +20,12 @@ OBJECTIVES = (STABLE_MAP, "simclr", "moco", "byol", "simsiam", "barlow")
 
 
 class MapSettings(GradientSettings):
-    lr: float = Field(0.0003, gt=0, le=1e6)
-    batch_size: int = Field(objectives.BATCH_SIZE, ge=4, le=65_536)
-    epochs: float = Field(10, gt=0)
+    lr: float = Field(default=0.0003, gt=0, le=1e6)
+    batch_size: int = Field(default=objectives.BATCH_SIZE, ge=4, le=65_536)
+    epochs: float = Field(default=10, gt=0)
     stop_gradient: bool = True  # simsiam
-    ridge: float = Field(1.0, gt=0)  # stable-map: the identity's weight, in rows for each dimension
-    clean_weight: float = Field(1.0, ge=0)  # stable-map: how much clean rows count beside the shifted ones
+    ridge: float = Field(default=1.0, gt=0)  # stable-map: the identity's weight, in rows for each dimension
+    clean_weight: float = Field(default=1.0, ge=0)  # stable-map: how much clean rows count beside the shifted ones
 
 
 @dataclass(frozen=True)

@@ -117,7 +117,7 @@ def digest(*parts: NDArray[Any] | bytes | object) -> str:
     for part in parts:
         if isinstance(part, np.ndarray) and part.dtype.kind not in "OTU":
             total.update(f"{part.dtype}{part.shape}".encode())
-            total.update(np.ascontiguousarray(part).reshape(-1).view(np.uint8))
+            total.update(np.ascontiguousarray(part).reshape(-1).view(np.uint8).data)
         elif isinstance(part, bytes):
             total.update(part)
         else:

@@ -125,9 +125,8 @@ def _text_tower(name: str, model: Any) -> TextTower:
         mask = tokens["attention_mask"]
         limit = getattr(model.config, "text_config", model.config).max_position_embeddings
         check_prompt_lengths(prompts, mask.sum(1).tolist(), limit)
-        embeddings: Tensor
         if model.config.model_type == "clip":
-            embeddings = model.text_projection(model.text_model(tokens["input_ids"], mask).pooler_output)
+            embeddings: Tensor = model.text_projection(model.text_model(tokens["input_ids"], mask).pooler_output)
         else:
             embeddings = (model(**tokens).last_hidden_state * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
         return embeddings

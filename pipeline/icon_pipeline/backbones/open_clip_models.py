@@ -87,6 +87,6 @@ def _class_token_model(visual: Any) -> ClassTokenViT | None:
         )
         for layer in layers
     ]
-    projection = nn.Linear(*visual.proj.shape, bias=False, device="meta")
+    projection = nn.Linear(visual.proj.shape[0], visual.proj.shape[1], bias=False, device="meta")
     projection.weight = nn.Parameter(visual.proj.detach().T.contiguous())
     return ClassTokenViT(Bound(visual, VisionTransformer._embeds), blocks, nn.Sequential(visual.ln_post, projection))

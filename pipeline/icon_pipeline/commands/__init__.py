@@ -2,7 +2,7 @@
 
 import errno
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib import metadata
 from typing import Annotated
 
@@ -13,7 +13,7 @@ from icon_pipeline.commands import caches, experiments, models, runs
 from icon_pipeline.progress import note
 
 USER_ERROR, INTERRUPTED = 2, 130
-GROUPS = {
+GROUPS: dict[str, dict[str, Callable[..., None]]] = {
     "Features": {"extract": caches.extract, "import": caches.import_, "info": caches.info},
     "Runs": {
         "train": runs.train,

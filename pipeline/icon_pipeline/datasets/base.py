@@ -1,5 +1,6 @@
 """Labelled images, whatever they were read from."""
 
+import os
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -29,7 +30,7 @@ class ImageSplit:
         paths = [path for files in files_by_class for path in files]
         prefix = len(str(root / "x")) - 1
         labels = np.repeat(np.arange(len(files_by_class)), [len(files) for files in files_by_class])
-        return cls(paths, [as_text(path[prefix:]).replace("\\", "/") for path in paths], labels)
+        return cls(paths, [as_text(path[prefix:].replace(os.sep, "/")) for path in paths], labels)
 
     def take(self, rows: NDArray[np.int64]) -> "ImageSplit":
         return ImageSplit(

@@ -73,6 +73,7 @@ def _download() -> Path:
 
 
 def _read_packed(root: Path) -> tuple[ImageSplit, ImageSplit] | None:
+    parse: Callable[[str, bytes], ImageSplit]
     if root.is_file() and root.suffix != ".parquet":
         with tarfile.open(root) as archive:
             wanted = (member for member in archive if Path(member.name).stem in SPLITS and member.isfile())

@@ -100,4 +100,4 @@ def _masked(split: ImageSplit, rows: NDArray[np.int64]) -> NDArray[np.int64]:
             return False
         return image.mode == "RGBA" and bool(np.asarray(image)[..., 3].min() < 255)
 
-    return rows[np.array([has_mask(split.images[row]) for row in rows], dtype=bool)]
+    return np.array([row for row in rows if has_mask(split.images[row])], dtype=np.int64)

@@ -45,7 +45,7 @@ def encode_images(
         Job("the images", index, images[start : start + CHUNK_ROWS])
         for index, start in enumerate(range(0, len(images), CHUNK_ROWS))
     )
-    blocks, unreadable = [], {}
+    blocks, unreadable = [], dict[int, str]()
     with progress("Reading", len(images), "images") as advance:
         for chunk in encode_jobs(jobs, encoder, model.classifier.learner.space.dimensions, advance):
             blocks.append(np.delete(chunk.features, list(chunk.left_out), axis=0))

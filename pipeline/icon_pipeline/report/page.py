@@ -66,7 +66,7 @@ def write_report(
     overview = {"Accuracy by step": figures.accuracy_by_step({entry.name: entry.curve for entry in entries}, bounds)}
     if clouds := _latent_rows(entries):
         overview["PTA against ATA latents"] = figures.latents(clouds)
-    saved = []
+    saved: list[str] = []
     if figure_folder:
         named = overview | {
             f"{n}-{entry.name} {title}": f for n, entry in enumerate(entries, 1) for title, f in entry.figures.items()

@@ -79,11 +79,10 @@ def compare(
         # Orders outside, so that a machine whose speed drifts treats all methods alike.
         for order in range(orders):
             for variant, by_order in configs.items():
-                outcomes[variant].append(outcome := _outcome(train(cache, by_order[order], device)))
-                results = outcome.results
-                note(
-                    f"{variant}, seed {by_order[order].scenario.seed}: Avg {results['avg_accuracy']:.2f}, Last {results['last_accuracy']:.2f}"
-                )
+                outcome = _outcome(train(cache, by_order[order], device))
+                outcomes[variant].append(outcome)
+                scores = "Avg {avg_accuracy:.2f}, Last {last_accuracy:.2f}".format(**outcome.results)
+                note(f"{variant}, seed {by_order[order].scenario.seed}: {scores}")
         reference = "icon" if "icon" in outcomes else next(iter(outcomes))
         comparison = {
             "format": FORMAT,

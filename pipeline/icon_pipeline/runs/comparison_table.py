@@ -51,7 +51,9 @@ def comparison_values(comparison: Json) -> list[Json]:
         for metric in ("avg_accuracy", "last_accuracy", "forgetting", "train_seconds", "state_bytes"):
             row |= {metric: method[metric]["mean"], f"{metric}_std": method[metric]["std"]}
         for metric in ("avg_accuracy", "last_accuracy"):
-            found = method["difference"][metric] if method["difference"] else {"mean": None, "interval": (None, None)}
+            found: Json = (
+                method["difference"][metric] if method["difference"] else {"mean": None, "interval": (None, None)}
+            )
             low, high = found["interval"]
             row |= {
                 f"{metric}_difference": found["mean"],

@@ -23,14 +23,14 @@ class ScenarioConfig(Settings):
     model_config = ConfigDict(coerce_numbers_to_str=True)
 
     method: str = "icon"
-    seed: int = Field(1993, ge=0, lt=2**32)
-    tasks: int | None = Field(None, ge=1)
-    first_task: int | None = Field(None, ge=1)
-    task_sizes: list[Annotated[int, Field(ge=1)]] | None = None
-    classes: list[str] | None = Field(None, min_length=1)
+    seed: int = Field(default=1993, ge=0, lt=2**32)
+    tasks: int | None = Field(default=None, ge=1)
+    first_task: int | None = Field(default=None, ge=1)
+    task_sizes: list[Annotated[int, Field(default=ge=1)]] | None = None
+    classes: list[str] | None = Field(default=None, min_length=1)
     order: Literal["seeded", "listed", "continual-clip"] | None = None
     split_by: Literal["class", "task"] | None = None
-    validation: float = Field(0, ge=0, lt=1)
+    validation: float = Field(default=0, ge=0, lt=1)
 
     @field_validator("task_sizes", "classes", mode="before")
     @classmethod

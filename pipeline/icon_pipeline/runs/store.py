@@ -132,7 +132,7 @@ class Run:
 
     def mark_latest(self) -> None:
         with contextlib.suppress(OSError):  # a convenience, which a read-only working folder can do without
-            write_file(LATEST, os.fsencode(self.path.resolve()))
+            write_file(LATEST, os.fsencode(self.path))
 
 
 def latest_run() -> Path:

@@ -133,7 +133,9 @@ def _new_model(
     if stabilizer:
         classifier.feature_map = stabilizer.feature_map
     texts = benchmark.texts if classifier.learner.uses_texts else None
-    return Model(classifier, benchmark.class_names, texts, cache.source, stabilized=stabilizer and stabilizer.summary)
+    return Model(
+        classifier, benchmark.class_names, texts, cache.source, stabilized=stabilizer.summary if stabilizer else None
+    )
 
 
 def _learn(

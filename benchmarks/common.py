@@ -1,0 +1,32 @@
+"""What the benchmarks share."""
+
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+
+def run_icon(*arguments, folder):
+    """Runs `icon` as its own process, and returns its seconds, its peak megabytes and its output."""
+    start = time.perf_counter()
+    command = [sys.executable, "-m", "icon_pipeline", *map(str, arguments)]
+    with subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, text=True) as process:
+        output = process.stdout.read()
+        _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        raise SystemExit(f"icon {arguments[0]} failed")
+    return time.perf_counter() - start, usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3), output
+
+
+def write_photos(folder: Path, count: int, size: tuple[int, int], classes: int = 4) -> None:
+    """Smooth random JPEGs in class folders."""
+    random = np.random.default_rng(0)
+    for index in range(count):
+        path = folder / f"class{index % classes}" / f"{index}.jpg"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        coarse = Image.fromarray(random.integers(0, 256, (24, 32, 3), dtype=np.uint8))
+        coarse.resize(size, Image.Resampling.BICUBIC).save(path, quality=90)

@@ -1,0 +1,47 @@
+"""Time and peak memory of default `icon train` on generated features of 512 dimensions.
+
+Each case is ROWS:CLASSES:TASKS, and has 10,000 test rows.
+"""
+
+import json
+import sys
+import tempfile
+from pathlib import Path
+
+import h5py
+import numpy as np
+
+from common import run_icon
+
+CASES = ["50000:100:10", "500000:100:10", "500000:1000:10", "500000:1000:100", "1300000:1000:10"]
+DIMENSIONS, TEST_ROWS, BLOCK = 512, 10_000, 50_000
+
+
+def write_features(path, rows, classes):
+    random = np.random.default_rng(0)
+    centres = 0.25 * random.standard_normal((classes, DIMENSIONS), dtype=np.float32)
+    with h5py.File(path, "w") as file:
+        for split, count in (("train", rows), ("test", TEST_ROWS)):
+            file[f"{split}/labels"] = labels = np.arange(count) % classes
+            features = file.create_dataset(f"{split}/features", (count, DIMENSIONS), "f2")
+            for start in range(0, count, BLOCK):
+                block = centres[labels[start : start + BLOCK]]
+                features[start : start + BLOCK] = (block + random.standard_normal(block.shape, "f4")).astype("f2")
+
+
+if __name__ == "__main__":
+    for case in sys.argv[1:] or CASES:
+        rows, classes, tasks = map(int, case.split(":"))
+        with tempfile.TemporaryDirectory() as folder:
+            write_features(Path(folder, "features.h5"), rows, classes)
+            run_icon("import", "features.h5", "--out", "cache", folder=folder)
+            seconds, megabytes, output = run_icon(
+                "train", "--cache", "cache", "--tasks", tasks, "--json", folder=folder
+            )
+        results = json.loads(output)
+        print(
+            f"{rows:9,} rows {classes:5,} classes {tasks:3} tasks: {results['train_seconds']:4.0f} s training, "
+            f"{seconds:4.0f} s in all, peak {megabytes:5,.0f} MB, state {results['state_bytes'] / 1e6:3.0f} MB, "
+            f"Last {results['last_accuracy']:.1f}",
+            flush=True,
+        )

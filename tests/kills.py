@@ -1,0 +1,122 @@
+"""Kills commands at random moments, and checks that repeating them gives the undisturbed result.
+
+The tests run a few trials. For more: python tests/kills.py TRIALS [COMMAND…]
+"""
+
+import importlib
+import multiprocessing
+import os
+import random
+import signal
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+
+import samples
+from icon_pipeline import commands, open_cache
+from icon_pipeline.files import digest
+from icon_pipeline.runs.store import load_model
+
+COMMANDS = {
+    "extract": "extract --dataset photos --backbone {clip} --chunk-size 4 --batch-size 2 --views 1 --out {out}",
+    "import": "import many.npz --out {out}",
+    "train": "train --cache blobs.zarr --tasks 6 --set head_width=64 --out {out}",
+    "sweep": "sweep --cache blobs.zarr --method lda --search shrinkage=0.01:1 --trials 8 --jobs 1 --out {out}",
+    "learn": "learn begun --cache blobs.zarr --classes 2-5 --tasks 4 --out {out}",
+}
+# Forked from a server that has done the imports, so that a kill lands in the work and not in start-up.
+PRELOADED = [
+    *("kills", "optuna", "torch._dynamo", "icon_pipeline.backbones.open_clip_models"),
+    *("icon_pipeline.extraction.extract", "icon_pipeline.runs.sweep", "icon_pipeline.models.learning"),
+]
+
+
+def prepare():
+    samples.write_classes(Path("photos"), 12)
+    np.savez("many.npz", **samples.blobs(train=8000))
+    np.savez("blobs.npz", **samples.blobs(noise=1.5))
+    for command in (
+        "import blobs.npz --out blobs.zarr",
+        "train --cache blobs.zarr --classes 0-1 --tasks 1 --out begun",
+    ):
+        assert commands.run(command.split()) == 0
+
+
+def outcome(name, out):
+    if name in ("extract", "import"):
+        cache = open_cache(out)
+        assert cache.describe(verify=True)["damaged"] == []
+        return cache.fingerprint(["train", "test", *cache.views()])
+    if name == "sweep":
+        return (out / "sweep.json").read_text().replace(str(out), "")
+    state = load_model(out, samples.CPU).classifier.state()
+    return digest(*(state[key].numpy() for key in sorted(state)))
+
+
+def child(arguments, folder, started):
+    os.chdir(folder)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    sys.stdout = sys.stderr = Path(os.devnull).open("w")  # noqa: SIM115
+    try:
+        started.send(True)
+        status = commands.run(arguments)
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+    except KeyboardInterrupt:  # just before or after the command
+        status = 130
+    os._exit(status)
+
+
+def launch(arguments):
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(PRELOADED)
+    waiting, started = context.Pipe(duplex=False)
+    process = context.Process(target=child, args=(arguments, Path.cwd(), started))
+    process.start()
+    assert waiting.poll(120)
+    return process
+
+
+def finish(process):
+    process.join(120)
+    if process.exitcode is None:
+        process.kill()
+    return process.exitcode
+
+
+def survive_kills(name, clip, trials):
+    """Goes on until `trials` signals, SIGKILL and SIGINT in turn, have each hit a running command."""
+
+    def arguments(out):
+        return [word.format(clip=clip, out=out) for word in COMMANDS[name].split()]
+
+    process = launch(arguments(f"{name}-calm"))
+    start = time.monotonic()
+    assert finish(process) == 0
+    duration, expected = time.monotonic() - start, outcome(name, Path(f"{name}-calm"))
+    moments, hits = random.Random(name), 0
+    for attempt in range(10 * trials):
+        out, kind = f"{name}-{attempt}", (signal.SIGKILL, signal.SIGINT)[hits % 2]
+        process = launch(arguments(out))
+        process.join(moments.uniform(0, duration))
+        if process.exitcode is None:
+            os.kill(process.pid, kind)
+        assert finish(process) in (0, 130, -signal.SIGKILL)
+        hits += process.exitcode != 0
+        assert finish(launch(arguments(out))) == 0
+        assert outcome(name, Path(out)) == expected
+        if hits == trials:
+            break
+    return hits
+
+
+if __name__ == "__main__":
+    kills = importlib.import_module("kills")
+    with tempfile.TemporaryDirectory() as folder:
+        os.chdir(folder)
+        kills.prepare()
+        spec = samples.write_tiny_clip(Path(folder, "clip"))
+        for command in sys.argv[2:] or COMMANDS:
+            print(f"{command}: {kills.survive_kills(command, spec, int(sys.argv[1]))} kills, all survived", flush=True)

@@ -1,0 +1,134 @@
+from pathlib import Path
+
+import numpy as np
+import open_clip
+import pytest
+import timm
+import torch
+import torch.nn.functional as F
+import transformers
+from PIL import Image
+from safetensors.torch import save_file
+
+from icon_core.errors import IconError
+from icon_pipeline import open_cache
+from icon_pipeline.backbones import load_backbone
+from icon_pipeline.backbones.open_clip_models import resolve
+from icon_pipeline.backbones.vit import merge_tokens
+from icon_pipeline.extraction.encoder import Encoder
+from icon_pipeline.extraction.options import DEFAULT_BACKBONE
+from samples import CPU, picture
+
+TINY = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 64}
+EYE = TINY | {"image_size": 32, "patch_size": 8}
+
+
+def test_open_clip_path_equals_open_clip(icon, extract, photos, clip):
+    icon(*extract, "--prompt", "a photo of {}", "--prompt", "{name}, drawn")
+    name, cache = clip.removeprefix("open_clip:"), open_cache("photos.zarr")
+    model, preprocess = open_clip.create_model_from_pretrained(name)
+    images = torch.stack([preprocess(Image.open(path)) for path in sorted(photos.glob("test/*/*"))])
+    with torch.no_grad():
+        features = model.eval().encode_image(images)
+        texts = model.encode_text(open_clip.get_tokenizer(name)(["a photo of green", "green, drawn"]), normalize=True)
+    np.testing.assert_allclose(cache.load("test").features, features, rtol=1e-3, atol=1e-4)
+    np.testing.assert_allclose(cache.text_embeddings[1], F.normalize(texts.mean(0), dim=0), atol=1e-5)
+    assert cache.text_aligned
+    assert load_backbone(clip).class_token_model is not None
+
+
+@pytest.mark.parametrize("size", [(32, 32), (33, 70), (101, 47), (9, 14), (640, 481)])
+def test_preprocessing_equals_open_clip(clip, size):
+    image, backbone = picture((90, 120, 200), size=size), load_backbone(clip)
+    _, preprocess = open_clip.create_model_from_pretrained(clip.removeprefix("open_clip:"))
+    ours = Encoder(backbone, CPU)._upload([np.asarray(backbone.preprocessing.fit(image))])
+    torch.testing.assert_close(ours[0], preprocess(image))
+
+
+@pytest.mark.parametrize("name", [DEFAULT_BACKBONE.removeprefix("open_clip:"), "ViT-B-16/openai"])
+@pytest.mark.parametrize("weights", [None, Path("clip.safetensors")])
+def test_the_default_is_quickgelu_with_openais_normalisation(name, weights):
+    arguments = resolve(name, weights)
+    assert arguments["force_quick_gelu"]
+    assert arguments["image_mean"] == (0.48145466, 0.4578275, 0.40821073)
+    assert arguments["image_std"] == (0.26862954, 0.26130258, 0.27577711)
+    assert open_clip.get_model_config(arguments["model_name"])["embed_dim"] == 512
+
+
+def test_a_weights_file_keeps_its_tags_activation(clip, monkeypatch):
+    """open_clip by itself would run this file with GELU."""
+    folder = Path(clip.split(":", 2)[2])
+    config = open_clip.get_model_config(f"local-dir:{folder}") | {"quick_gelu": False}
+    monkeypatch.setitem(open_clip.factory._MODEL_CONFIGS, "ViT-B-16", config)
+    backbone = load_backbone("open_clip:ViT-B-16/openai", folder / "open_clip_model.safetensors")
+    assert backbone.activation == "QuickGELU"
+    assert backbone.identity["weights_hash"] == load_backbone(clip).identity["weights_hash"]
+
+
+def test_weights_that_cannot_be_had_are_never_made_up(clip):
+    Path("bare").mkdir()
+    Path("bare/open_clip_config.json").write_text(Path(clip.split(":", 2)[2], "open_clip_config.json").read_text())
+    save_file({"unrelated": torch.zeros(1)}, "other.safetensors")
+    for spec, weights in [
+        ("open_clip:local-dir:bare", None),
+        ("open_clip:ViT-B-16", None),
+        ("timm:resnet10t", Path("other.safetensors")),
+        ("timm:test_resnet.r160_in1k", None),
+        ("hf:nobody/nothing", None),
+    ]:
+        with pytest.raises(IconError, match="--weights"):
+            load_backbone(spec, weights)
+
+
+def test_timm_with_a_weights_file():
+    model = timm.create_model("test_resnet").eval()
+    save_file(model.state_dict(), "net.safetensors")
+    images, backbone = torch.randn(2, 3, 64, 64), load_backbone("timm:test_resnet", Path("net.safetensors"), 64)
+    torch.testing.assert_close(backbone.model(images), model.forward_head(model.forward_features(images), True))
+
+
+@pytest.mark.parametrize("kind", ["vit", "dinov2", "clip"])
+@pytest.mark.parametrize("size", [32, 48])
+def test_transformers_models(kind, size):
+    config = {
+        "vit": lambda: transformers.ViTConfig(**EYE),
+        "dinov2": lambda: transformers.Dinov2Config(**EYE, layerscale_value=0.5),
+        "clip": lambda: transformers.CLIPConfig(vision_config=EYE, text_config=TINY, projection_dim=8),
+    }[kind]()
+    model = transformers.AutoModel.from_config(config).eval()
+    model.save_pretrained("model")
+    transformers.ViTImageProcessor(size=32, image_mean=[0.1, 0.2, 0.3]).save_pretrained("model")
+    images, options = torch.randn(2, 3, size, size), {} if kind == "dinov2" else {"interpolate_pos_encoding": True}
+    if kind == "clip":
+        expected = model.get_image_features(images, **options).pooler_output
+    else:
+        expected = model(images, **options).last_hidden_state[:, 0]
+    backbone = load_backbone("hf:model", Path("model/model.safetensors") if size == 48 else None, size)
+    assert (backbone.preprocessing.mean, backbone.preprocessing.interpolation) == ((0.1, 0.2, 0.3), "bilinear")
+    torch.testing.assert_close(backbone.class_token_model(images), expected, atol=1e-4, rtol=1e-4)
+
+
+def test_a_separate_text_encoder_is_not_aligned(icon, extract):
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "red", "blue", "green", "yellow"]
+    tokenizer = transformers.BertTokenizer(vocab={word: index for index, word in enumerate(words)})
+    model = transformers.BertModel(transformers.BertConfig(**TINY, vocab_size=9)).eval()
+    for part in (tokenizer, model):
+        part.save_pretrained("bert")
+    icon(*extract, "--text-encoder", "hf:bert", "--prompt", "{}")
+    cache, expected = open_cache("photos.zarr"), model(torch.tensor([[2, 6, 3]])).last_hidden_state.mean(1)
+    np.testing.assert_allclose(cache.text_embeddings[:1], F.normalize(expected).detach(), atol=1e-5)
+    assert not cache.text_aligned
+    assert "same space" in icon.fails("train", "--cache", "photos.zarr", "--method", "zero-shot")
+
+
+def test_bad_prompts(icon, extract):
+    assert "no {}" in icon.fails(*extract, "--prompt", "a photo")
+    assert "takes 77" in icon.fails(*extract, "--prompt", "very " * 80 + "{}")
+    assert not Path("photos.zarr").exists()
+
+
+def test_merging_joins_twins_and_spares_the_class_token():
+    tokens = torch.tensor([[[1.0, 0], [1, 0], [0, 1], [-1, -1], [3, 0]]])
+    merged, sizes = merge_tokens(tokens, torch.ones(1, 5, 1), tokens[:, None], count=1)
+    assert merged[0].tolist() == [[1, 0], [0, 1], [2, 0], [-1, -1]]
+    assert sizes.flatten().tolist() == [1, 1, 2, 1]

@@ -1,0 +1,160 @@
+import csv
+import io
+import os
+import shutil
+import tarfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy.io import savemat
+
+from icon_core.errors import IconError
+from icon_pipeline import open_cache
+from icon_pipeline.datasets import load_dataset
+from icon_pipeline.datasets.protocols import IMAGENET100_LISTS
+from samples import picture, write_classes
+
+
+def touch(*names):
+    for path in map(Path, names):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.touch()
+
+
+def test_val_serves_as_the_test_split(photos):
+    (photos / "test").rename(photos / "val")
+    shutil.rmtree(photos / "val/blue")
+    dataset = load_dataset("photos")
+    assert dataset.class_names == ["blue", "green", "red", "yellow"]
+    assert (dataset.test.ids[0], dataset.test.labels[0]) == ("val/green/000.png", 1)
+    assert dataset.first(2).train.ids[:3] == ["train/blue/000.png", "train/blue/001.png", "train/green/000.png"]
+
+
+def test_a_seeded_split_is_made_even_when_a_class_is_called_train():
+    write_classes(Path("plain"), 10, {"train": (0, 0, 0), "test": (9, 9, 9), "café au lait": (5, 5, 5)})
+    first, again, other = (load_dataset("plain", seed=seed) for seed in (0, 0, 1))
+    assert np.bincount(first.test.labels).tolist() == [2, 2, 2]
+    assert len({*first.train.ids, *first.test.ids}) == 30
+    assert first.test.ids == again.test.ids != other.test.ids
+
+
+def test_a_name_that_is_not_utf8():
+    touch(os.fsdecode(b"odd/caf\xe9/1.png"))
+    assert load_dataset("odd").train.ids == ["caf\\xe9/1.png"]
+
+
+def test_a_test_class_without_training_images(photos):
+    touch("photos/test/pink/1.png")
+    with pytest.raises(IconError, match="no training images: pink"):
+        load_dataset("photos")
+
+
+ROWS = [["a/1.png", "train", "-0.5"], ["b c/é.png", "train", "1.25"], ["a/2.png", "test", ""]]
+
+
+@given(
+    label=st.text("abé ,;\"'=-", min_size=1, max_size=6).map(str.strip).filter(bool),
+    delimiter=st.sampled_from(",;\t"),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "cp1252"]),
+    ending=st.sampled_from(["\n", "\r\n", "\r"]),
+    title=st.sampled_from(["", "My photos", "sep=;"]),
+    case=st.sampled_from([str, str.upper, str.title]),
+    slash=st.sampled_from("/\\"),
+)
+def test_a_manifest_reads_the_same_however_it_was_saved(label, delimiter, encoding, ending, title, case, slash):
+    touch(*(row[0] for row in ROWS))
+    text = io.StringIO()
+    writer = csv.writer(text, delimiter=delimiter, lineterminator=ending)
+    writer.writerows([[title], [case(name) for name in ("path", "label", "split", "hue")]])
+    for path, split, hue in ROWS:
+        hue = hue.replace(".", ",") if delimiter == ";" else hue
+        writer.writerows([[path.replace("/", slash), label, case(split), hue], [""] * 4])
+    Path("list.csv").write_bytes(text.getvalue().encode(encoding))
+    dataset = load_dataset("list.csv")
+    assert (dataset.class_names, dataset.train.ids, dataset.test.ids) == (
+        [label],
+        ["a/1.png", "b c/é.png"],
+        ["a/2.png"],
+    )
+    assert dataset.train.factors["hue"].tolist() == [-0.5, 1.25]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("name,kind\n1.png,cat", "no header"),
+        ("path,label", "no rows"),
+        ("path,label,Label\n1.png,a,b", "more than one column"),
+        ("path,label\n1.png,", "line 2: the label is empty"),
+        ("path,label\n1.png,cat,black", "line 2: more cells"),
+        ('path,label\n1.png,"cat\n2.png,dog\n', "open quote"),
+        ("path,label\n1.png,cat\n2.png,Cat", "line 3: .* only in case"),
+        ("path,label,split\n1.png,cat,train\n./1.png,cat,test", "already listed on line 2"),
+        ("path,label,split\n1.png,cat,tarin", "line 2: the split is 'tarin'"),
+        ("path,label\n9.png,cat", "None of the files"),
+    ],
+)
+def test_a_bad_manifest_is_refused_by_cause(text, cause):
+    touch("1.png")
+    Path("list.csv").write_text(text)
+    with pytest.raises(IconError, match=cause):
+        load_dataset("list.csv")
+
+
+def test_domains_and_factors_from_a_manifest(icon, photos, clip):
+    lines = ["path,label,split,task,angle"]
+    for path in sorted(photos.rglob("*.png")):
+        number = int(path.stem)
+        lines.append(f"{path},{path.parent.name},{path.parts[1]},{['night', 'day'][number % 2]},{number - 1}")
+    Path("list.csv").write_text("\n".join(lines))
+    icon("extract", "--dataset", "list.csv", "--backbone", clip)
+    icon("train", "--cache", "data/list.zarr", "--method", "lda")
+    results = icon.json("evaluate")
+    assert (results["task_names"], results["counts"]["totals"]) == (["night", "day"], [8, 4])
+    angle = results["factors"]["angle"]
+    assert [(point["value"], point["accuracy"]) for point in angle["by_value"]] == [(-1, 100), (0, 100), (1, 100)]
+    assert (angle["seen"]["rows"], angle["unseen"]["rows"]) == (4, 8)
+
+
+@pytest.mark.parametrize("class_list", IMAGENET100_LISTS)
+@pytest.mark.parametrize("layout", ["folders", "kaggle", "devkit", "packed devkit"])
+def test_imagenet_layouts(layout, class_list):
+    wnids = IMAGENET100_LISTS[class_list]
+    shuffled = ["n15075141", *reversed(wnids)]
+    base = "net/ILSVRC/Data/CLS-LOC" if layout == "kaggle" else "net"
+    names = {wnid: f"ILSVRC2012_val_{row:08}" for row, wnid in enumerate(shuffled, 1)}
+    for wnid, name in names.items():
+        touch(f"{base}/train/{wnid}/1.JPEG", f"{base}/val/{wnid * (layout == 'folders')}/{name}.JPEG")
+    if layout == "kaggle":
+        rows = [f"{name},{wnid} 1 2 3 4" for wnid, name in names.items()]
+        Path("net/LOC_val_solution.csv").write_text("\n".join(["ImageId,PredictionString", *rows]))
+    if "devkit" in layout:
+        data = Path("net/ILSVRC2012_devkit_t12/data")
+        data.mkdir(parents=True)
+        synsets = np.array(list(enumerate(shuffled, 1)), dtype=[("ILSVRC2012_ID", "i4"), ("WNID", "U9")])
+        savemat(data / "meta.mat", {"synsets": synsets})
+        (data / "ILSVRC2012_validation_ground_truth.txt").write_text("\n".join(map(str, range(1, 102))))
+        if layout == "packed devkit":
+            with tarfile.open("net/ILSVRC2012_devkit_t12.tar.gz", "w:gz") as archive:
+                archive.add(data.parent, data.parent.name)
+            shutil.rmtree(data.parent)
+    dataset = load_dataset("imagenet100", Path("net"), class_list)
+    assert [Path(name).stem for name in dataset.test.ids] == [names[wnid] for wnid in wnids]
+    assert dataset.train.labels.tolist() == dataset.test.labels.tolist() == list(range(100))
+    assert len(set(dataset.class_names)) == 100
+
+
+def test_imagenet_brings_its_names_and_exemplars(icon, clip):
+    for wnid in IMAGENET100_LISTS["first100"]:
+        for split in ("train", "val"):
+            touch(f"net/{split}/{wnid}/1.JPEG")
+            picture((int(wnid[1:]) % 255, 9, 9)).save(f"net/{split}/{wnid}/1.JPEG")
+    command = "extract", "--dataset", "imagenet100", "--root", "net", "--backbone", clip
+    icon(*command)
+    assert open_cache("data/imagenet100.zarr").class_names[:2] == ["tench", "goldfish"]
+    results = icon.json("train", "--cache", "data/imagenet100.zarr", "--method", "replay", "--tasks", 1)
+    assert results["config"]["memory"] == 1000
+    assert "no images for n0" in icon.fails(*command, "--class-list", "cmc")

@@ -1,0 +1,120 @@
+import errno
+import json
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from icon_pipeline import run_scenario, tensor_files
+from icon_pipeline.files import sole_writer
+from icon_pipeline.runs.store import Run
+from samples import flip_a_bit, scores_of
+
+
+@pytest.fixture
+def run(icon, cache):
+    icon("train", "--cache", cache, "--method", "lda", "--out", "run")
+    return Path("run")
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "import blobs.npz",
+        "train --cache blobs.zarr",
+        "compare --cache blobs.zarr",
+        "sweep --cache blobs.zarr",
+        "synthetic",
+        "export run",
+        "learn run --cache blobs.zarr",
+        "report run",
+        "demo",
+        "extract --dataset digits",
+    ],
+)
+@pytest.mark.parametrize("target", ["mine", "mine/thesis.txt"])
+def test_out_never_destroys_what_is_not_ours(icon, run, command, target):
+    Path("mine").mkdir()
+    Path("mine/thesis.txt").write_text("years of work")
+    assert "mine" in icon.fails(*command.split(), "--out", target)
+    assert [path.read_text() for path in Path("mine").glob("[!.]*")] == ["years of work"]
+
+
+def test_a_second_writer_is_refused(icon, run):
+    with sole_writer(run), sole_writer(Path("blobs.zarr")):
+        assert "Another command" in icon.fails("train", "--cache", "blobs.zarr", "--method", "lda", "--out", run)
+        assert "Another command" in icon.fails("import", "blobs.npz", "--out", "blobs.zarr")
+
+
+@pytest.mark.parametrize(("code", "cause"), [(errno.ENOSPC, "disk is full"), (errno.EROFS, "read-only")])
+@pytest.mark.parametrize("writes_that_succeed", [0, 2, 4])
+def test_a_failing_disk_is_named_and_the_command_then_finishes(
+    icon, run, monkeypatch, code, cause, writes_that_succeed
+):
+    expected = icon.json("evaluate")
+    for command in ("import blobs.npz --out c.zarr", "train --cache c.zarr --method lda --out r"):
+        allowed = iter(range(writes_that_succeed))
+
+        def fsync(descriptor, allowed=allowed):
+            if next(allowed, None) is None:
+                raise OSError(code, os.strerror(code))
+
+        with monkeypatch.context() as patch:
+            patch.setattr(os, "fsync", fsync)
+            assert cause in icon.fails(*command.split())
+        icon(*command.split())
+    assert scores_of(icon.json("evaluate")) == scores_of(expected)
+    assert not list(Path().rglob("*.partial"))
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda p: p.write_bytes(p.read_bytes()[:-99]), lambda p: flip_a_bit(p, -9), flip_a_bit]
+)
+def test_a_damaged_checkpoint_gives_no_number(icon, run, damage):
+    damage(run / "checkpoint.safetensors")
+    for command in ("evaluate", "report", "export run --out m", "train --cache blobs.zarr --method lda --out run"):
+        assert "damaged" in icon.fails(*command.split())
+
+
+@pytest.mark.parametrize("name", ["run/run.json", "blobs.zarr/zarr.json", "blobs.zarr/train/zarr.json"])
+def test_damaged_metadata_gives_no_number(icon, run, name):
+    text = Path(name).read_text()
+    for damaged in (text[:50], text.replace('"checksum": "', '"checksum": "0')):
+        Path(name).write_text(damaged)
+        assert "damaged" in icon.fails("evaluate")
+
+
+def test_newer_formats_are_refused_by_name(icon, run, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(tensor_files, "VERSION", 99)
+        tensor_files.write_tensors(Path("model"), {}, {})
+    for path in (run / "run.json", Path("blobs.zarr/zarr.json")):
+        content = json.loads(path.read_text())
+        content.get("attributes", content)["version"] = 99
+        path.write_text(json.dumps(content))
+    for command in ("predict model .", "evaluate", "info blobs.zarr"):
+        assert "format version 99" in icon.fails(*command.split())
+
+
+@given(
+    st.dictionaries(st.text(), st.none() | st.integers() | st.text() | st.floats(allow_nan=False)),
+    st.lists(st.integers(0, 3), max_size=3),
+    st.sampled_from([torch.float16, torch.float32, torch.int64, torch.bool]),
+)
+def test_tensor_file_round_trip(header, shape, dtype):
+    tensor = (9 * torch.rand(shape)).to(dtype)
+    tensor_files.write_tensors(Path("file"), header, {"a/b": tensor, "shared": tensor})
+    found, tensors = tensor_files.read_tensors(Path("file"), "")
+    assert found == header
+    assert tensors["a/b"].dtype == dtype and torch.equal(tensors["shared"], tensor)
+
+
+@given(st.integers(1, 6), st.integers(0, 2))
+def test_run_round_trip(cache, tasks, seed):
+    results = run_scenario(cache, method="ncm", tasks=tasks, seed=seed)
+    run = Run(Path(results["run"]))
+    assert json.loads((run.path / "results.json").read_text()) == run.results() == results
+    assert [hits.sum() for hits in run.record().hits()] == [sum(row) for row in results["counts"]["correct"]]

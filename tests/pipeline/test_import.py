@@ -1,0 +1,101 @@
+import tempfile
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from icon_pipeline import open_cache
+from icon_pipeline.cache.importing import import_features
+from samples import blobs
+
+NAMES = st.text(st.characters(exclude_categories=["Cs"], exclude_characters="\0"), min_size=1, max_size=5)
+
+
+@given(st.lists(NAMES, min_size=1, max_size=4, unique=True), st.integers(2, 9), st.booleans())
+def test_cache_round_trip(names, dimensions, as_hdf5):
+    arrays = blobs(len(names), train=3, test=1, dimensions=dimensions)
+    folder = Path(tempfile.mkdtemp(dir="."))
+    if as_hdf5:
+        with h5py.File(folder / "in.npz", "w") as file:
+            file.attrs["text_aligned"] = arrays.pop("text_aligned")
+            file.update(arrays | {"class_names": names})
+    else:
+        np.savez(folder / "in.npz", class_names=names, **{k.replace("/", "_"): v for k, v in arrays.items()})
+    import_features(folder / "in.npz", folder / "out")
+    cache = open_cache(folder / "out")
+    assert (cache.class_names, cache.text_aligned) == (names, True)
+    for split in ("train", "test"):
+        assert np.array_equal(cache.load(split).features, arrays[f"{split}/features"].astype(np.float16))
+        assert np.array_equal(cache.load(split).labels, arrays[f"{split}/labels"])
+
+
+@pytest.mark.parametrize(
+    ("labels", "listed", "expected"),
+    [
+        (["cat", "ant", "bee"], None, ["cat", "ant", "bee"]),
+        (["cat", "ant", "bee"], ["bee", "cat", "ant"], ["cat", "ant", "bee"]),
+        ([1, 2, 3], None, ["1", "2", "3"]),
+        ([1.0, 2.0, 3.0], ["a", "b", "c"], ["a", "b", "c"]),
+        ([700, 10, 9], None, ["700", "10", "9"]),
+        ([0, 3, 1], ["a", "b", "c", "d"], ["a", "d", "b"]),
+        ([0, 1, 2], ["missile", "missile", "c"], ["missile (0)", "missile (1)", "c"]),
+    ],
+)
+def test_results_name_the_users_classes(icon, make_cache, labels, listed, expected):
+    arrays = {key: np.array(labels)[v] if "labels" in key else v for key, v in blobs(3).items() if "/" in key}
+    cache = open_cache(make_cache(arrays | ({"class_names": listed} if listed else {})))
+    assert [cache.class_names[label] for label in cache.load("train").labels[::40]] == expected
+    results = icon.json("train", "--cache", cache.path, "--method", "ncm", "--classes", ",".join(expected[::-1]))
+    assert results["class_order"] == expected[::-1]
+
+
+def test_class_names_saved_on_windows(make_cache):
+    Path("names.txt").write_bytes("é\r\nb \r\n\r\nc\r\n".encode("utf-8-sig"))
+    assert open_cache(make_cache(blobs(3), flags=["--class-names", "names.txt"])).class_names == ["é", "b", "c"]
+
+
+@pytest.mark.parametrize(
+    ("value", "cause"), [(np.nan, "NaN"), (-np.inf, "infinity"), (0, "all zeros"), (1e5, "beyond"), (1e-9, "close")]
+)
+def test_unusable_rows(icon, make_cache, value, cause):
+    arrays = blobs()
+    arrays["test/features"][7] = value
+    np.savez("bad.npz", **arrays)
+    message = icon.fails("import", "bad.npz", "--out", "bad.zarr")
+    assert "Row 7 of test/features" in message and cause in message
+    assert not Path("bad.zarr").exists()
+    assert len(open_cache(make_cache(arrays, flags=["--skip-bad-rows"])).load("test").labels) == 89
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"train/labels": np.zeros(5)}, "240 rows, and its labels have shape (5,)"),
+        ({"test/features": np.ones((90, 3))}, "differ in dimensions"),
+        ({"train/features": np.ones(240)}, "shape (240,)"),
+        ({"train/labels": np.full(240, 0.5)}, "not a class"),
+        ({"test/labels": np.full(90, 9)}, "no training rows: 9"),
+        ({"class_names": ["a", "b"]}, "2 class names and 6 text"),
+        ({"class_names": np.array([{}] * 6)}, "pickled"),
+        ({"text_embeddings": np.ones((6, 3))}, "aligned"),
+    ],
+)
+def test_mismatched_arrays(icon, change, cause):
+    np.savez("bad.npz", **blobs() | change)
+    assert cause in icon.fails("import", "bad.npz")
+
+
+@pytest.mark.parametrize(("shape", "cause"), [((10**11, 512), "50,000,000"), ((10**7, 10**5), "8,192")])
+def test_limits_apply_before_anything_is_read(icon, shape, cause):
+    with h5py.File("huge.h5", "w") as file:
+        file.create_dataset("train/features", shape, "f4", chunks=(1, 512))
+        file.create_dataset("train/labels", shape[:1], "i8", chunks=(512,))
+    assert f"the limit is {cause}" in icon.fails("import", "huge.h5")
+
+
+def test_a_truncated_file(icon, cache):
+    Path("cut.npz").write_bytes(Path("blobs.npz").read_bytes()[:999])
+    assert "cut short" in icon.fails("import", "cut.npz")

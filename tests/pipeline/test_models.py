@@ -1,0 +1,98 @@
+import csv
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import pytest
+
+from icon_pipeline import IconClassifier, open_cache
+from icon_pipeline.runs.store import Run
+from samples import COLOURS, blobs, write_classes, write_tiny_clip
+
+PINK = {"pink": (250, 120, 200)}
+
+
+@pytest.fixture
+def model(icon, extract):
+    icon(*extract)
+    icon("train", "--cache", "photos.zarr", "--tasks", 2, "--out", "run")
+    icon("export", "run", "--out", "model.icon")
+    return Path("model.icon")
+
+
+def test_predict_gives_what_evaluate_counted(icon, model):
+    arrays, names = Run(Path("run")).record().arrays, icon.json("evaluate")["class_order"]
+    shutil.rmtree("photos.zarr")
+    entries = icon.json("predict", model, "photos/test", "--top-k", 9)
+    for row, label, confidence in zip(arrays["rows"], arrays["predictions"], arrays["confidences"], strict=True):
+        assert entries[row]["label"] == names[label] == Path(entries[row]["path"]).parent.name
+        assert entries[row]["probability"] == pytest.approx(confidence.item(), abs=1e-3)
+        assert sum(answer["probability"] for answer in entries[row]["top"]) == pytest.approx(1, abs=1e-5)
+    Path("broken.png").touch()
+    rows = list(csv.reader(icon("predict", "run", "broken.png", "photos/test/red/000.png", "--csv").splitlines()))
+    assert [row[2] for row in rows] == ["label", "", "red"]
+    assert "broken.png" in icon.fails("predict", model, "broken.png")
+    assert "no file or folder" in icon.fails("predict", model, "nothing.png")
+
+
+def test_other_weights_are_refused(icon, extract):
+    spec = write_tiny_clip(Path("own").resolve())
+    icon(*extract, "--backbone", spec)
+    icon("train", "--cache", "photos.zarr", "--method", "ncm", "--out", "run")
+    write_tiny_clip(Path("own"), seed=1)
+    assert "weights_hash" in icon.fails("predict", "run", "photos/test")
+
+
+def test_imported_features_predict_once_their_backbone_is_named(icon, extract, make_cache, clip):
+    icon(*extract)
+    rows = open_cache("photos.zarr").load("train")
+    arrays = {"train/features": rows.features, "train/labels": np.array(sorted(COLOURS))[rows.labels]}
+    for name, flags in (("bare", []), ("named", ["--backbone", clip])):
+        icon("train", "--cache", make_cache(arrays, name, flags), "--method", "lda", "--out", name)
+    assert "--backbone" in icon.fails("predict", "bare", "photos/test")
+    assert icon.json("predict", "named", "photos/test/red")[0]["label"] == "red"
+
+
+def test_one_new_class_from_three_images(icon, model):
+    for folder in ("photos.zarr", "run", "photos/train"):
+        shutil.rmtree(folder)
+    write_classes(Path("new"), 3, PINK)
+    write_classes(Path("photos/test"), 3, PINK, seed=50)
+    assert "Added: pink (3 images)." in icon("learn", model, "--dataset", "new", "--out", model)
+    assert all(Path(e["path"]).parent.name == e["label"] for e in icon.json("predict", model, "photos/test"))
+    assert icon.json("learn", model, "--dataset", "new", "--out", model)["already_learned"]
+    write_classes(Path("more"), 2, {"red": COLOURS["red"]}, seed=70)
+    result = icon.json("learn", model, "--dataset", "more", "--out", "bigger.icon")
+    assert (result["added"], result["updated"], result["classes"]) == ({}, {"red": 2}, 5)
+
+
+def test_the_old_model_survives_a_failure(icon, model, make_cache):
+    before = model.read_bytes()
+    (write_classes(Path("new"), 3, PINK) / "pink/bad.png").touch()
+    assert "bad.png" in icon.fails("learn", model, "--dataset", "new", "--out", model, "--strict")
+    assert "9 dimensions" in icon.fails("learn", model, "--cache", make_cache(blobs(dimensions=9)), "--out", model)
+    assert model.read_bytes() == before
+
+
+@pytest.mark.parametrize("method", ["icon", "icon-paper"])
+def test_learning_later_equals_one_run(icon, cache, method):
+    train = "train", "--cache", cache, "--method", method
+    icon(*train, "--classes", "0-5", "--tasks", 3, "--out", "whole")
+    icon(*train, "--classes", "0-1", "--tasks", 1, "--out", "begun")
+    icon("learn", "begun", "--cache", cache, "--classes", "2-5", "--tasks", 2, "--out", "model")
+    features = blobs()["test/features"]
+    whole, continued = (IconClassifier.load(path).predict_proba(features) for path in ("whole", "model"))
+    assert np.array_equal(whole, continued)
+
+
+@pytest.mark.parametrize("method", ["icon", "lda"])
+def test_onnx_matches_pytorch(icon, make_cache, method):
+    arrays = blobs(noise=1.5)
+    icon("train", "--cache", make_cache(arrays), "--method", method, "--tasks", 2, "--order", "listed", "--out", "run")
+    session = onnxruntime.InferenceSession(icon.json("export", "run", "--out", "model.icon", "--onnx")["onnx"])
+    assert json.loads(session.get_modelmeta().custom_metadata_map["class_names"]) == list("012345")
+    for features in (arrays["test/features"], arrays["test/features"][:1]):
+        (found,) = session.run(["probabilities"], {"features": features.astype(np.float32)})
+        np.testing.assert_allclose(found, IconClassifier.load("model.icon").predict_proba(features), atol=1e-4)

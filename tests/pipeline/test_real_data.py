@@ -1,0 +1,27 @@
+import pytest
+
+from icon_pipeline import run_scenario
+from icon_pipeline.cache.importing import import_features
+
+
+@pytest.fixture
+def imported(real_data, tmp_path):
+    return lambda name: import_features(real_data / "features" / f"{name}.h5", tmp_path / "cache")
+
+
+def test_cifar100(imported):
+    cache = imported("cifar100-dinov2s")
+    assert run_scenario(cache, method="ncm")["last_accuracy"] == pytest.approx(60.6, abs=0.1)
+    assert run_scenario(cache, method="lda")["last_accuracy"] == pytest.approx(67.5, abs=0.4)
+    results = run_scenario(cache)
+    assert results["avg_accuracy"] >= 80.5
+    assert results["last_accuracy"] >= 72.8
+    assert results["calibration_error"] < 3
+    assert results["state_bytes"] < 20e6
+
+
+def test_four_shots_do_not_fall_below_zero_shot(imported):
+    cache = imported("imagenet278-clip-b32")
+    zero_shot = run_scenario(cache, method="zero-shot")["last_accuracy"]
+    assert zero_shot == pytest.approx(74.5, abs=0.1)
+    assert run_scenario(cache)["last_accuracy"] > zero_shot

@@ -1,0 +1,52 @@
+import csv
+import html
+import re
+import shutil
+from pathlib import Path
+
+from icon_pipeline.report import figures
+from icon_pipeline.tables import as_csv, as_latex, as_markdown
+from samples import AWKWARD_NAMES, blobs
+
+
+def test_a_run_with_awkward_names(icon, make_cache):
+    cache = make_cache(blobs(noise=2) | {"class_names": AWKWARD_NAMES})
+    icon("train", "--cache", cache, "--tasks", 3)
+    shown = icon("evaluate")
+    assert all(name in shown for name in AWKWARD_NAMES[:5]) and "\x1b" not in shown
+    saved = icon.json("report", "--without-kl", "--figures", "figures")["figures"]
+    page = Path("report.html").read_text()
+    assert all(html.escape(name) in page for name in AWKWARD_NAMES) and "<b>" not in page
+    assert {url[:5] for url in re.findall(r'(?:src|href)="([^"]*)', page)} == {"data:"}
+    assert "<script" not in page
+    for title in ("Accuracy by step", "PTA against ATA", "Accuracy matrix", "Forgetting by task", "Training loss"):
+        assert f'alt="{title}' in page
+    assert len(saved) == 8 and all(Path(path).read_bytes().startswith(b"%PDF") for path in saved)
+
+
+def test_a_comparison_without_its_cache(icon, cache):
+    icon("compare", "--cache", cache, "--methods", "ncm,lda", "--orders", 2, "--tasks", 1, "--out", "table")
+    shutil.rmtree(cache)
+    icon("report", "table", "--out", "table.html")
+    assert "Last − ncm" in Path("table.html").read_text()
+
+
+def test_names_stay_text_in_plots():
+    figure = figures.accuracy_by_step({"$a_1$": [1], r"$\nonsense$": [2], "_hidden": [3]})
+    drawing = figures.render(figure, "svg").decode()
+    assert drawing.count('xlink:href="#DejaVuSans-') > 0 and "Oblique" not in drawing
+    assert [text.get_text() for text in figure.legends[0].get_texts()] == ["$a_1$", r"$\nonsense$", "_hidden"]
+
+
+def test_names_stay_text_in_tables():
+    sections = {"": [[name] for name in AWKWARD_NAMES[:5]]}
+    assert as_latex(["Name"], sections).splitlines()[4:9] == [
+        r"\textless{}b\textgreater{}x\textless{}/b\textgreater{} \\",
+        r"{[}red{]} \\",
+        r"\$a\_1\$ \\",
+        r"=1+1 \\",
+        r"50\% \& \textbackslash{}more \\",
+    ]
+    assert r"| \<b\>x\</b\> |" in as_markdown(["Name"], sections)
+    text = as_csv([{"label": label, "number": -1.5} for label in ("=1+1", "@x", "-1", 'a,"b')])
+    assert list(csv.reader(text.splitlines()))[1:] == [[label, "-1.5"] for label in ("'=1+1", "'@x", "-1", 'a,"b')]

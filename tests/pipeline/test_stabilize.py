@@ -1,0 +1,96 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from icon_core.stability.fitting import OBJECTIVES
+from icon_pipeline import open_cache
+from icon_pipeline.extraction.shifts import Shift
+from icon_pipeline.runs.store import Run, load_model
+from samples import CPU, picture, write_classes
+
+VIEWS = "--views", 2, "--shifts", "rotation,hue"
+
+
+def shifted(image, factor, value):
+    return np.asarray(Shift(factor, value, (0,)).apply(image, lambda fitted: fitted))
+
+
+def test_each_shift_moves_its_own_factor():
+    image = picture((200, 30, 30), size=(40, 40))
+    pixels = np.asarray(image)
+    assert np.array_equal(shifted(image, "hue", 0), pixels)
+    assert np.array_equal(shifted(image, "rotation", 90), np.rot90(pixels))
+    assert np.array_equal(shifted(image, "location", 0.25)[:, 10:], pixels[:, :30])
+    assert shifted(image, "hue", 120).mean((0, 1)) == pytest.approx([30, 200, 30], abs=4)
+    assert shifted(image, "blur", 4)[..., 0].std() < pixels[..., 0].std() / 3
+    assert shifted(Image.new("RGB", (40, 40)), "texture", 0.4).std() > 15
+    image.putalpha(Image.fromarray(np.tri(40, dtype=np.uint8) * 255))
+    result, inside = shifted(image, "background", 1), np.tri(40, dtype=bool)
+    assert np.array_equal(result[inside], pixels[inside]) and result[~inside].mean() < 200
+
+
+def test_views_are_added_without_redoing_or_invalidating_anything(icon, extract):
+    icon(*extract)
+    icon("train", "--cache", "photos.zarr", "--method", "lda")
+    limits = "--view-per-class", 2, "--shift-per-class", 1
+    assert icon.json(*extract, *VIEWS, *limits)["rows_written"] == 8 * (2 + 2) + 4 * (7 + 5)
+    icon(*extract, *VIEWS, *limits, "--out", "again.zarr", "--chunk-size", 5)
+    cache = open_cache("photos.zarr")
+    views, again = (c.load("views/train-augment") for c in (cache, open_cache("again.zarr")))
+    np.testing.assert_allclose(views.features, again.features, atol=2e-3)
+    assert views.source_rows[:6].tolist() == [0, 0, 1, 1, 8, 8]
+    assert not np.array_equal(views.features[0], views.features[1])
+    turned = cache.load("views/test-rotation")
+    np.testing.assert_allclose(
+        turned.features[turned.factors["rotation"] == 0], cache.load("test").features[::3], atol=2e-3
+    )
+
+    hue = icon.json("evaluate")["factors"]["hue"]
+    assert hue["by_value"][2]["accuracy"] == 100 and hue["drop"] > 30
+    assert "rotation" in icon("evaluate")
+    icon("report")
+    assert "Accuracy by hue" in Path("report.html").read_text()
+    assert "views_an_image: 2 → 3" in icon.fails(*extract, "--views", 3, *limits)
+    assert "alpha mask" in icon.fails(*extract, "--shifts", "background")
+
+
+@pytest.fixture
+def run(icon, extract):
+    icon(*extract, *VIEWS)
+    icon("train", "--cache", "photos.zarr", "--tasks", 2, "--out", "plain")
+    return Path("plain")
+
+
+@pytest.mark.parametrize("objective", OBJECTIVES)
+def test_only_stable_map_leaves_the_learner_as_it_is(icon, run, objective):
+    assert "saw images of later tasks" in icon("stabilize", run, "--objective", objective, "--out", "stable")
+    before, after = (Run(path).model(CPU).classifier.learner for path in (run, Path("stable")))
+    same = all(torch.equal(tensor, after.state()[name]) for name, tensor in before.state().items())
+    assert same == after.uses_texts == (objective == "stable-map")
+    assert icon.json("evaluate")["stabilized"]["objective"] == objective
+
+
+def test_the_map_travels_with_the_model(icon, run):
+    summary = icon.json("stabilize", run, "--first-task-only", "--factors", "rotation", "--out", "stable")["stabilized"]
+    assert (summary["continual"], summary["images"], summary["views"]) == (True, 16, 16)
+    assert summary["after"]["alignment"] < summary["before"]["alignment"]
+    assert icon.json("export", "stable", "--out", "model", "--onnx")["onnx_max_difference"] < 1e-4
+    plain, stable, exported = (icon.json("predict", path, "photos/test", "-k", 2) for path in (run, "stable", "model"))
+    assert plain != stable == exported
+    icon("learn", "model", "--dataset", write_classes(Path("new"), 3, {"grey": (99, 99, 99)}), "--out", "model")
+    maps = [load_model(Path(path), CPU).classifier.feature_map.change for path in ("stable", "model")]
+    assert torch.equal(*maps)
+
+
+def test_a_collapsed_map_is_not_written(icon, run):
+    flags = [f"--set={pair}" for pair in ("stop_gradient=false", "lr=0.05", "epochs=300")]
+    assert "collapsed" in icon.fails("stabilize", run, "--objective", "simsiam", "--out", "stable", *flags)
+    assert not Path("stable").exists()
+
+
+def test_a_cache_without_views(icon, cache):
+    icon("train", "--cache", cache, "--method", "ncm", "--out", "run")
+    assert "--views" in icon.fails("stabilize", "run")

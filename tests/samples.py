@@ -1,0 +1,92 @@
+"""Small data and models that the tests make for themselves."""
+
+import json
+
+import numpy as np
+import torch
+from PIL import Image
+from safetensors.torch import save_file
+
+from icon_core.classifier import Classifier
+from icon_core.learner import FeatureSpace
+from icon_core.loop import Benchmark
+from icon_core.methods import METHODS
+from icon_core.scenario import by_class, task_sizes
+
+CPU = torch.device("cpu")
+COLOURS = {"red": (220, 30, 30), "green": (30, 200, 40), "blue": (30, 40, 220), "yellow": (230, 220, 30)}
+AWKWARD_NAMES = ["<b>x</b>", "[red]", "$a_1$", "=1+1", "50% & \\more", "\x1b[31mé"]
+SMALL = {"columns": 300, "head_width": 64, "flow_width": 16, "width": 64, "batch_size": 32, "clusters": 4, "rank": 4}
+
+
+def small_settings(method):
+    return {key: value for key, value in SMALL.items() if key in type(METHODS[method].defaults).model_fields}
+
+
+def blobs(classes=6, train=40, test=15, dimensions=16, noise=0.6, seed=0):
+    """Arrays as `icon import` reads them. Each class's text is near its centre."""
+    random = np.random.default_rng(seed)
+    centres = random.normal(size=(classes, dimensions))
+    arrays = {"text_embeddings": centres + 0.3 * random.normal(size=centres.shape), "text_aligned": True}
+    for split, rows in (("train", train), ("test", test)):
+        labels = np.repeat(np.arange(classes), rows)
+        arrays[f"{split}/labels"] = labels
+        arrays[f"{split}/features"] = centres[labels] + noise * random.normal(size=(len(labels), dimensions))
+    return arrays
+
+
+def benchmark(tasks=3, **shape):
+    arrays = blobs(**shape)
+    classes = len(arrays["text_embeddings"])
+    scenario = by_class(range(classes), task_sizes(classes, tasks), arrays["train/labels"], arrays["test/labels"])
+    names = "train/features", "train/labels", "test/features", "test/labels", "text_embeddings"
+    tensors = [torch.from_numpy(arrays[name]) for name in names]
+    return Benchmark(scenario, *(t.float() if t.is_floating_point() else t for t in tensors))
+
+
+def classifier(method, dimensions=16, seed=0, device=CPU, aligned=True, **changes):
+    defaults = METHODS[method].defaults
+    settings = type(defaults)(**(defaults.model_dump() | small_settings(method) | changes))
+    return Classifier(method, settings, FeatureSpace(dimensions, dimensions, aligned), seed, device)
+
+
+def picture(colour, seed=0, size=(40, 48)):
+    noise = np.random.default_rng(seed).normal(0, 20, (size[1], size[0], 3))
+    return Image.fromarray((np.array(colour) + noise).clip(0, 255).astype(np.uint8))
+
+
+def write_classes(folder, count, colours=COLOURS, seed=0):
+    """Images whose colour is their class."""
+    for label, (name, colour) in enumerate(colours.items()):
+        (folder / name).mkdir(parents=True, exist_ok=True)
+        for index in range(count):
+            picture(colour, seed + 1000 * label + index).save(folder / name / f"{index:03}.png")
+    return folder
+
+
+def write_tiny_clip(folder, seed=0):
+    """An open_clip model with seeded weights, and its SPEC."""
+    import open_clip
+
+    config = {
+        "embed_dim": 16,
+        "quick_gelu": True,
+        "vision_cfg": {"image_size": 32, "layers": 3, "width": 32, "head_width": 16, "patch_size": 8},
+        "text_cfg": {"context_length": 77, "vocab_size": 49408, "width": 16, "heads": 2, "layers": 1},
+    }
+    torch.manual_seed(seed)
+    folder.mkdir(parents=True, exist_ok=True)
+    save_file(open_clip.CLIP(**config).state_dict(), folder / "open_clip_model.safetensors")
+    (folder / "open_clip_config.json").write_text(json.dumps({"model_cfg": config}))
+    return f"open_clip:local-dir:{folder}"
+
+
+def flip_a_bit(path, position=None):
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2 if position is None else position] ^= 1
+    path.write_bytes(content)
+
+
+def scores_of(results):
+    """What two runs of one recipe have in common."""
+    return {key: value for key, value in results.items() if key not in ("run", "train_seconds")}
