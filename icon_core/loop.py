@@ -1,5 +1,6 @@
 """The one loop that runs every method through a scenario."""
 
+import importlib
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from icon_core.classifier import Classifier
 from icon_core.learner import Recorder
+from icon_core.optimisation import GradientSettings
 from icon_core.scenario import Indices, Scenario
 
 
@@ -74,6 +76,9 @@ def run_tasks(
 ) -> Iterator[Step]:
     """Hands the learner one task's rows and the texts of the classes seen, and nothing else."""
     scenario = benchmark.scenario
+    if isinstance(classifier.learner.settings, GradientSettings):
+        # The first optimiser would import this, for seconds, and the clock would charge one method for it.
+        importlib.import_module("torch._dynamo")
     for step in range(first_step, len(scenario)):
         rows, classes = scenario.train_rows[step], scenario.classes_seen[step]
         if classifier.learner.sees_future:

@@ -30,9 +30,9 @@ class SyntheticSettings(GradientSettings):
     kl_epochs: float = Field(default=8, gt=0)
     flow_blocks: int = Field(default=3, ge=1, le=64)
     flow_width: int = Field(default=32, ge=1, le=16_384)
-    kl_weight: float = Field(default=1.0, gt=0)
+    kl_weight: float = Field(default=50.0, gt=0)
     exemplars: int = Field(default=200, ge=1)  # of each task
-    replay: Literal["exemplars", "samples"] = "exemplars"
+    replay: Literal["exemplars", "samples"] = "samples"  # of an earlier task: stored points, or draws from its PTA
 
 
 @dataclass(frozen=True)
@@ -145,6 +145,8 @@ def _measure(ata: Model, ptas: list[Model], latents: Tensor, observations: Tenso
                 "pta_rmse": rmse(pta, partial.sample(), points),
                 "ata_rmse": rmse(ata, whole.sample(), points),
                 "cross_rmse": rmse(ata, partial.mean, points),
+                "pta_nats": float(pta.nats(partial.mean, task)),
+                "ata_nats": float(ata.nats(whole.mean, task)),
                 "forgetting": float(ata.nats(whole.mean, task) - pta.nats(partial.mean, task)),
             }
         )

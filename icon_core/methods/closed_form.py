@@ -86,7 +86,7 @@ def oracle_shrinkage(covariance: Tensor, rows: int) -> float:
 
 
 class FecamSettings(Settings):
-    shrinkage: float = Field(default=1.0, gt=0)
+    shrinkage: float = Field(default=0.8, gt=0)
 
 
 class Fecam(Learner):

@@ -25,7 +25,7 @@ EXEMPLAR_SHARE = 0.1  # of the replayed rows
 ANCHORED_SHARE = 0.25  # of the replayed rows, those that the KL is estimated on
 ZERO_SHOT_TEMPERATURE = 0.01
 # Held-out rows are always of the newest task, so the bank never sees the NCE head draw an old class's row
-# toward a new class, and rates that head too highly. This share was chosen on validation rows.
+# toward a new class, and rates that head too highly once most classes are old. Chosen on validation rows.
 NCE_WEIGHT_KEPT = 0.75
 
 
@@ -100,7 +100,7 @@ class Icon(FlowLearner):
             for rows in held.nonzero()[:, 0].split(ROWS_SCORED_AT_ONCE):
                 self.head_weights.deposit(self._head_scores(raw[rows]), labels[rows])
             self.head_weights.refit()
-            if settings.nce_head and known:
+            if settings.nce_head and 2 * known > task.classes:
                 self.head_weights.weights[0] *= NCE_WEIGHT_KEPT
             self._add_statistics(replace(task, features=features[held], labels=labels[held]), seed, "held")
         self.memory.add(features, labels)

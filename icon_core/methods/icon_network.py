@@ -48,7 +48,9 @@ class IconNetwork(nn.Module):
     def __init__(self, settings: NetworkSettings, space: FeatureSpace, fixed_texts: bool) -> None:
         super().__init__()
         self.settings = settings
-        self.ata = PosteriorFlow(space.dimensions, settings.latent_dim, settings.flow_blocks, settings.flow_width, settings.posterior_std)
+        self.ata = PosteriorFlow(
+            space.dimensions, settings.latent_dim, settings.flow_blocks, settings.flow_width, settings.posterior_std
+        )
         self.head: CosineHead | DotHead
         if settings.similarity == "cosine":
             text_dimensions = space.text_dimensions if fixed_texts else 0

@@ -35,7 +35,7 @@ class MlpSettings(GradientSettings):
     batch_size: int = Field(default=256, ge=4, le=65_536)
     min_steps: int = Field(default=50, ge=1)
     width: int = Field(default=1024, ge=1, le=65_536)
-    dropout: float = Field(default=0.3, ge=0, lt=1)
+    dropout: float = Field(default=0.15, ge=0, lt=1)
     memory: int = Field(default=2000, ge=0)
 
 

@@ -104,6 +104,14 @@ def test_a_bad_manifest_is_refused_by_cause(text, cause):
         load_dataset("list.csv")
 
 
+def test_accents_in_either_form_and_ambiguous_numbers():
+    touch("\xe9.png", "2.png")
+    Path("list.csv").write_text('path,label,size\ne\u0301.png,\xe9,0.5\n2.png,e\u0301,"1,200"', "utf-8")
+    dataset = load_dataset("list.csv", test_share=0)
+    assert (dataset.class_names, dataset.train.factors) == (["\xe9"], {})
+    assert Path(dataset.train.images[0]).exists()
+
+
 def test_domains_and_factors_from_a_manifest(icon, photos, clip):
     lines = ["path,label,split,task,angle"]
     for path in sorted(photos.rglob("*.png")):

@@ -131,6 +131,8 @@ def synthetic(
         "pta_rmse": "RMSE of a PTA sample",
         "ata_rmse": "RMSE of an ATA sample",
         "cross_rmse": "Cross RMSE, PTA to ATA",
+        "pta_nats": "PTA negative log-likelihood",
+        "ata_nats": "ATA negative log-likelihood",
         "forgetting": "Forgetting F, nats",
         "r2_shared": "R², shared latents",
         "r2_specific": "R², task-specific latents",

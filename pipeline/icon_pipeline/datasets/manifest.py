@@ -5,6 +5,7 @@ import io
 import math
 import os
 import re
+import unicodedata
 from pathlib import Path
 
 import numpy as np
@@ -89,7 +90,7 @@ class Table:
 
     def names(self, name: str) -> list[str]:
         """A column of names, in which two spellings of one name are taken for a slip."""
-        cells, spellings = self.filled(name), dict[str, str]()
+        cells, spellings = [unicodedata.normalize("NFC", cell) for cell in self.filled(name)], dict[str, str]()
         for row, cell in enumerate(cells):
             other = spellings.setdefault(" ".join(cell.casefold().split()), cell)
             if other != cell and len(cell) > 1:  # "a" and "A" are different letters to a classifier
@@ -99,9 +100,10 @@ class Table:
     def numbers(self, name: str) -> NDArray[np.float64] | None:
         """The column's values, with NaN for blanks, or None if it is not a column of numbers."""
         values, cells = [], self.cells(name)
+        decimal_mark = "." if any("." in cell for cell in cells) else ","  # beside 0.5, 1,200 is not 1.2
         for cell in cells:
             try:
-                values.append(float(cell.replace(",", ".").replace("−", "-")))
+                values.append(float(cell.replace(decimal_mark, ".").replace("−", "-")))
             except ValueError:
                 values.append(math.nan)
         column = np.where(np.isfinite(values), values, np.nan)
@@ -123,7 +125,7 @@ def read_manifest(path: Path, root: Path | None, test_share: float, seed: int) -
     for row, image in enumerate(ids):
         if first_use.setdefault(image, row) != row:
             raise table.fault(row, f"{image} is already listed on line {table.lines[first_use[image]]}")
-    images = [str(folder / image) for image in ids]
+    images = [_locate(folder, image) for image in ids]
     if not any(Path(image).exists() for image in images):
         raise IconError(f"None of the files in {path} exists; the first would be {images[0]}. Set --root.")
 
@@ -142,6 +144,12 @@ def read_manifest(path: Path, root: Path | None, test_share: float, seed: int) -
     if untrained := np.setdiff1d(test.labels, train.labels).tolist():
         raise IconError(f"{path} has classes with no training rows: {some(class_names[c] for c in untrained)}.")
     return ImageDataset(as_text(path.stem), class_names, train, test)
+
+
+def _locate(folder: Path, name: str) -> str:
+    """macOS and other systems store the same accented name as different bytes."""
+    spellings = () if name.isascii() else (name, unicodedata.normalize("NFC", name), unicodedata.normalize("NFD", name))
+    return str(next((folder / spelling for spelling in spellings if (folder / spelling).exists()), folder / name))
 
 
 def natural_order(name: str) -> tuple[int, int, str]:

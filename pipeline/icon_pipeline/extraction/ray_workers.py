@@ -1,8 +1,9 @@
 """Extraction spread over Ray actors, each of which writes its own chunks into the shared cache."""
 
 import os
+import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -88,7 +89,8 @@ def write_with_ray(
     jobs: Iterable[Job], cache: Cache, options: ExtractOptions, compiled: bool, advance: Callable[[int], None]
 ) -> Iterator[tuple[str, int, dict[int, str]]]:
     """Ray restarts an actor that dies and gives it its chunks again; writing a chunk twice is harmless."""
-    with connected(options.ray or "local") as ray:
+    # Ray reports restarts on stdout, which is for the result alone.
+    with redirect_stdout(sys.stderr), connected(options.ray or "local") as ray:
         resources = ray.cluster_resources()
         on_cpu = options.device == "cpu" or cache.settings["precision"] == "int8"
         gpus, cpus = 0 if on_cpu else int(resources.get("GPU", 0)), int(resources.get("CPU", 1))

@@ -125,6 +125,7 @@ def forgetting_by_task(points: Sequence[float | None]) -> Figure:
     figure, axes = _axes("Task", "Best accuracy less final, points")
     axes.bar(range(1, len(points) + 1), _numbers(points), color=PTA_COLOUR)
     axes.axhline(0, color="black", linewidth=0.6)
+    axes.set_ylim(top=max(1, axes.get_ylim()[1]))
     return figure
 
 
@@ -154,7 +155,7 @@ def latents(rows: Mapping[str, Clouds]) -> Figure:
     for panels, (name, clouds) in zip(grid, rows.items(), strict=True):
         for axes, (task, points) in zip(panels, clouds.items(), strict=False):
             for cloud, colour, label in zip(points, (PTA_COLOUR, ATA_COLOUR), ("PTA", "final ATA"), strict=True):
-                axes.scatter(*cloud.T, s=6, color=colour, alpha=0.5, linewidths=0, label=label, rasterized=True)
+                axes.scatter(*cloud.T, s=9, color=colour, alpha=0.55, linewidths=0, label=label, rasterized=True)
             axes.set_title(f"Task {task + 1}", fontsize=10)
             axes.tick_params(labelsize=8)
         panels[0].set_ylabel(name)

@@ -26,7 +26,7 @@ class ScenarioConfig(Settings):
     seed: int = Field(default=1993, ge=0, lt=2**32)
     tasks: int | None = Field(default=None, ge=1)
     first_task: int | None = Field(default=None, ge=1)
-    task_sizes: list[Annotated[int, Field(default=ge=1)]] | None = None
+    task_sizes: list[Annotated[int, Field(ge=1)]] | None = None
     classes: list[str] | None = Field(default=None, min_length=1)
     order: Literal["seeded", "listed", "continual-clip"] | None = None
     split_by: Literal["class", "task"] | None = None

@@ -21,7 +21,7 @@ def run_simulation(seeds: int, changes: Json, out: Path) -> Json:
     outcomes: dict[str, list[Outcome]] = {arm: [] for arm in ARMS}
     with sole_writer(out), progress("Simulating", seeds * len(ARMS), "runs") as advance:
         claim_folder(out, "simulation")
-        for seed in range(seeds):
+        for seed in range(1, seeds + 1):  # the defaults were chosen on seed 0
             for arm, with_kl in ARMS.items():
                 outcomes[arm].append(simulate(settings, seed, with_kl))
                 advance(1)
