@@ -1,17 +1,19 @@
 """`icon extract` against a plain open_clip loop, in one process, on the same JPEG files.
 
 ViT-B/16 gets random weights, which serve for timing. The model is loaded once, outside every timing.
-Ours runs from listing the files to the finished cache, with its tuning and its fidelity check.
+Ours runs from listing the files to the finished cache, with its tuning and its fidelity check. Those take
+the same time for any number of images, so the rate without them is shown too.
 """
 
 import argparse
 import shutil
-import statistics
 import tempfile
 import time
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
+import numpy as np
 import open_clip
 import torch
 from safetensors.torch import save_file
@@ -21,7 +23,7 @@ from common import write_photos
 from icon_pipeline.backbones import load_backbone
 from icon_pipeline.datasets import load_dataset
 from icon_pipeline.devices import choose_device, cpu_count
-from icon_pipeline.extraction.extract import fill_cache
+from icon_pipeline.extraction import extract
 from icon_pipeline.extraction.options import ExtractOptions
 
 ARCHITECTURE = "ViT-B-16-quickgelu"
@@ -29,6 +31,7 @@ VARIANTS = {
     "cpu": {
         "fp32": {"precision": "fp32"},
         "int8": {"precision": "int8"},
+        "int8, 4 merged": {"precision": "int8", "merge_tokens": 4},
         "int8, 16 merged": {"precision": "int8", "merge_tokens": 16},
     },
     "cuda": {
@@ -51,57 +54,69 @@ def ours(backbone, photos, device, options):
     out = photos.with_name("cache")
     shutil.rmtree(out, ignore_errors=True)
     chosen = ExtractOptions(device=str(device), text_encoder="none", min_fidelity=0, **options)
-    cache = fill_cache(load_dataset(str(photos), test_share=0), backbone, out, chosen).cache
+    cache = extract.fill_cache(load_dataset(str(photos), test_share=0), backbone, out, chosen).cache
     return torch.from_numpy(cache.load("train").features).float()
+
+
+def timed(work):
+    """The seconds in all, the seconds without the set-up, and the features."""
+    calibrate, set_up = extract._calibrate, []
+
+    def timed_calibrate(*arguments):
+        start = time.perf_counter()
+        result = calibrate(*arguments)
+        set_up.append(time.perf_counter() - start)
+        return result
+
+    with mock.patch.object(extract, "_calibrate", timed_calibrate):
+        start = time.perf_counter()
+        features = work()
+        seconds = time.perf_counter() - start
+    return seconds, seconds - sum(set_up), features
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--images", type=int, help="by default 96 on a CPU and 8,192 on CUDA")
+    parser.add_argument("--images", type=int, help="by default 64 on a CPU and 8,192 on CUDA")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--device", default="auto")
     arguments = parser.parse_args()
     device = choose_device(arguments.device)
-    count = arguments.images or (8192 if device.type == "cuda" else 96)
+    count = arguments.images or (8192 if device.type == "cuda" else 64)
 
     with tempfile.TemporaryDirectory() as folder:
         photos, few, weights = Path(folder, "photos"), Path(folder, "few"), Path(folder, "random.safetensors")
         write_photos(photos, count, (500, 375))
-        write_photos(few, max(16, count // 8), (500, 375))
+        write_photos(few, max(8, count // 8), (500, 375))
         torch.manual_seed(0)
         model, _, preprocess = open_clip.create_model_and_transforms(ARCHITECTURE)
         save_file(model.state_dict(), weights)
         backbone = load_backbone(f"open_clip:{ARCHITECTURE}/openai", weights)
         plain = partial(plain_loop, model.eval().to(device), preprocess)
 
-        def seconds(work):
-            start = time.perf_counter()
-            features = work()
-            return time.perf_counter() - start, features
-
-        sizes = (64, 128, 256, 512) if device.type == "cuda" else (2, 4, 8, 16)
+        sizes = (64, 128, 256, 512) if device.type == "cuda" else (2, 4, 8)
         plain(few, device, sizes[0])
-        best = min(sizes, key=lambda size: seconds(partial(plain, few, device, size))[0])
+        best = min(sizes, key=lambda size: timed(partial(plain, few, device, size))[0])
         contenders = {f"plain, batch {size}": partial(plain, photos, device, size) for size in (32, best)}
         for name, options in VARIANTS[device.type].items():
             if options["precision"] == "int8" or options.get("compile"):
                 ours(backbone, few, device, options)  # quantising and compiling are paid once for each machine
             contenders[f"icon {name}"] = partial(ours, backbone, photos, device, options)
 
-        rates, features = {name: [] for name in contenders}, {}
+        times, features = {name: [] for name in contenders}, {}
         for _ in range(arguments.repeats):
             for name, work in contenders.items():
-                elapsed, features[name] = seconds(work)
-                rates[name].append(count / elapsed)
+                *seconds, features[name] = timed(work)
+                times[name].append(seconds)
 
-    reference = max((name for name in rates if name.startswith("plain")), key=lambda n: statistics.median(rates[n]))
+    rates = {name: count / np.median(seconds, axis=0) for name, seconds in times.items()}
+    reference = max((name for name in rates if name.startswith("plain")), key=lambda name: rates[name][0])
     print(f"{count} images, {device}, {torch.get_num_threads()} threads, median of {arguments.repeats}")
-    for name, values in rates.items():
-        ratio = statistics.median(values) / statistics.median(rates[reference])
-        cosine = torch.cosine_similarity(features[name], features[reference]).min()
+    for name, (whole, running) in rates.items():
+        cosine, plain_rate = torch.cosine_similarity(features[name], features[reference]).min(), rates[reference][0]
         print(
-            f"{name:24} {statistics.median(values):8.2f} images/s ({min(values):.2f} to {max(values):.2f})"
-            f"  {ratio:.2f}×  least cosine {cosine:.6f}"
+            f"{name:22} {whole:7.2f} images/s, {whole / plain_rate:.2f}×; "
+            f"without set-up {running:7.2f}, {running / plain_rate:.2f}×; least cosine {cosine:.6f}"
         )
 
 

@@ -1,6 +1,6 @@
 """Time and peak memory of default `icon train` on generated features of 512 dimensions.
 
-Each case is ROWS:CLASSES:TASKS, and has 10,000 test rows.
+Each case is ROWS:CLASSES:TASKS, and has 10,000 test rows. Flags such as --set=epochs=0.25 go on to icon train.
 """
 
 import json
@@ -30,13 +30,14 @@ def write_features(path, rows, classes):
 
 
 if __name__ == "__main__":
-    for case in sys.argv[1:] or CASES:
+    flags = [argument for argument in sys.argv[1:] if argument.startswith("--")]
+    for case in [argument for argument in sys.argv[1:] if argument not in flags] or CASES:
         rows, classes, tasks = map(int, case.split(":"))
         with tempfile.TemporaryDirectory() as folder:
             write_features(Path(folder, "features.h5"), rows, classes)
             run_icon("import", "features.h5", "--out", "cache", folder=folder)
             seconds, megabytes, output = run_icon(
-                "train", "--cache", "cache", "--tasks", tasks, "--json", folder=folder
+                "train", "--cache", "cache", "--tasks", tasks, "--json", *flags, folder=folder
             )
         results = json.loads(output)
         print(

@@ -16,6 +16,7 @@ from icon_core.stability import objectives
 from icon_core.stability.maps import FeatureMap
 
 STABLE_MAP = "stable-map"
+RIDGES = tuple(10 ** (power / 2) for power in range(-6, 7))
 OBJECTIVES = (STABLE_MAP, "simclr", "moco", "byol", "simsiam", "barlow")
 
 
@@ -24,7 +25,7 @@ class MapSettings(GradientSettings):
     batch_size: int = Field(default=objectives.BATCH_SIZE, ge=4, le=65_536)
     epochs: float = Field(default=10, gt=0)
     stop_gradient: bool = True  # simsiam
-    ridge: float = Field(default=1.0, gt=0)  # stable-map: the identity's weight, in rows for each dimension
+    ridge: float | None = Field(default=None, gt=0)  # stable-map: λ; None: chosen on a fifth of the images
     clean_weight: float = Field(default=1.0, ge=0)  # stable-map: how much clean rows count beside the shifted ones
 
 
@@ -48,20 +49,33 @@ def fit_map(objective: str, pairs: Pairs, settings: MapSettings, record: Recorde
 
 def _stable_map(pairs: Pairs, settings: MapSettings) -> FeatureMap:
     """Minimises Σ‖F(view) − clean‖² + w Σ‖F(clean) − clean‖² + λ‖F − I‖², with one clean term for each view."""
+    held = pairs.sources % 5 == 0
+    gram, moves = _normal_equations(pairs, ~held, settings.clean_weight)
+    held_gram, held_moves = _normal_equations(pairs, held, settings.clean_weight)
+
+    def held_out_error(ridge: float) -> float:
+        change = torch.linalg.solve(with_ridge(gram, ridge), moves)
+        return float((change * (held_gram @ change - 2 * held_moves)).sum())
+
+    ridge = settings.ridge or min(RIDGES, key=held_out_error)
+    solution = torch.linalg.solve(with_ridge(gram + held_gram, ridge), moves + held_moves).float()
+    mapping = FeatureMap(solution.shape[1], inference_only=True).to(solution.device)
+    mapping.change.copy_(solution[:-1])
+    mapping.bias.copy_(solution[-1])
+    return mapping
+
+
+def _normal_equations(pairs: Pairs, chosen: Tensor, clean_weight: float) -> tuple[Tensor, Tensor]:
+    """XᵀX and XᵀY, where X is the chosen rows with a column of ones, and Y is how far each must move."""
     size = pairs.clean.shape[1]
     gram = pairs.clean.new_zeros(size + 1, size + 1, dtype=torch.float64)
     moves = gram.new_zeros(size + 1, size)
-    for views, sources in zip(pairs.views.split(8192), pairs.sources.split(8192), strict=True):
-        shifted, clean = (
-            F.pad(F.normalize(t.double(), dim=1), (0, 1), value=1.0) for t in (views, pairs.clean[sources])
-        )
-        gram += shifted.T @ shifted + settings.clean_weight * clean.T @ clean
+    for rows in chosen.nonzero()[:, 0].split(8192):
+        both = pairs.views[rows], pairs.clean[pairs.sources[rows]]
+        shifted, clean = (F.pad(F.normalize(features.double(), dim=1), (0, 1), value=1.0) for features in both)
+        gram += shifted.T @ shifted + clean_weight * clean.T @ clean
         moves += shifted.T @ (clean - shifted)[:, :size]
-    solution = torch.linalg.solve(with_ridge(gram, settings.ridge), moves).float()
-    mapping = FeatureMap(size, inference_only=True).to(solution.device)
-    mapping.change.copy_(solution[:size])
-    mapping.bias.copy_(solution[size])
-    return mapping
+    return gram, moves
 
 
 def _self_supervised(objective: str, pairs: Pairs, settings: MapSettings, record: Recorder) -> FeatureMap:

@@ -23,8 +23,7 @@ def run_demo(out: Path, backbone: str, weights: Path | None, device_name: str) -
     options = ExtractOptions(backbone=backbone, weights=weights, image_size=IMAGE_SIZE, device=device_name)
     cache = extract_features("digits", out / "digits.zarr", options).cache
     note(f"2/4 Learning the ten digits in {TASKS} tasks.")
-    run = train(cache, make_config({"tasks": TASKS}), device, runs=out)
-    run.mark_latest()
+    run = train(cache, make_config({"tasks": TASKS}), device, runs=out, as_latest=True)
     note("3/4 Evaluating.")
     results = evaluate_run(run, device)
     note("4/4 Training again without the KL, and writing the report.")

@@ -1,6 +1,7 @@
 """Careful file handling: atomic writes, locks, hashes, and text as people save it."""
 
 import codecs
+import glob
 import hashlib
 import json
 import os
@@ -24,7 +25,7 @@ def replacing(path: Path) -> Iterator[Path]:
     if path.is_dir():
         raise IconError(f"{path} is a folder, and a file is to be written. Choose another path.")
     path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    scratch = path.with_name(f".{path.name}.{os.getpid()}.icon-partial")
     try:
         yield scratch
         with scratch.open("rb+") as file:
@@ -88,10 +89,9 @@ def sole_writer(path: Path) -> Iterator[None]:
     except Timeout:
         raise IconError(f"Another command is writing {path}. Wait for it, or choose another --out.") from None
     try:
-        for folder, name in ((path.parent, path.name), (path, "")):
-            for leftover in folder.glob(".*.[0-9]*.partial"):
-                if leftover.name.startswith(f".{name}") and leftover.is_file():
-                    leftover.unlink()
+        beside = path.parent.glob(f".{glob.escape(path.name)}.[0-9]*.icon-partial")
+        for leftover in (*beside, *path.glob(".*.icon-partial")):  # of a writer that was killed
+            leftover.unlink()
         yield
     finally:
         lock.release()

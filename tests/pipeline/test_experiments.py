@@ -36,6 +36,13 @@ def test_compare(icon, hard, monkeypatch):
     assert float(rows[-1]["last_accuracy"]) == joint["last_accuracy"]["mean"]
 
 
+def test_a_tuned_config_leaves_the_other_methods_alone(icon, cache):
+    Path("best.toml").write_text('method = "lda"\nshrinkage = 0.5\ntasks = 2')
+    icon("compare", "--cache", cache, "--methods", "lda,fecam", "--orders", 1, "--config", "best.toml")
+    fecam, lda = (json.loads(path.read_text())["config"] for path in sorted(Path("runs").glob("*/results.json")))
+    assert (lda["shrinkage"], fecam["shrinkage"], fecam["tasks"]) == (0.5, 0.8, 2)
+
+
 def test_every_ablation_runs_and_changes_the_model(icon, hard):
     result = icon.json("compare", "--cache", hard, "--ablation", "--orders", 1, "--tasks", 2, *SMALL, "--out", "t")
     files = [Path("t", method["runs"][0], "results.json") for method in result["methods"]]

@@ -67,7 +67,7 @@ def test_a_failing_disk_is_named_and_the_command_then_finishes(
             assert cause in icon.fails(*command.split())
         icon(*command.split())
     assert scores_of(icon.json("evaluate")) == scores_of(expected)
-    assert not list(Path().rglob("*.partial"))
+    assert not list(Path().rglob("*partial"))
 
 
 @pytest.mark.parametrize(

@@ -37,8 +37,8 @@ def test_an_interrupted_run_resumes_to_the_same_result(icon, cache, monkeypatch)
     with monkeypatch.context() as patch:
         patch.setattr(Run, "save", interrupted)
         icon.run(130, [*command, "rough"])
-    assert "stopped after task 1 of 3" in icon.fails("evaluate", "rough")
-    assert "stopped after task 1 of 3" in icon.fails("export", "rough", "--out", "model")
+    assert "stopped after task 1 of 3" in icon.fails("evaluate")
+    assert "stopped after task 1 of 3" in icon.fails("export", "rough/checkpoint.safetensors", "--out", "model")
     assert scores_of(icon.json(*command, "rough")) == scores_of(expected)
     calm, rough = ([entry.get("loss") for entry in Run(Path(name)).log()] for name in ("calm", "rough"))
     assert calm == rough

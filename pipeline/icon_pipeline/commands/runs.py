@@ -49,9 +49,13 @@ def train(
     )
     opened = Cache(cache)
     run = training.train(
-        opened, make_config(values, opened.exemplars), choose_device(device), out, tensorboard=tensorboard
+        opened,
+        make_config(values, opened.exemplars),
+        choose_device(device),
+        out,
+        as_latest=True,
+        tensorboard=tensorboard,
     )
-    run.mark_latest()
     if as_json:
         show_json(run.results())
     else:

@@ -199,6 +199,6 @@ def _write_here(
 def _report_unreadable(plan: Plan, reasons: dict[int, str], strict: bool) -> None:
     lines = [f"{plan.split.ids[row]} ({reason})" for row, reason in reasons.items()]
     if lines and strict:
-        raise IconError(f"Cannot read {some(lines, 3)}. Mend or remove such images, or drop --strict.")
+        raise IconError(f"Cannot read {some(lines, 3)}. Drop --strict to go on, or mend them and begin a new cache.")
     for line in lines:
         note(f"Left out {line}.")

@@ -124,7 +124,9 @@ def _configs(cache: Cache, variants: list[str], orders: int, values: Json) -> di
         own = parse_assignments(assignments)
         if shared := sorted(own.keys() & ScenarioConfig.model_fields.keys() - {"tasks", "first_task"}):
             raise IconError(f"{variant}: {shared[0]} must be the same for all methods. Give it with --set.")
-        chosen = {key: value for key, value in values.items() if key in keys_of(method)} | own | {"method": method}
+        # A config that names its method, as a sweep's does, must not retune the others.
+        keys = keys_of(method) if values.get("method", method) == method else ScenarioConfig.model_fields
+        chosen = {key: value for key, value in values.items() if key in keys} | own | {"method": method}
         first = make_config(chosen).scenario
         if orders > 1 and first.classes:
             chosen.setdefault("order", "seeded")

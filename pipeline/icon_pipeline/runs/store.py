@@ -21,6 +21,7 @@ from icon_pipeline.runs.record import Record, Tally
 from icon_pipeline.tensor_files import read_tensors, under, write_tensors
 
 FORMAT, VERSION = "icon-run", 1
+CHECKPOINT = "checkpoint.safetensors"
 RUNS = Path("runs")
 LATEST = RUNS / "latest.txt"
 
@@ -36,7 +37,7 @@ class Run:
         self.recipe: Json = info["recipe"]  # all that decides the result
         self.config: Json = self.recipe["config"]
         self.scenario = ScenarioConfig(**{k: v for k, v in self.config.items() if k in ScenarioConfig.model_fields})
-        self.checkpoint_path, self.log_path = path / "checkpoint.safetensors", path / "log.jsonl"
+        self.checkpoint_path, self.log_path = path / CHECKPOINT, path / "log.jsonl"
 
     @classmethod
     def create(cls, path: Path, recipe: Json, cache: Cache, device: torch.device) -> "Run":
@@ -143,6 +144,8 @@ def latest_run() -> Path:
 
 def load_model(path: Path, device: torch.device) -> Model:
     """From an exported model or a finished run."""
+    if path.name == CHECKPOINT and (path.parent / "run.json").exists():
+        path = path.parent
     if path.is_dir():
         run = Run(path)
         run.finished_record()

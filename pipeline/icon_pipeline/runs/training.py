@@ -43,6 +43,7 @@ def train(
     out: Path | None = None,
     *,
     runs: Path = RUNS,
+    as_latest: bool = False,
     tensorboard: bool = False,
     stabilizer: Stabilizer | None = None,
     share_of_tasks: float = 1.0,
@@ -70,6 +71,8 @@ def train(
             benchmark = _benchmark(cache, config, device, shared)
             model = run.model(device) if run and record else _new_model(cache, config, benchmark, stabilizer, device)
             run = run or Run.create(out, recipe, cache, device)
+            if as_latest:  # already now, so that after a failure `icon evaluate` does not show an older run
+                run.mark_latest()
             scenario = benchmark.scenario
             totals = [len(rows) for rows in scenario.test_rows]
             record = record or Record(Tally(scenario.class_order, scenario.classes_seen, benchmark.task_names, totals))
@@ -89,6 +92,8 @@ def train(
                 pass
         if record.finished:
             write_json(out / "results.json", run.results())
+    if as_latest:
+        run.mark_latest()
     return run
 
 

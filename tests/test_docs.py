@@ -1,0 +1,73 @@
+"""Runs the docs' examples, on a small dataset and with a tiny model in place of the default one."""
+
+import re
+import shlex
+import tomllib
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import typer
+
+from icon_core.methods import METHODS
+from icon_pipeline import commands
+from icon_pipeline.extraction import extract
+from icon_pipeline.runs.config import keys_of, make_config
+from samples import blobs, write_classes
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def examples(page, *languages):
+    blocks = re.findall(r"^```(\w+)\n(.*?)^```", page.read_text("utf-8"), re.S | re.M)
+    return [(language, code) for language, code in blocks if language in languages]
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if examples(page, "bash", "python")], ids=lambda page: page.name
+)
+def test_examples_run(page, icon, photos, clip, make_cache, monkeypatch):
+    extract_features = extract.extract_features
+    monkeypatch.setattr(
+        extract, "extract_features", lambda name, out, o: extract_features(name, out, replace(o, backbone=clip))
+    )
+    make_cache(blobs(), "features")
+    write_classes(Path("new-photos"), 3, {"pink": (250, 120, 200)})
+    icon("extract", "--dataset", photos)
+    icon("train", "--cache", "data/photos.zarr", "--tasks", 2, "--out", "runs/photos")
+    try:
+        for language, code in examples(page, "bash", "python", "toml"):
+            if language == "toml":
+                make_config(tomllib.loads(code))
+            elif language == "bash":
+                for line in code.splitlines():
+                    program, *arguments = shlex.split(line, comments=True)
+                    assert program == "icon" and icon(*arguments)
+            elif name := re.match(r"# (\w+\.py)", code):
+                Path(name[1]).write_text(code)
+            else:
+                exec(code, {})
+    finally:
+        METHODS.pop("neighbours", None)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_other_commands_parse_and_links_lead_somewhere(page):
+    program = typer.main.get_command(commands.app)
+    for _, code in examples(page, "console"):
+        for line in re.findall(r"^\$ icon (.*)", code, re.M):
+            name, *arguments = shlex.split(line, comments=True)
+            assert program.commands[name].make_context(name, arguments).params
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        path = page.parent / target if target else page
+        assert path.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text("utf-8"), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_every_config_key_is_documented(method):
+    text = "".join(page.read_text("utf-8") for page in PAGES)
+    assert [key for key in keys_of(method) if f"`{key}`" not in text] == []
