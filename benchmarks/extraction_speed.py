@@ -77,12 +77,12 @@ def timed(work):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--images", type=int, help="by default 64 on a CPU and 8,192 on CUDA")
+    parser.add_argument("--images", type=int, help="by default 48 on a CPU and 8,192 on CUDA")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--device", default="auto")
     arguments = parser.parse_args()
     device = choose_device(arguments.device)
-    count = arguments.images or (8192 if device.type == "cuda" else 64)
+    count = arguments.images or (8192 if device.type == "cuda" else 48)
 
     with tempfile.TemporaryDirectory() as folder:
         photos, few, weights = Path(folder, "photos"), Path(folder, "few"), Path(folder, "random.safetensors")

@@ -1,6 +1,6 @@
 """Time and peak memory of default `icon train` on generated features of 512 dimensions.
 
-Each case is ROWS:CLASSES:TASKS, and has 10,000 test rows. Flags such as --set=epochs=0.25 go on to icon train.
+Each case is ROWS:CLASSES:TASKS, and has 2,000 test rows. Flags such as --set=epochs=0.25 go on to icon train.
 """
 
 import json
@@ -13,8 +13,8 @@ import numpy as np
 
 from common import run_icon
 
-CASES = ["50000:100:10", "500000:100:10", "500000:1000:10", "500000:1000:100", "1300000:1000:10"]
-DIMENSIONS, TEST_ROWS, BLOCK = 512, 10_000, 50_000
+CASES = ["50000:100:10", "500000:1000:10", "500000:1000:100", "1300000:1000:10"]
+DIMENSIONS, TEST_ROWS, BLOCK = 512, 2_000, 50_000
 
 
 def write_features(path, rows, classes):

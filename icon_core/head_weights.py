@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor, nn
 
+from icon_core.moments import with_ridge
+
 BANK_ROWS = 4000
 RIVALS = 32  # the classes kept for each row: the true one and its strongest rivals
-PRIOR_STRENGTH = 2.0
 NEWTON_STEPS = 30
 
 
@@ -13,12 +14,16 @@ class HeadWeights(nn.Module):
     """A conditional logit model, fitted on a bank of the scores that held-out rows got."""
 
     start: Tensor
+    scale: Tensor
     weights: Tensor
     bank: Tensor  # (rows, rivals, heads): each rival's score less the true class's
     filled: Tensor  # (rows,): how many of a row's places hold a class
 
-    def __init__(self, start: list[float]) -> None:
+    def __init__(self, priors: list[tuple[float, float]]) -> None:
+        """Each score's weight has a normal prior, given as its mean and its deviation."""
         super().__init__()
+        start, scale = zip(*priors, strict=True)
+        self.register_buffer("scale", torch.tensor(scale), persistent=False)
         self.register_buffer("start", torch.tensor(start), persistent=False)
         self.register_buffer("weights", torch.tensor(start))
         self.register_buffer("bank", torch.zeros(0, RIVALS, len(start), dtype=torch.float16))
@@ -38,28 +43,31 @@ class HeadWeights(nn.Module):
         self.bank = torch.cat([self.bank, entries.half()])[-BANK_ROWS:].clone()
         self.filled = torch.cat([self.filled, torch.full_like(labels, ranking.shape[1])])[-BANK_ROWS:].clone()
 
-    def refit(self) -> None:
-        """Damped Newton steps on the log-loss. A prior holds the weights near their start while rows are few."""
+    def refit(self, reliance: Tensor | float = 1.0) -> None:
+        """Damped Newton steps on the log-loss. A prior holds the weights near their start while rows are few.
+
+        `reliance` shrinks each weight's prior toward zero.
+        """
         absent = torch.arange(RIVALS, device=self.bank.device) >= self.filled[:, None]
-        margins = self.bank.double() * self.start
-        ones = margins.new_ones(len(self.start))
+        scale = self.scale * reliance
+        margins, mean = self.bank.double() * scale, (self.start / self.scale).double()
 
         def logits(gains: Tensor) -> Tensor:
             return (margins @ gains).masked_fill(absent, -torch.inf)
 
         def loss(gains: Tensor) -> Tensor:
-            return logits(gains).logsumexp(1).sum() + PRIOR_STRENGTH / 2 * (gains - 1).square().sum()
+            return logits(gains).logsumexp(1).sum() + (gains - mean).square().sum() / 2
 
-        gains = ones
+        gains = mean
         for _ in range(NEWTON_STEPS):
             weighted = logits(gains).softmax(1)[..., None] * margins
             expected = weighted.sum(1)
             hessian = weighted.flatten(0, 1).T @ margins.flatten(0, 1) - expected.T @ expected
-            gradient = expected.sum(0) + PRIOR_STRENGTH * (gains - 1)
-            step, before = torch.linalg.solve(hessian + PRIOR_STRENGTH * ones.diag(), gradient), loss(gains)
+            step = torch.linalg.solve(with_ridge(hessian, 1.0), expected.sum(0) + gains - mean)
+            before = loss(gains)
             while loss(gains - step) > before and step.norm() > 1e-9:
                 step = step / 2
             gains = gains - step
             if step.norm() < 1e-4:
                 break
-        self.weights = gains.float() * self.start
+        self.weights = gains.float() * scale

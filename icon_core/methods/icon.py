@@ -4,20 +4,20 @@ import copy
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
 from pydantic import Field, model_validator
-from torch import Tensor
+from torch import Tensor, nn
 
 from icon_core.head_weights import BANK_ROWS, HeadWeights
 from icon_core.learner import ROWS_SCORED_AT_ONCE, FeatureSpace, Task, assign_state, seeded
-from icon_core.likelihood_head import LikelihoodHead
 from icon_core.memory import Memory, ranks_within_class
 from icon_core.methods.icon_network import Batch, NetworkSettings
 from icon_core.methods.icon_paper import FlowLearner
 from icon_core.mixtures import ClassMixtures
 from icon_core.objectives import nce_logits
+from icon_core.statistical_heads import CentreHead, LikelihoodHead
 
 HELD_OUT_SHARE = 0.25
 HELD_OUT_A_CLASS = 30
@@ -27,6 +27,22 @@ ZERO_SHOT_TEMPERATURE = 0.01
 # Held-out rows are always of the newest task, so the bank never sees the NCE head draw an old class's row
 # toward a new class, and rates that head too highly once most classes are old. Chosen on validation rows.
 NCE_WEIGHT_KEPT = 0.75
+
+
+class Prior(NamedTuple):
+    """Of one score's weight."""
+
+    mean: float
+    deviation: float
+    needs_many_rows: bool = False  # if so, the weight is held near zero while classes have few
+
+
+WEIGHT_PRIORS = (
+    [Prior(0.4, 0.35, needs_many_rows=True)],  # NCE
+    [Prior(0.035, 0.03), Prior(0.01, 0.01)],  # likelihood under the class's covariance, and the pooled one
+    [Prior(0.15, 0.15, needs_many_rows=True), Prior(0.0, 2.0, needs_many_rows=True)],  # centres, and class mean
+    [Prior(0.5, 0.35)],  # zero-shot
+)
 
 
 class IconSettings(NetworkSettings):
@@ -51,13 +67,14 @@ class IconSettings(NetworkSettings):
     adjust_logits: bool = True
     nce_head: bool = True
     likelihood_head: bool = True
+    centre_head: bool = True
     zero_shot_head: bool = True
     fit_head_weights: bool = True
 
     @model_validator(mode="after")
     def _has_a_head(self) -> "IconSettings":
-        if not (self.nce_head or self.likelihood_head):
-            raise ValueError("nce_head and likelihood_head cannot both be off")
+        if not (self.nce_head or self.likelihood_head or self.centre_head):
+            raise ValueError("nce_head, likelihood_head and centre_head cannot all be off")
         return self
 
 
@@ -73,11 +90,12 @@ class Icon(FlowLearner):
             del self.network
         self.mixtures = ClassMixtures(space.dimensions, settings.clusters, settings.rank, settings.ridge)
         self.memory = Memory(settings.memory, space.dimensions)
-        self.likelihood: LikelihoodHead | None = None
+        self.statistical_heads = nn.ModuleList()
         self.uses_texts = settings.zero_shot_head and space.text_aligned
         self.register_buffer("texts", torch.zeros(0, space.text_dimensions))
-        start = [0.5] * settings.nce_head + [0.04, 0.01] * settings.likelihood_head + [0.5] * self.uses_texts
-        self.head_weights = HeadWeights(start)
+        on = settings.nce_head, settings.likelihood_head, settings.centre_head, self.uses_texts
+        self.priors = [prior for used, head in zip(on, WEIGHT_PRIORS, strict=True) if used for prior in head]
+        self.head_weights = HeadWeights([(prior.mean, prior.deviation) for prior in self.priors])
 
     def learn(self, task: Task) -> None:
         """Learns from most of the task, weighs the heads on the rest, and then adds the rest to the statistics."""
@@ -97,18 +115,20 @@ class Icon(FlowLearner):
             self._train_network(kept, known)
         if held.any():
             self.prepare()
-            for rows in held.nonzero()[:, 0].split(ROWS_SCORED_AT_ONCE):
-                self.head_weights.deposit(self._head_scores(raw[rows]), labels[rows])
-            self.head_weights.refit()
-            if settings.nce_head and 2 * known > task.classes:
-                self.head_weights.weights[0] *= NCE_WEIGHT_KEPT
+            scores = torch.cat([self._head_scores(rows) for rows in raw[held].split(ROWS_SCORED_AT_ONCE)])
+            self.head_weights.deposit(scores, labels[held])
             self._add_statistics(replace(task, features=features[held], labels=labels[held]), seed, "held")
+        if settings.fit_head_weights:
+            self._weigh_heads(mostly_old=2 * known > task.classes)
         self.memory.add(features, labels)
         task.record({"stage": "heads", "weights": self.head_weights.weights.tolist()})
 
     def prepare(self) -> None:
+        self.statistical_heads = nn.ModuleList()
         if self.settings.likelihood_head:
-            self.likelihood = LikelihoodHead(self.mixtures, self.settings.class_weight, self.settings.rank)
+            self.statistical_heads.append(LikelihoodHead(self.mixtures, self.settings.class_weight))
+        if self.settings.centre_head:
+            self.statistical_heads.append(CentreHead(self.mixtures))
 
     def score(self, features: Tensor) -> Tensor:
         scores: Tensor = self.head_weights(self._head_scores(features))
@@ -121,11 +141,18 @@ class Icon(FlowLearner):
         """(rows, classes, heads)."""
         features = self.input_map(raw)
         heads = [self.network(features)] if self.settings.nce_head else []
-        if self.likelihood is not None:
-            heads += self.likelihood(features)
+        for head in self.statistical_heads:
+            heads += head(features)
         if self.uses_texts:
             heads.append(nce_logits(raw, self.texts, ZERO_SHOT_TEMPERATURE))
         return torch.stack(heads, 2)
+
+    def _weigh_heads(self, mostly_old: bool) -> None:
+        trust = float(self.mixtures.trust().mean())
+        reliance = [trust if prior.needs_many_rows else 1.0 for prior in self.priors]
+        self.head_weights.refit(self.texts.new_tensor(reliance))
+        if self.settings.nce_head and mostly_old:
+            self.head_weights.weights[0] *= NCE_WEIGHT_KEPT
 
     def _held_out(self, labels: Tensor, classes: int) -> Tensor:
         """An equal few rows of each class, where it can spare them."""

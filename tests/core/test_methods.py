@@ -112,7 +112,7 @@ def test_the_kl_stage_brings_the_flows_closer():
 
 
 def test_replay_from_statistics_is_what_keeps_old_classes():
-    bare = {"aligned": False, "likelihood_head": False, "memory": 0, "epochs": 20}
+    bare = {"aligned": False, "likelihood_head": False, "centre_head": False, "memory": 0, "epochs": 20}
     with_replay, without = (trained("icon", statistical_replay=on, **bare)[1][-1] for on in (True, False))
     assert with_replay.evaluation.correct[0] >= 28 > without.evaluation.correct[0]
 

@@ -5,8 +5,8 @@ from scipy.stats import multivariate_t
 
 from icon_core.head_weights import BANK_ROWS, HeadWeights
 from icon_core.input_map import InputMap
-from icon_core.likelihood_head import LikelihoodHead
 from icon_core.mixtures import SMALLEST_CLUSTER, ClassMixtures
+from icon_core.statistical_heads import CentreHead, LikelihoodHead
 
 
 @pytest.fixture
@@ -55,7 +55,7 @@ def test_an_outlier_never_becomes_a_centre(rows):
 def test_woodbury_scores_against_scipy(rows):
     features, labels = rows
     mixtures = mixtures_of(features, labels)
-    head = LikelihoodHead(mixtures, class_weight=0.5, rank=14)
+    head = LikelihoodHead(mixtures, class_weight=0.5)
     head.mean_errors.zero_()
     factors, expected = mixtures.factors(slice(None)).double(), []
     for c in range(3):
@@ -65,11 +65,25 @@ def test_woodbury_scores_against_scipy(rows):
     assert offsets.std() < 1e-3
 
 
+def test_centre_scores_against_a_loop(rows):
+    features, labels = rows
+    mixtures = mixtures_of(features[:60], labels[:60])  # too few rows to fill every cluster
+    middle, whitener, point = mixtures.moments.means.mean(0), mixtures.whitener(), features[99]
+    near, like = CentreHead(mixtures)(point[None])
+    for c in range(3):
+        cosines = [
+            F.cosine_similarity((x - middle) @ whitener, (point - middle) @ whitener, 0) for x in mixtures.centres[c]
+        ]
+        density = sum(size / 20 * (40 * cosine).exp() for size, cosine in zip(mixtures.sizes[c], cosines, strict=True))
+        torch.testing.assert_close(near[0, c], density.log(), atol=1e-3, rtol=0)
+    torch.testing.assert_close(like[0], F.cosine_similarity(point - middle, mixtures.moments.means - middle))
+
+
 def test_head_weights_find_the_true_ones_in_a_bounded_bank():
     torch.manual_seed(0)
     scores = torch.randn(6000, 10, 2)
     labels = torch.multinomial((2 * scores[..., 0]).softmax(1), 1)[:, 0]
-    weights = HeadWeights([0.5, 0.5])
+    weights = HeadWeights([(0.5, 0.5)] * 2)
     weights.deposit(scores, labels)
     weights.refit()
     assert len(weights.bank) == BANK_ROWS

@@ -36,6 +36,7 @@ ABLATIONS = (
     "icon:flow_blocks=0:kl_weight=0",
     "icon:nce_head=false",
     "icon:likelihood_head=false",
+    "icon:centre_head=false",
     "icon:statistical_replay=false:memory=2000",
     "icon:clusters=1",
     "icon:similarity=cosine",
