@@ -34,6 +34,8 @@ def show(name, results):
 if __name__ == "__main__":
     cache, method, device = open_cache(sys.argv[1]), [*sys.argv, "lda"][2], choose_device()
     rows = ROWS if method == "lda" else dict(list(ROWS.items())[:3])
+    if "views/train-rotation" not in cache.views():
+        rows = {name: options for name, options in rows.items() if "factors" not in options}
     with tempfile.TemporaryDirectory() as folder:
         plain = train(cache, make_config({"method": method}), device, Path(folder, "plain"))
         results = evaluate_run(plain, device)
