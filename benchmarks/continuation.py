@@ -51,6 +51,4 @@ if __name__ == "__main__":
             )
             recalls.append(model.score(test.features[test.labels == label], names[test.labels[test.labels == label]]))
             after.append(model.score(*old_rows))
-        print(
-            f"One class from three images: recall {np.mean(recalls):.1%}, old classes {before:.1%} → {np.mean(after):.1%}"
-        )
+        print(f"From three images: recall {np.mean(recalls):.1%}, old classes {before:.1%} → {np.mean(after):.1%}")
