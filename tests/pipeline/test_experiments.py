@@ -44,7 +44,8 @@ def test_a_tuned_config_leaves_the_other_methods_alone(icon, cache):
 
 
 def test_every_ablation_runs_and_changes_the_model(icon, hard):
-    result = icon.json("compare", "--cache", hard, "--ablation", "--orders", 1, "--tasks", 2, *SMALL, "--out", "t")
+    tasks = "--tasks", 2, "--first-task", 9  # with equal tasks there would be no logits to adjust
+    result = icon.json("compare", "--cache", hard, "--ablation", "--orders", 1, *tasks, *SMALL, "--out", "t")
     files = [Path("t", method["runs"][0], "results.json") for method in result["methods"]]
     errors = [json.loads(path.read_text())["calibration_error"] for path in files]
     same_as_default = [m["method"] for m, e in zip(result["methods"], errors, strict=True) if e == errors[0]]
