@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 
-from icon_core.scenario import seeded_order
+from icon_core.scenarios.tasks import seeded_order
 from icon_pipeline import IconClassifier, commands, open_cache
 
 if __name__ == "__main__":

@@ -16,15 +16,15 @@ from unittest import mock
 import numpy as np
 import open_clip
 import torch
+from icon_pipeline.extraction import extract
 from safetensors.torch import save_file
 from torchvision.datasets import ImageFolder
 
 from common import write_photos
 from icon_pipeline.backbones import load_backbone
+from icon_pipeline.config.extraction import ExtractOptions
 from icon_pipeline.datasets import load_dataset
-from icon_pipeline.devices import choose_device, cpu_count
-from icon_pipeline.extraction import extract
-from icon_pipeline.extraction.options import ExtractOptions
+from icon_pipeline.environment.devices import choose_device, cpu_count
 
 ARCHITECTURE = "ViT-B-16-quickgelu"
 VARIANTS = {

@@ -10,10 +10,10 @@ from pathlib import Path
 from icon_core import IconError
 from icon_core.stability.fitting import OBJECTIVES
 from icon_pipeline import open_cache
-from icon_pipeline.devices import choose_device
-from icon_pipeline.runs.config import make_config
+from icon_pipeline.config.keys import make_config
+from icon_pipeline.environment.devices import choose_device
+from icon_pipeline.experiments.stabilizing import stabilize
 from icon_pipeline.runs.evaluation import evaluate_run
-from icon_pipeline.runs.stabilizing import stabilize
 from icon_pipeline.runs.training import train
 
 ROWS = {

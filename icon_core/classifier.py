@@ -1,7 +1,5 @@
 """Drives one learner: seeds it, hands it tasks, and scores rows in bounded batches."""
 
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -12,6 +10,7 @@ from icon_core.learner import (
     FeatureSpace,
     Recorder,
     Settings,
+    SharedWork,
     State,
     Task,
     assign_state,
@@ -45,7 +44,7 @@ class Classifier(torch.nn.Module):
         classes: int,
         texts: Tensor | None = None,
         record: Recorder = lambda entry: None,
-        shared: dict[Any, Any] | None = None,
+        shared: SharedWork | None = None,
     ) -> None:
         features = self.as_learned(features)
         texts = None if texts is None else F.normalize(texts[:classes].to(self.device).float(), dim=1)

@@ -5,7 +5,18 @@ from collections.abc import Iterable
 
 
 class IconError(ValueError):
-    """Bad input or a damaged file. The message names the cause and the remedy."""
+    """Bad input or a damaged file: a `ValueError` whose message names the cause and the remedy.
+
+    A failing disk or a missing permission stays the `OSError` that it is.
+
+    Example:
+        >>> from icon_pipeline import open_cache
+        >>> try:
+        ...     open_cache("nothing.zarr")
+        ... except IconError as error:
+        ...     print(error)
+        There is no cache at nothing.zarr. Make one with icon extract or icon import.
+    """
 
 
 class Diverged(IconError):

@@ -1,6 +1,6 @@
 """The interface that every method implements."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -11,58 +11,133 @@ from pydantic import BaseModel, ConfigDict
 from torch import Tensor, nn
 
 State = dict[str, Tensor]
-Recorder = Callable[[dict[str, Any]], None]
+LogEntry = dict[str, Any]
+Recorder = Callable[[LogEntry], None]
+SharedWork = dict[Hashable, Any]
+"""Results that a sweep's trials have in common, under keys that the learner chooses."""
+
 ROWS_SCORED_AT_ONCE = 1024
 
 
 class Settings(BaseModel):
-    """A method's settings. Each field is a key for `--set` and for config files."""
+    """A method's settings: a frozen pydantic model, each field of which is a key for `--set` and for config files.
+
+    A field may not be named like one of the scenario's keys, such as `seed` or `tasks`.
+
+    Example:
+        >>> class NeighbourSettings(Settings):
+        ...     per_class: int = 20
+        >>> NeighbourSettings(per_class="5").per_class
+        5
+    """
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
 
 @dataclass(frozen=True)
 class FeatureSpace:
+    """What a learner knows of the features before it has seen any.
+
+    Attributes:
+        dimensions: The width of a feature.
+        text_dimensions: The width of a class text's embedding, or 0 where there are none.
+        text_aligned: Whether the cosine between a feature and a text means something, as with CLIP.
+
+    Example:
+        >>> FeatureSpace(384).text_aligned
+        False
+    """
+
     dimensions: int
-    text_dimensions: int = 0  # 0 where there are no class texts
-    text_aligned: bool = False  # whether the cosine between a feature and a text means something
+    text_dimensions: int = 0
+    text_aligned: bool = False
 
 
 @dataclass(frozen=True)
 class Task:
-    """All that a learner sees of one task. Classes are numbered in the order of their arrival."""
+    """All that a learner sees of one task. Classes are numbered in the order of their arrival.
+
+    Attributes:
+        index: How many tasks came before.
+        features: Float32, (rows, dimensions).
+        labels: Int64, (rows,), each under `classes`.
+        classes: How many classes have been seen, this task's among them.
+        texts: Unit embeddings of those classes' names, (classes, text dimensions), if there are any.
+        record: Takes a dict for the run's log, such as `{"stage": "fit", "loss": 0.3}`.
+        shared: In a sweep, a dict in which trials may keep work that they have in common. Otherwise None.
+
+    Example:
+        >>> import torch
+        >>> task = Task(0, torch.eye(3), torch.tensor([0, 1, 1]), classes=2)
+        >>> task.features[task.labels == 1].shape
+        torch.Size([2, 3])
+    """
 
     index: int
-    features: Tensor  # (rows, dimensions), float32
-    labels: Tensor  # (rows,)
-    classes: int  # how many have been seen, this task's among them
-    texts: Tensor | None = None  # (classes, text dimensions)
-    record: Recorder = lambda entry: None  # takes an entry for the run's log
-    shared: dict[Any, Any] | None = None  # in a sweep, where trials keep work that they have in common
+    features: Tensor
+    labels: Tensor
+    classes: int
+    texts: Tensor | None = None
+    record: Recorder = lambda entry: None
+    shared: SharedWork | None = None
 
 
 class Learner(nn.Module):
-    """A continual learner. Its state is its parameters and buffers, which may grow from task to task.
+    """A continual learner. Subclass it, write `learn` and `score`, and `register` it.
 
-    PyTorch's global generator is seeded before `__init__` and before each `learn`.
+    Its state is its parameters and buffers, which are counted, saved and restored for it, and may change shape
+    from task to task. PyTorch's global generator is seeded before `__init__` and before each `learn`.
+
+    Args:
+        settings: An instance of the type of `defaults`.
+        space: The features that it will be given.
+
+    Attributes:
+        defaults: Its `Settings`, with their default values.
+        revision: Raise it when the same settings come to mean another method. Earlier runs are then not reused.
+        needs_aligned_text: Whether it can only run where images and texts share a space.
+        uses_texts: Whether it reads `Task.texts`. If so, it cannot learn a class that has no text.
+        upper_bound: Whether it keeps or sees more than a continual learner may.
+        sees_future: Whether it is to be given all tasks at the first step.
+        calibrated: Whether the softmax of its scores is fitted to held-out rows.
+
+    Example:
+        >>> import torch
+        >>> class Sums(Learner):
+        ...     def __init__(self, settings, space):
+        ...         super().__init__(settings, space)
+        ...         self.register_buffer("sums", torch.zeros(0, space.dimensions))
+        ...
+        ...     def learn(self, task):
+        ...         room = self.sums.new_zeros(task.classes - len(self.sums), self.space.dimensions)
+        ...         self.sums = torch.cat([self.sums, room]).index_add(0, task.labels, task.features)
+        ...
+        ...     def score(self, features):
+        ...         return features @ self.sums.T
+        >>> learner = Sums(Settings(), FeatureSpace(3))
+        >>> learner.learn(Task(0, torch.eye(3), torch.tensor([0, 1, 1]), classes=2))
+        >>> learner.score(torch.eye(3)).argmax(1).tolist()
+        [0, 1, 1]
     """
 
     defaults: ClassVar[Settings] = Settings()
+    revision: ClassVar[int] = 1
     needs_aligned_text: ClassVar[bool] = False
-    upper_bound: ClassVar[bool] = False  # it keeps or sees more than a continual learner may
-    sees_future: ClassVar[bool] = False  # it is given all tasks at the first step
-    calibrated: ClassVar[bool] = False  # the softmax of its scores is fitted to held-out rows
+    upper_bound: ClassVar[bool] = False
+    sees_future: ClassVar[bool] = False
+    calibrated: ClassVar[bool] = False
 
     def __init__(self, settings: Any, space: FeatureSpace) -> None:
         super().__init__()
         self.settings, self.space = settings, space
-        self.uses_texts = self.needs_aligned_text  # if so, it cannot learn a class that has no text
+        self.uses_texts = self.needs_aligned_text
 
     def learn(self, task: Task) -> None:
+        """Updates the state from one task. Gradients are off; turn them on with `torch.enable_grad()`."""
         raise NotImplementedError
 
     def score(self, features: Tensor) -> Tensor:
-        """(rows, dimensions) to (rows, classes seen). The highest score wins."""
+        """From features (rows, dimensions) to scores (rows, classes seen). The highest score wins."""
         raise NotImplementedError
 
     def prepare(self) -> None:

@@ -1,10 +1,8 @@
 """The one loop that runs every method through a scenario."""
 
-import importlib
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -12,9 +10,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from icon_core.classifier import Classifier
-from icon_core.learner import Recorder
+from icon_core.learner import Recorder, SharedWork
 from icon_core.optimisation import GradientSettings
-from icon_core.scenario import Indices, Scenario
+from icon_core.scenarios.tasks import Indices, Scenario
 
 
 @dataclass(frozen=True)
@@ -34,27 +32,27 @@ class Benchmark:
 
 
 @dataclass(frozen=True)
-class Evaluation:
+class Predictions:
     """One entry for each of `Benchmark.tested_rows`."""
 
     labels: NDArray[np.int64]
-    predictions: NDArray[np.int64]
+    classes: NDArray[np.int64]
     confidences: NDArray[np.float64]
     correct: list[int]  # for each task
 
     @property
     def hits(self) -> NDArray[np.bool_]:
-        return np.asarray(self.predictions == self.labels)
+        return np.asarray(self.classes == self.labels)
 
 
 @dataclass(frozen=True)
 class Step:
     index: int
     seconds: float  # of training alone
-    evaluation: Evaluation
+    predictions: Predictions
 
 
-def evaluate(classifier: Classifier, benchmark: Benchmark, step: int) -> Evaluation:
+def predict_tested(classifier: Classifier, benchmark: Benchmark, step: int) -> Predictions:
     """Scores among all classes seen so far. The learner is told no task and no label."""
     rows, scenario = benchmark.tested_rows(step), benchmark.scenario
     labels = benchmark.test_labels[rows].cpu().numpy()
@@ -64,7 +62,7 @@ def evaluate(classifier: Classifier, benchmark: Benchmark, step: int) -> Evaluat
         predictions, confidences = classes[:, 0].numpy(), probabilities[:, 0].double().numpy()
     ends = np.cumsum([len(task) for task in scenario.test_rows[:step]], dtype=int)
     correct = [int(hits.sum()) for hits in np.split(predictions == labels, ends)]
-    return Evaluation(labels, predictions, confidences, correct)
+    return Predictions(labels, predictions, confidences, correct)
 
 
 def run_tasks(
@@ -72,13 +70,13 @@ def run_tasks(
     benchmark: Benchmark,
     first_step: int = 0,
     record: Recorder = lambda entry: None,
-    shared: dict[Any, Any] | None = None,
+    shared: SharedWork | None = None,
 ) -> Iterator[Step]:
     """Hands the learner one task's rows and the texts of the classes seen, and nothing else."""
     scenario = benchmark.scenario
     if isinstance(classifier.learner.settings, GradientSettings):
-        # The first optimiser would import this, for seconds, and the clock would charge one method for it.
-        importlib.import_module("torch._dynamo")
+        # A process's first optimiser takes seconds to set up, and the clock would charge one method for that.
+        torch.optim.AdamW([torch.zeros(1)])
     for step in range(first_step, len(scenario)):
         rows, classes = scenario.train_rows[step], scenario.classes_seen[step]
         if classifier.learner.sees_future:
@@ -96,4 +94,4 @@ def run_tasks(
         if classifier.device.type == "cuda":
             torch.cuda.synchronize(classifier.device)
         seconds = time.perf_counter() - start
-        yield Step(step, seconds, evaluate(classifier, benchmark, step))
+        yield Step(step, seconds, predict_tested(classifier, benchmark, step))

@@ -36,7 +36,7 @@ class SyntheticSettings(GradientSettings):
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Simulation:
     metrics: dict[str, float]
     pta_latents: list[Tensor]  # of each task's held-out points
     ata_latents: list[Tensor]
@@ -78,7 +78,7 @@ class Model(nn.Module):
 
 
 @torch.no_grad()
-def simulate(settings: SyntheticSettings, seed: int, with_kl: bool) -> Outcome:
+def simulate(settings: SyntheticSettings, seed: int, with_kl: bool) -> Simulation:
     """Both arms of a seed get the same data and the same number of gradient steps."""
     with seeded(seed):
         latents, observations = generate(settings.tasks, settings.points)
@@ -131,7 +131,7 @@ def _learn_task(
     return pta
 
 
-def _measure(ata: Model, ptas: list[Model], latents: Tensor, observations: Tensor) -> Outcome:
+def _measure(ata: Model, ptas: list[Model], latents: Tensor, observations: Tensor) -> Simulation:
     def rmse(decoder: Model, codes: Tensor, points: Tensor) -> float:
         return float(F.mse_loss(decoder.flow.gin.inverse(codes), points).sqrt())
 
@@ -156,7 +156,7 @@ def _measure(ata: Model, ptas: list[Model], latents: Tensor, observations: Tenso
         "r2_specific": explained_variance(found, truth[:, SHARED:]),
         "mcc": mean_correlation(found, truth),
     }
-    return Outcome(metrics, [z[:POINTS_PLOTTED] for z in partials], [z[:POINTS_PLOTTED] for z in wholes])
+    return Simulation(metrics, [z[:POINTS_PLOTTED] for z in partials], [z[:POINTS_PLOTTED] for z in wholes])
 
 
 def explained_variance(found: Tensor, truth: Tensor) -> float:

@@ -17,11 +17,13 @@ import numpy as np
 
 import samples
 from icon_pipeline import commands, open_cache
-from icon_pipeline.files import digest
+from icon_pipeline.ingest import tuning
 from icon_pipeline.runs.store import load_model
+from icon_pipeline.storage.digests import digest
 
 COMMANDS = {
     "extract": "extract --dataset photos --backbone {clip} --chunk-size 4 --batch-size 2 --views 1 --out {out}",
+    "fast": "extract --dataset photos --backbone {clip} --fast --image-size 16 --batch-size 2 --out {out}",
     "import": "import many.npz --out {out}",
     "train": "train --cache blobs.zarr --tasks 6 --set head_width=64 --out {out}",
     "sweep": "sweep --cache blobs.zarr --method lda --search shrinkage=0.01:1 --trials 8 --jobs 1 --out {out}",
@@ -29,8 +31,8 @@ COMMANDS = {
 }
 # Forked from a server that has done the imports, so that a kill lands in the work and not in start-up.
 PRELOADED = [
-    *("kills", "optuna", "torch._dynamo", "icon_pipeline.backbones.open_clip_models"),
-    *("icon_pipeline.extraction.extract", "icon_pipeline.runs.sweep", "icon_pipeline.models.learning"),
+    *("kills", "optuna", "torch._dynamo", "icon_pipeline.backbones.libraries.open_clip", "open_clip"),
+    *("icon_pipeline.ingest.extract", "icon_pipeline.experiments.sweep", "icon_pipeline.models.learning"),
 ]
 
 
@@ -46,18 +48,19 @@ def prepare():
 
 
 def outcome(name, out):
-    if name in ("extract", "import"):
+    if name in ("extract", "fast", "import"):
         cache = open_cache(out)
         assert cache.describe(verify=True)["damaged"] == []
         return cache.fingerprint(["train", "test", *cache.views()])
     if name == "sweep":
         return (out / "sweep.json").read_text().replace(str(out), "")
-    state = load_model(out, samples.CPU).classifier.state()
+    state = load_model(out, samples.CPU).state()
     return digest(*(state[key].numpy() for key in sorted(state)))
 
 
 def child(arguments, folder, started):
     os.chdir(folder)
+    tuning.SECONDS_BETWEEN_CHECKPOINTS = 0.05
     signal.signal(signal.SIGINT, signal.default_int_handler)
     sys.stdout = sys.stderr = Path(os.devnull).open("w")  # noqa: SIM115
     try:

@@ -11,7 +11,7 @@ from icon_core.classifier import Classifier
 from icon_core.learner import FeatureSpace
 from icon_core.loop import Benchmark
 from icon_core.methods import METHODS
-from icon_core.scenario import by_class, task_sizes
+from icon_core.scenarios.tasks import by_class, task_sizes
 
 CPU = torch.device("cpu")
 COLOURS = {"red": (220, 30, 30), "green": (30, 200, 40), "blue": (30, 40, 220), "yellow": (230, 220, 30)}

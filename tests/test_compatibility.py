@@ -46,4 +46,4 @@ def test_model(expected, method):
 
 
 def texts_for(model, text):
-    return {"new": text} if model._model.classifier.learner.uses_texts else None
+    return {"new": text} if model._model.learner.uses_texts else None

@@ -3,7 +3,6 @@
 import re
 import shlex
 import tomllib
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -11,8 +10,8 @@ import typer
 
 from icon_core.methods import METHODS
 from icon_pipeline import commands
-from icon_pipeline.extraction import extract
-from icon_pipeline.runs.config import keys_of, make_config
+from icon_pipeline.config.keys import keys_of, make_config
+from icon_pipeline.ingest import extract
 from samples import blobs, write_classes
 
 ROOT = Path(__file__).parents[1]
@@ -30,7 +29,7 @@ def examples(page, *languages):
 def test_examples_run(page, icon, photos, clip, make_cache, monkeypatch):
     extract_features = extract.extract_features
     monkeypatch.setattr(
-        extract, "extract_features", lambda name, out, o: extract_features(name, out, replace(o, backbone=clip))
+        extract, "extract_features", lambda name, out, o: extract_features(name, out, o.changed(backbone=clip))
     )
     make_cache(blobs(), "features")
     write_classes(Path("new-photos"), 3, {"pink": (250, 120, 200)})

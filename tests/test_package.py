@@ -6,7 +6,7 @@ from pathlib import Path
 import hatchling.build
 import pytest
 
-from icon_pipeline import extras
+from icon_pipeline.environment import extras
 
 ROOT = Path(__file__).parents[1]
 

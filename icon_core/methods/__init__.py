@@ -6,11 +6,11 @@ from typing import TypeVar
 
 from icon_core.errors import IconError, unknown
 from icon_core.learner import Learner
-from icon_core.methods.closed_form import ClassMeans, Fecam, Lda, ZeroShot
-from icon_core.methods.icon import Icon
-from icon_core.methods.icon_paper import JointIcon, PaperIcon
-from icon_core.methods.networks import Adapter, Finetune, Joint, Replay
-from icon_core.methods.ranpac import Ranpac
+from icon_core.methods.baselines.closed_form import ClassMeans, Fecam, Lda, ZeroShot
+from icon_core.methods.baselines.networks import Adapter, Finetune, Joint, Replay
+from icon_core.methods.baselines.ranpac import Ranpac
+from icon_core.methods.icon.default import Icon
+from icon_core.methods.icon.paper import JointIcon, PaperIcon
 
 METHODS: dict[str, type[Learner]] = {
     "icon": Icon,
@@ -32,7 +32,25 @@ Method = TypeVar("Method", bound=type[Learner])
 
 
 def register(name: str) -> Callable[[Method], Method]:
-    """A class decorator that offers a `Learner` under `name` to every command."""
+    """A class decorator that offers a `Learner` to every command and function that takes a method.
+
+    Args:
+        name: Letters, digits and hyphens, and not the name of a built-in method.
+
+    Example:
+        >>> import torch
+        >>> from icon_core import Learner
+        >>> from icon_pipeline import IconClassifier
+        >>> @register("first")
+        ... class AlwaysFirst(Learner):
+        ...     def learn(self, task):
+        ...         self.classes = task.classes
+        ...
+        ...     def score(self, features):
+        ...         return -torch.arange(self.classes).float().expand(len(features), -1)
+        >>> IconClassifier("first").fit([[1, 0], [0, 1]], ["cat", "dog"]).predict([[0, 1]]).tolist()
+        ['cat']
+    """
     if name in BUILT_IN or not re.fullmatch(r"[A-Za-z0-9][\w-]*", name):
         raise IconError(f"A method cannot be called {name!r}. Choose a new name, of letters, digits and hyphens.")
 

@@ -1,0 +1,1 @@
+"""Feature maps against shifted images: their objectives, and their measures."""

@@ -1,14 +1,41 @@
 """Accuracy by the value of one factor."""
 
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-from icon_core.metrics import Floats
+from icon_core.scenarios.metrics import Floats
 
 MOST_DISTINCT_VALUES = 12
 BINS = 10
+
+
+@dataclass(frozen=True)
+class Group:
+    """Some of the test rows. With none, it has no accuracy."""
+
+    rows: int
+    accuracy: float | None
+    true_class_score: float | None
+
+
+@dataclass(frozen=True)
+class Level(Group):
+    value: float
+
+
+@dataclass(frozen=True)
+class Breakdown:
+    by_value: list[Level]
+    seen: Group  # central values
+    unseen: Group  # extreme values
+    drop: float | None
+
+
+@dataclass(frozen=True)
+class ShiftBreakdown(Breakdown):
+    shifted_accuracy: float  # over all values but 0
 
 
 def extreme_shifts(values: Floats) -> NDArray[np.bool_]:
@@ -22,28 +49,24 @@ def extreme_edges(values: Floats) -> NDArray[np.bool_]:
     return np.asarray((np.abs(values - middle) >= (0.8 - 1e-9) * half_range) & (half_range > 0))
 
 
-def breakdown(
-    values: Floats, hits: NDArray[np.bool_], true_scores: Floats, extreme: NDArray[np.bool_]
-) -> dict[str, Any]:
+def breakdown(values: Floats, hits: NDArray[np.bool_], true_scores: Floats, extreme: NDArray[np.bool_]) -> Breakdown:
     """`true_scores` is each row's probability of its true class. Many distinct values are put in bins."""
 
-    def summary(rows: NDArray[np.bool_]) -> dict[str, Any]:
+    def group(rows: NDArray[np.bool_]) -> Group:
         if not rows.any():
-            return {"rows": 0, "accuracy": None, "true_class_score": None}
-        return {
-            "rows": int(rows.sum()),
-            "accuracy": 100 * float(hits[rows].mean()),
-            "true_class_score": float(true_scores[rows].mean()),
-        }
+            return Group(0, None, None)
+        return Group(int(rows.sum()), 100 * float(hits[rows].mean()), float(true_scores[rows].mean()))
 
     levels = values
     if len(np.unique(values)) > MOST_DISTINCT_VALUES:
         width = np.ptp(values) / BINS
         levels = values.min() + width * (np.minimum((values - values.min()) // width, BINS - 1) + 0.5)
-    seen, unseen = summary(~extreme), summary(extreme)
-    return {
-        "by_value": [{"value": float(level), **summary(levels == level)} for level in np.unique(levels)],
-        "seen": seen,
-        "unseen": unseen,
-        "drop": seen["accuracy"] - unseen["accuracy"] if seen["rows"] and unseen["rows"] else None,
-    }
+    by_value = [Level(**vars(group(levels == level)), value=float(level)) for level in np.unique(levels)]
+    seen, unseen = group(~extreme), group(extreme)
+    drop = None if seen.accuracy is None or unseen.accuracy is None else seen.accuracy - unseen.accuracy
+    return Breakdown(by_value, seen, unseen, drop)
+
+
+def shift_breakdown(values: Floats, hits: NDArray[np.bool_], true_scores: Floats) -> ShiftBreakdown:
+    found = breakdown(values, hits, true_scores, extreme_shifts(values))
+    return ShiftBreakdown(**vars(found), shifted_accuracy=100 * float(hits[values != 0].mean()))

@@ -10,10 +10,10 @@ from torch import Tensor, nn
 
 from icon_core.errors import unknown
 from icon_core.learner import Recorder
-from icon_core.moments import with_ridge
 from icon_core.optimisation import GradientSettings, minimise, shuffled_batches
 from icon_core.stability import objectives
 from icon_core.stability.maps import FeatureMap
+from icon_core.statistics.moments import with_ridge
 
 STABLE_MAP = "stable-map"
 RIDGES = tuple(10 ** (power / 2) for power in range(-6, 7))
@@ -33,7 +33,7 @@ class MapSettings(GradientSettings):
 class Pairs:
     clean: Tensor  # (images, dimensions)
     views: Tensor  # (views, dimensions)
-    sources: Tensor  # (views,): the row of `clean` that each view shows
+    originals: Tensor  # (views,): the row of `clean` that each view shows
 
 
 @torch.no_grad()
@@ -49,7 +49,7 @@ def fit_map(objective: str, pairs: Pairs, settings: MapSettings, record: Recorde
 
 def _stable_map(pairs: Pairs, settings: MapSettings) -> FeatureMap:
     """Minimises Σ‖F(view) − clean‖² + w Σ‖F(clean) − clean‖² + λ‖F − I‖², with one clean term for each view."""
-    held = pairs.sources % 5 == 0
+    held = pairs.originals % 5 == 0
     gram, moves = _normal_equations(pairs, ~held, settings.clean_weight)
     held_gram, held_moves = _normal_equations(pairs, held, settings.clean_weight)
 
@@ -71,7 +71,7 @@ def _normal_equations(pairs: Pairs, chosen: Tensor, clean_weight: float) -> tupl
     gram = pairs.clean.new_zeros(size + 1, size + 1, dtype=torch.float64)
     moves = gram.new_zeros(size + 1, size)
     for rows in chosen.nonzero()[:, 0].split(8192):
-        both = pairs.views[rows], pairs.clean[pairs.sources[rows]]
+        both = pairs.views[rows], pairs.clean[pairs.originals[rows]]
         shifted, clean = (F.pad(F.normalize(features.double(), dim=1), (0, 1), value=1.0) for features in both)
         gram += shifted.T @ shifted + clean_weight * clean.T @ clean
         moves += shifted.T @ (clean - shifted)[:, :size]
@@ -97,7 +97,7 @@ def _self_supervised(objective: str, pairs: Pairs, settings: MapSettings, record
         rows = next(batches)
         view, clean, swap = (
             pairs.views[rows],
-            pairs.clean[pairs.sources[rows]],
+            pairs.clean[pairs.originals[rows]],
             torch.rand(len(rows), 1, device=device) < 0.5,
         )
         first, second = online(torch.where(swap, clean, view)), torch.where(swap, view, clean)

@@ -4,8 +4,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from icon_pipeline.api import extract, open_cache, run_scenario
-    from icon_pipeline.models.estimator import IconClassifier
+    from icon_pipeline.api.estimator import IconClassifier
+    from icon_pipeline.api.functions import extract, open_cache, run_scenario
 
 __all__ = ["IconClassifier", "extract", "open_cache", "run_scenario"]
 
@@ -14,5 +14,5 @@ def __getattr__(name: str) -> Any:
     """Imports on first use, so that `icon --help` does not wait for PyTorch."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    module = "icon_pipeline.models.estimator" if name == "IconClassifier" else "icon_pipeline.api"
+    module = "icon_pipeline.api.estimator" if name == "IconClassifier" else "icon_pipeline.api.functions"
     return getattr(importlib.import_module(module), name)

@@ -10,7 +10,8 @@ from sklearn.linear_model import Ridge
 
 from icon_core.errors import Diverged
 from icon_core.loop import run_tasks
-from icon_core.methods import BUILT_IN, METHODS, closed_form, ranpac
+from icon_core.methods import BUILT_IN, METHODS
+from icon_core.methods.baselines import closed_form, ranpac
 from samples import benchmark, classifier
 
 CONTINUAL = [name for name in BUILT_IN if not METHODS[name].upper_bound]
@@ -26,8 +27,8 @@ def test_contract(method):
     """It learns, repeats itself, resumes from its state, and scores each row on its own."""
     data = benchmark()
     whole, steps = trained(method)
-    assert steps[-1].evaluation.correct[-1] >= 27
-    assert method == "finetune" or steps[-1].evaluation.hits.mean() > 0.9
+    assert steps[-1].predictions.correct[-1] >= 27
+    assert method == "finetune" or steps[-1].predictions.hits.mean() > 0.9
 
     begun, resumed = classifier(method), classifier(method)
     next(run_tasks(begun, data))
@@ -47,7 +48,7 @@ def test_only_an_upper_bound_sees_later_tasks(method):
     features[data.train_labels >= 4], texts[4:] = torch.randn(80, 16), torch.randn(2, 16)
     other = replace(data, train_features=features, texts=texts, test_labels=data.test_labels.flip(0))
     pairs = list(zip(trained(method, data)[1], trained(method, other)[1], strict=True))
-    unchanged = [np.array_equal(a.evaluation.confidences, b.evaluation.confidences) for a, b in pairs]
+    unchanged = [np.array_equal(a.predictions.confidences, b.predictions.confidences) for a, b in pairs]
     assert unchanged == [method != "icon-joint"] * 2 + [False]
 
 
@@ -59,12 +60,12 @@ def test_tiny_and_lopsided_classes_with_a_constant_column(method, rows):
     learner, steps = trained(method, data)
     assert learner.probabilities(data.test_features).isfinite().all()
     if method in ("icon", "ncm", "lda"):
-        assert steps[-1].evaluation.hits.mean() > 0.95
+        assert steps[-1].predictions.hits.mean() > 0.95
 
 
 def test_another_seed_gives_another_result_and_the_callers_generator_is_untouched():
     before = torch.get_rng_state()
-    first, second = (trained("icon", seed=seed)[1][-1].evaluation.confidences for seed in (0, 1))
+    first, second = (trained("icon", seed=seed)[1][-1].predictions.confidences for seed in (0, 1))
     assert not np.array_equal(first, second)
     assert torch.equal(torch.get_rng_state(), before)
 
@@ -114,7 +115,7 @@ def test_the_kl_stage_brings_the_flows_closer():
 def test_replay_from_statistics_is_what_keeps_old_classes():
     bare = {"aligned": False, "likelihood_head": False, "centre_head": False, "memory": 0, "epochs": 20}
     with_replay, without = (trained("icon", statistical_replay=on, **bare)[1][-1] for on in (True, False))
-    assert with_replay.evaluation.correct[0] >= 28 > without.evaluation.correct[0]
+    assert with_replay.predictions.correct[0] >= 28 > without.predictions.correct[0]
 
 
 def test_a_loss_that_is_not_a_number_stops_at_its_step():
@@ -126,7 +127,7 @@ def test_a_loss_that_is_not_a_number_stops_at_its_step():
 @pytest.mark.parametrize("method", BUILT_IN)
 def test_on_cuda(method):
     learner, steps = trained(method, device=torch.device("cuda"))
-    assert steps[-1].evaluation.correct[-1] >= 27
+    assert steps[-1].predictions.correct[-1] >= 27
     on_cpu = classifier(method)
     on_cpu.load_state(learner.state(), learner.tasks_learned)
     features = benchmark().test_features

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from icon_core.errors import IconError
-from icon_core.scenario import by_class, by_task_column, hold_out, seeded_order, task_sizes
+from icon_core.scenarios.tasks import by_class, by_task_column, hold_out, seeded_order, task_sizes
 
 
 def test_the_usual_order():

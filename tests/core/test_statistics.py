@@ -3,10 +3,10 @@ import torch
 import torch.nn.functional as F
 from scipy.stats import multivariate_t
 
-from icon_core.head_weights import BANK_ROWS, HeadWeights
-from icon_core.input_map import InputMap
-from icon_core.mixtures import SMALLEST_CLUSTER, ClassMixtures
-from icon_core.statistical_heads import CentreHead, LikelihoodHead
+from icon_core.methods.icon.head_weights import BANK_ROWS, HeadWeights, Prior
+from icon_core.methods.icon.heads import CentreHead, LikelihoodHead
+from icon_core.statistics.input_map import InputMap
+from icon_core.statistics.mixtures import SMALLEST_CLUSTER, ClassMixtures, leading_row_mixes
 
 
 @pytest.fixture
@@ -61,7 +61,7 @@ def test_woodbury_scores_against_scipy(rows):
     for c in range(3):
         shape = mixtures.shrunk_covariance() + 0.5 * mixtures.trust()[c] * factors[c].T @ factors[c]
         expected.append(torch.tensor(multivariate_t(mixtures.moments.means[c], shape, df=1).logpdf(features[:20])))
-    offsets = head(features[:20])[0] - torch.stack(expected, 1)
+    offsets = head.scores(features[:20], None)["class_likelihood"] - torch.stack(expected, 1)
     assert offsets.std() < 1e-3
 
 
@@ -69,7 +69,8 @@ def test_centre_scores_against_a_loop(rows):
     features, labels = rows
     mixtures = mixtures_of(features[:60], labels[:60])  # too few rows to fill every cluster
     middle, whitener, point = mixtures.moments.means.mean(0), mixtures.whitener(), features[99]
-    near, like = CentreHead(mixtures)(point[None])
+    scores = CentreHead(mixtures).scores(point[None], None)
+    near, like = scores["nearest_centres"], scores["class_mean"]
     for c in range(3):
         cosines = [
             F.cosine_similarity((x - middle) @ whitener, (point - middle) @ whitener, 0) for x in mixtures.centres[c]
@@ -83,11 +84,27 @@ def test_head_weights_find_the_true_ones_in_a_bounded_bank():
     torch.manual_seed(0)
     scores = torch.randn(6000, 10, 2)
     labels = torch.multinomial((2 * scores[..., 0]).softmax(1), 1)[:, 0]
-    weights = HeadWeights([(0.5, 0.5)] * 2)
-    weights.deposit(scores, labels)
+    weights = HeadWeights({"signal": Prior(0.5, 0.5, kept_when_mostly_old=0.75), "noise": Prior(0.5, 0.5)})
+    weights.deposit({"noise": scores[..., 1], "signal": scores[..., 0]}, labels)
     weights.refit()
-    assert len(weights.bank) == BANK_ROWS
-    assert weights.weights.tolist() == pytest.approx([2, 0], abs=0.1)
+    assert len(weights.scores["signal"].bank) == BANK_ROWS
+    assert weights.weights == pytest.approx({"signal": 2, "noise": 0}, abs=0.1)
+    weights.refit(mostly_old=True)
+    assert weights.weights == pytest.approx({"signal": 1.5, "noise": 0}, abs=0.1)
+
+
+def test_a_weight_that_needs_many_rows_is_held_at_zero_without_them():
+    weights = HeadWeights({"hungry": Prior(0.4, 0.3, needs_many_rows=True), "frugal": Prior(0.5, 0.3)})
+    weights.refit(trust=0.1)
+    assert weights.weights == pytest.approx({"hungry": 0.04, "frugal": 0.5})
+
+
+def test_leading_row_mixes_against_the_exact_svd():
+    torch.manual_seed(0)
+    for shape in ((60, 20), (20, 60)):
+        matrix = torch.randn(shape) * 0.5 ** torch.arange(shape[1])
+        agreement = leading_row_mixes(matrix, 3) @ torch.linalg.svd(matrix).U[:, :3]
+        torch.testing.assert_close(agreement.abs(), torch.eye(3), atol=1e-3, rtol=0)
 
 
 def test_input_map_keeps_every_dimension_of_a_tiny_first_task():

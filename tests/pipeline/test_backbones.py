@@ -13,10 +13,10 @@ from safetensors.torch import save_file
 from icon_core.errors import IconError
 from icon_pipeline import open_cache
 from icon_pipeline.backbones import load_backbone
-from icon_pipeline.backbones.open_clip_models import resolve
+from icon_pipeline.backbones.libraries.open_clip import resolve
 from icon_pipeline.backbones.vit import merge_tokens
-from icon_pipeline.extraction.encoder import Encoder
-from icon_pipeline.extraction.options import DEFAULT_BACKBONE
+from icon_pipeline.config.extraction import DEFAULT_BACKBONE
+from icon_pipeline.encoding.pixels import Uploader, fit
 from samples import CPU, picture
 
 TINY = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 64}
@@ -34,14 +34,14 @@ def test_open_clip_path_equals_open_clip(icon, extract, photos, clip):
     np.testing.assert_allclose(cache.load("test").features, features, rtol=1e-3, atol=1e-4)
     np.testing.assert_allclose(cache.text_embeddings[1], F.normalize(texts.mean(0), dim=0), atol=1e-5)
     assert cache.text_aligned
-    assert load_backbone(clip).class_token_model is not None
+    assert load_backbone(clip).vit is not None
 
 
 @pytest.mark.parametrize("size", [(32, 32), (33, 70), (101, 47), (9, 14), (640, 481)])
 def test_preprocessing_equals_open_clip(clip, size):
     image, backbone = picture((90, 120, 200), size=size), load_backbone(clip)
     _, preprocess = open_clip.create_model_from_pretrained(clip.removeprefix("open_clip:"))
-    ours = Encoder(backbone, CPU)._upload([np.asarray(backbone.preprocessing.fit(image))])
+    ours = Uploader(backbone.preprocessing, CPU)([np.asarray(fit(image, backbone.preprocessing))])
     torch.testing.assert_close(ours[0], preprocess(image))
 
 
@@ -61,8 +61,8 @@ def test_a_weights_file_keeps_its_tags_activation(clip, monkeypatch):
     config = open_clip.get_model_config(f"local-dir:{folder}") | {"quick_gelu": False}
     monkeypatch.setitem(open_clip.factory._MODEL_CONFIGS, "ViT-B-16", config)
     backbone = load_backbone("open_clip:ViT-B-16/openai", folder / "open_clip_model.safetensors")
-    assert backbone.activation == "QuickGELU"
-    assert backbone.identity["weights_hash"] == load_backbone(clip).identity["weights_hash"]
+    assert backbone.identity.activation == "QuickGELU"
+    assert backbone.identity.weights_hash == load_backbone(clip).identity.weights_hash
 
 
 def test_weights_that_cannot_be_had_are_never_made_up(clip):
@@ -76,7 +76,7 @@ def test_weights_that_cannot_be_had_are_never_made_up(clip):
         ("timm:test_resnet.r160_in1k", None),
         ("hf:nobody/nothing", None),
     ]:
-        with pytest.raises(IconError, match="--weights"):
+        with pytest.raises(IconError, match="--weights|--backbone hf:FOLDER"):
             load_backbone(spec, weights)
 
 
@@ -84,7 +84,7 @@ def test_timm_with_a_weights_file():
     model = timm.create_model("test_resnet").eval()
     save_file(model.state_dict(), "net.safetensors")
     images, backbone = torch.randn(2, 3, 64, 64), load_backbone("timm:test_resnet", Path("net.safetensors"), 64)
-    torch.testing.assert_close(backbone.model(images), model.forward_head(model.forward_features(images), True))
+    torch.testing.assert_close(backbone.network(images), model.forward_head(model.forward_features(images), True))
 
 
 @pytest.mark.parametrize("kind", ["vit", "dinov2", "clip"])
@@ -105,7 +105,7 @@ def test_transformers_models(kind, size):
         expected = model(images, **options).last_hidden_state[:, 0]
     backbone = load_backbone("hf:model", Path("model/model.safetensors") if size == 48 else None, size)
     assert (backbone.preprocessing.mean, backbone.preprocessing.interpolation) == ((0.1, 0.2, 0.3), "bilinear")
-    torch.testing.assert_close(backbone.class_token_model(images), expected, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(backbone.vit(images), expected, atol=1e-4, rtol=1e-4)
 
 
 def test_a_separate_text_encoder_is_not_aligned(icon, extract):

@@ -13,9 +13,10 @@ import pytest
 from PIL import Image
 
 from icon_core.errors import IconError
-from icon_pipeline.datasets import cifar100, load_dataset
+from icon_pipeline.datasets import load_dataset
 from icon_pipeline.datasets.download import DownloadFailed, download
 from icon_pipeline.datasets.images import read_image
+from icon_pipeline.datasets.readers import cifar100
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (3, 32, 32, 3), dtype=np.uint8)
 PLANES = PIXELS.transpose(0, 3, 1, 2).reshape(3, -1).copy()

@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from icon_pipeline.experiments.comparison import ABLATIONS
 from icon_pipeline.runs import training
-from icon_pipeline.runs.comparison import ABLATIONS
 from samples import blobs, small_settings
 
 SMALL = [f"--set={key}={value}" for key, value in small_settings("icon").items()]

@@ -9,7 +9,7 @@ import zarr
 
 from icon_pipeline import open_cache
 from icon_pipeline.backbones import load_backbone
-from icon_pipeline.extraction.encoder import Encoder
+from icon_pipeline.encoding.encoder import Encoder
 from samples import COLOURS, CPU, flip_a_bit, picture, write_tiny_clip
 
 IMAGES = [np.asarray(picture(colour, size=(32, 32))) for colour in COLOURS.values()]
@@ -83,7 +83,7 @@ def test_reduced_paths_are_close_and_ignore_their_neighbours(clip, precision, me
     together, alone = encoder(IMAGES), torch.cat([encoder([image]) for image in IMAGES])
     assert together.dtype == torch.float32
     torch.testing.assert_close(together, alone, atol=0.05 if precision == "bf16" else 1e-5, rtol=0)
-    assert encoder.fidelity(IMAGES)["min_cosine"] > 0.99
+    assert encoder.fidelity(IMAGES).min_cosine > 0.99
     assert torch.equal(together, Encoder(backbone, CPU)(IMAGES)) == encoder.is_exact
 
 
@@ -95,7 +95,7 @@ def test_fidelity_is_recorded_or_stops_the_job(icon, extract):
 
 def test_running_out_of_memory_halves_the_batch(clip):
     encoder = Encoder(load_backbone(clip), CPU)
-    model, expected, sizes = encoder._model, encoder(IMAGES), []
+    model, expected, sizes = encoder._network, encoder(IMAGES), []
 
     def cramped(images):
         sizes.append(len(images))
@@ -103,7 +103,7 @@ def test_running_out_of_memory_halves_the_batch(clip):
             raise torch.OutOfMemoryError
         return model(images)
 
-    encoder._model = cramped
+    encoder._network = cramped
     torch.testing.assert_close(encoder(IMAGES), expected)
     assert sizes == [4, 2, 1, 1, 1, 1]
 

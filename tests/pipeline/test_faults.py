@@ -8,9 +8,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from icon_pipeline import run_scenario, tensor_files
-from icon_pipeline.files import sole_writer
+from icon_pipeline import run_scenario
 from icon_pipeline.runs.store import Run
+from icon_pipeline.storage import tensor_files
+from icon_pipeline.storage.migrations import MODEL
+from icon_pipeline.storage.ownership import sole_writer
 from samples import flip_a_bit, scores_of
 
 
@@ -89,7 +91,7 @@ def test_damaged_metadata_gives_no_number(icon, run, name):
 
 def test_newer_formats_are_refused_by_name(icon, run, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(tensor_files, "VERSION", 99)
+        patch.setattr(MODEL, "steps", [None] * 98)
         tensor_files.write_tensors(Path("model"), {}, {})
     for path in (run / "run.json", Path("blobs.zarr/zarr.json")):
         content = json.loads(path.read_text())
@@ -116,5 +118,5 @@ def test_tensor_file_round_trip(header, shape, dtype):
 def test_run_round_trip(cache, tasks, seed):
     results = run_scenario(cache, method="ncm", tasks=tasks, seed=seed)
     run = Run(Path(results["run"]))
-    assert json.loads((run.path / "results.json").read_text()) == run.results() == results
-    assert [hits.sum() for hits in run.record().hits()] == [sum(row) for row in results["counts"]["correct"]]
+    assert json.loads((run.path / "results.json").read_text()) == run.results().as_json() == results
+    assert [hits.sum() for hits in run.history().hits()] == [sum(row) for row in results["counts"]["correct"]]

@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from icon_pipeline.backbones.base import Preprocessing
 from icon_pipeline.datasets.images import UnreadableImage, find_images, flatten, read_image
+from icon_pipeline.encoding.pixels import fit
+from icon_pipeline.schema.features import Preprocessing
 from samples import picture
 
 RED = Image.new("RGB", (8, 6), (200, 0, 0))
@@ -70,5 +71,7 @@ def test_litter_and_circular_links_are_passed_over():
 
 
 def test_a_sliver_is_cropped_before_it_is_enlarged():
-    fitted = Preprocessing(224, "bicubic", (0,) * 3, (1,) * 3).fit(Image.new("RGB", (1, 3_000_000), "red"))
+    fitted = fit(
+        Image.new("RGB", (1, 3_000_000), "red"), Preprocessing(size=224, interpolation="bicubic", mean=(), std=())
+    )
     assert (fitted.size, fitted.getpixel((9, 9))) == ((224, 224), (255, 0, 0))

@@ -23,7 +23,7 @@ def model(icon, extract):
 
 
 def test_predict_gives_what_evaluate_counted(icon, model):
-    arrays, names = Run(Path("run")).record().arrays, icon.json("evaluate")["class_order"]
+    arrays, names = Run(Path("run")).history().arrays, icon.json("evaluate")["class_order"]
     shutil.rmtree("photos.zarr")
     entries = icon.json("predict", model, "photos/test", "--top-k", 9)
     for row, label, confidence in zip(arrays["rows"], arrays["predictions"], arrays["confidences"], strict=True):

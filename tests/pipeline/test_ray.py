@@ -5,8 +5,8 @@ from pathlib import Path
 import numpy as np
 
 from icon_pipeline import open_cache
-from icon_pipeline.extraction import extract as extraction
-from icon_pipeline.extraction.ray_workers import connected
+from icon_pipeline.ingest import extract as extraction
+from icon_pipeline.ingest.ray_session import connected
 
 
 def test_two_workers_match_one_process_though_one_is_killed(icon, extract, monkeypatch):

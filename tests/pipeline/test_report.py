@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 from icon_pipeline.report import figures
-from icon_pipeline.tables import as_csv, as_latex, as_markdown
+from icon_pipeline.report.grids import Grid, as_csv, as_latex, as_markdown
 from samples import AWKWARD_NAMES, blobs
 
 
@@ -39,14 +39,14 @@ def test_names_stay_text_in_plots():
 
 
 def test_names_stay_text_in_tables():
-    sections = {"": [[name] for name in AWKWARD_NAMES[:5]]}
-    assert as_latex(["Name"], sections).splitlines()[4:9] == [
+    grid = Grid(["Name"], {"": [[name] for name in AWKWARD_NAMES[:5]]})
+    assert as_latex(grid).splitlines()[4:9] == [
         r"\textless{}b\textgreater{}x\textless{}/b\textgreater{} \\",
         r"{[}red{]} \\",
         r"\$a\_1\$ \\",
         r"=1+1 \\",
         r"50\% \& \textbackslash{}more \\",
     ]
-    assert r"| \<b\>x\</b\> |" in as_markdown(["Name"], sections)
+    assert r"| \<b\>x\</b\> |" in as_markdown(grid)
     text = as_csv([{"label": label, "number": -1.5} for label in ("=1+1", "@x", "-1", 'a,"b')])
     assert list(csv.reader(text.splitlines()))[1:] == [[label, "-1.5"] for label in ("'=1+1", "'@x", "-1", 'a,"b')]

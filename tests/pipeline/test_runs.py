@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from icon_core.methods.closed_form import Lda
-from icon_core.methods.networks import Replay
+from icon_core.methods.baselines.closed_form import Lda
+from icon_core.methods.baselines.networks import Replay
 from icon_pipeline.runs.store import Run
 from samples import blobs, scores_of
 
@@ -29,10 +29,10 @@ def test_an_interrupted_run_resumes_to_the_same_result(icon, cache, monkeypatch)
     command, save = ("train", "--cache", cache, "--tasks", 3, "--out"), Run.save
     expected = icon.json(*command, "calm")
 
-    def interrupted(run, model, record):
-        if record.steps_done == 2:
+    def interrupted(run, model, history):
+        if history.steps_done == 2:
             raise KeyboardInterrupt
-        save(run, model, record)
+        save(run, model, history)
 
     with monkeypatch.context() as patch:
         patch.setattr(Run, "save", interrupted)
@@ -49,7 +49,7 @@ def test_a_nan_loss_keeps_the_last_good_checkpoint(icon, cache, monkeypatch):
     monkeypatch.setattr(Replay, "score", lambda self, x: score(self, x) * (float("nan") if len(self.output) > 4 else 1))
     message = icon.fails("train", "--cache", cache, "--method", "replay", "--tasks", 3, "--out", "run")
     assert "Task 3: The train loss became nan at step 1" in message
-    assert Run(Path("run")).record().steps_done == 2
+    assert Run(Path("run")).history().steps_done == 2
 
 
 def test_config_file_flags_and_set_in_that_order(icon, cache):

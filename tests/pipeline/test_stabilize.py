@@ -7,7 +7,7 @@ from PIL import Image
 
 from icon_core.stability.fitting import OBJECTIVES
 from icon_pipeline import open_cache
-from icon_pipeline.extraction.shifts import Shift
+from icon_pipeline.encoding.views import View
 from icon_pipeline.runs.store import Run, load_model
 from samples import CPU, picture, write_classes
 
@@ -15,7 +15,7 @@ VIEWS = "--views", 2, "--shifts", "rotation,hue"
 
 
 def shifted(image, factor, value):
-    return np.asarray(Shift(factor, value, (0,)).apply(image, lambda fitted: fitted))
+    return np.asarray(View(factor, value, (0,)).apply(image, lambda fitted: fitted))
 
 
 def test_each_shift_moves_its_own_factor():
@@ -67,7 +67,7 @@ def run(icon, extract):
 @pytest.mark.parametrize("objective", OBJECTIVES)
 def test_only_stable_map_leaves_the_learner_as_it_is(icon, run, objective):
     assert "saw images of later tasks" in icon("stabilize", run, "--objective", objective, "--out", "stable")
-    before, after = (Run(path).model(CPU).classifier.learner for path in (run, Path("stable")))
+    before, after = (Run(path).model(CPU).learner for path in (run, Path("stable")))
     same = all(torch.equal(tensor, after.state()[name]) for name, tensor in before.state().items())
     assert same == after.uses_texts == (objective == "stable-map")
     assert icon.json("evaluate")["stabilized"]["objective"] == objective
@@ -81,7 +81,7 @@ def test_the_map_travels_with_the_model(icon, run):
     plain, stable, exported = (icon.json("predict", path, "photos/test", "-k", 2) for path in (run, "stable", "model"))
     assert plain != stable == exported
     icon("learn", "model", "--dataset", write_classes(Path("new"), 3, {"grey": (99, 99, 99)}), "--out", "model")
-    maps = [load_model(Path(path), CPU).classifier.feature_map.change for path in ("stable", "model")]
+    maps = [load_model(Path(path), CPU).feature_map.change for path in ("stable", "model")]
     assert torch.equal(*maps)
 
 

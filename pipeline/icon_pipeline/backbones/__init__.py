@@ -1,75 +1,97 @@
-"""From a SPEC such as `timm:resnet18.a1_in1k` to a frozen model with real weights."""
+"""From a SPEC such as `timm:resnet18.a1_in1k` to a frozen network with real weights."""
 
-import importlib
-import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from icon_core.errors import IconError
 from icon_core.limits import check_limit
+from icon_pipeline.backbones import libraries
 from icon_pipeline.backbones.base import Backbone
-from icon_pipeline.extras import require
-from icon_pipeline.files import Json, differences
-
-LIBRARIES = ("open_clip", "timm", "hf")
+from icon_pipeline.backbones.borrowing import hash_of_weights
+from icon_pipeline.backbones.registry import LIBRARIES, BackboneRequest, Pretrained
+from icon_pipeline.backbones.updates import Update
+from icon_pipeline.backbones.vit import ViT
+from icon_pipeline.environment.discovery import import_all_of
+from icon_pipeline.environment.extras import require
+from icon_pipeline.environment.failures import explained
+from icon_pipeline.schema.features import BackboneIdentity
 
 
 def split_spec(spec: str) -> tuple[str, str]:
-    library, _, name = spec.partition(":")
-    if library not in LIBRARIES or not name:
-        raise IconError(f"{spec!r} is no model spec. Write open_clip:ARCHITECTURE/TAG, timm:NAME or hf:REPO.")
-    if library == "hf":
-        require("hf", spec)
-    return library, name
+    import_all_of(libraries)
+    prefix, _, name = spec.partition(":")
+    if prefix not in LIBRARIES or not name:
+        usages = ", ".join(library.usage for library in LIBRARIES.values())
+        raise IconError(f"{spec!r} is no model spec. Write one of: {usages}.")
+    if extra := LIBRARIES[prefix].extra:
+        require(extra, spec)
+    return prefix, name
 
 
-@contextmanager
-def explained(action: str, remedy: str) -> Iterator[None]:
-    """Turns whatever a model library raises or logs into one short error."""
-    silenced = logging.root.manager.disable
-    logging.disable(logging.ERROR)
-    try:
-        yield
-    except IconError:
-        raise
-    except Exception as error:
-        cause = " ".join(str(error).split())[:240].rstrip(".") or type(error).__name__
-        raise IconError(f"Could not {action}: {cause}.\n{remedy}") from error
-    finally:
-        logging.disable(silenced)
-
-
-def load_backbone(spec: str, weights: Path | None = None, image_size: int | None = None) -> Backbone:
-    library, name = split_spec(spec)
+@torch.no_grad()
+def load_backbone(
+    spec: str, weights: Path | None = None, image_size: int | None = None, activation: str | None = None
+) -> Backbone:
+    prefix, name = split_spec(spec)
     if weights is not None and not weights.is_file():
         raise IconError(f"There is no weights file at {weights}.")
     if image_size is not None:
         check_limit("pixels a side", image_size, "--image-size")
-    remedy = "Check the name and the connection, or give this model's weights (.safetensors) with --weights FILE."
+    weights = weights and weights.absolute()
+    remedy = "Check the name that --backbone gives, or give this model's weights (.safetensors) with --weights FILE."
     with explained(f"load {spec}", remedy):
-        loader = importlib.import_module(f"{__name__}.{library}_models")
-        backbone: Backbone = loader.load(name, weights and weights.absolute(), image_size)
-    backbone.model.eval().requires_grad_(False)
+        loaded = LIBRARIES[prefix].load(BackboneRequest(name, weights, image_size, activation))
+    network, size = loaded.network.eval().requires_grad_(False), loaded.preprocessing.size
 
-    probe = torch.randn(backbone.blank_images().shape, generator=torch.Generator().manual_seed(0))
-    with torch.no_grad(), explained(f"run {spec} at {probe.shape[-1]} px", "Try another --image-size."):
-        expected = backbone.model(probe)
-        # The shortcut reads the library's layers by name, so it serves only where it gives the same answer.
-        shortcut = backbone.class_token_model
-        if shortcut and (shortcut.eval().requires_grad_(False)(probe) - expected).norm() > 1e-3 * expected.norm():
-            backbone.class_token_model = None
-    return backbone
+    probe = torch.randn(1, 3, size, size, generator=torch.Generator().manual_seed(0))
+    with explained(f"run {spec} at {size} px", "Try another --image-size."):
+        expected = network(probe)
+    but_positions = (t for key, t in network.state_dict().items() if "pos_" not in key and "position" not in key)
+    identity = BackboneIdentity(
+        spec=spec,
+        weights_hash=hash_of_weights(but_positions),
+        all_weights_hash=loaded.all_weights_hash,
+        activation=loaded.activation,
+        preprocessing=loaded.preprocessing,
+        update=None,
+    )
+    return Backbone(
+        identity, weights, loaded.own_size, network, _checked_vit(loaded, probe, expected), loaded.text_tower
+    )
 
 
-def load_recorded_backbone(identity: Json, weights: Path | None) -> Backbone:
-    """The backbone that made some stored features. Refuses one that would make different ones."""
-    backbone = load_backbone(identity["spec"], weights, identity["preprocessing"]["size"])
-    if changed := differences(identity, backbone.identity):
+def at_size(backbone: Backbone, size: int) -> Backbone:
+    """The same untuned backbone for images of another size."""
+    if size == backbone.preprocessing.size:
+        return backbone
+    return load_backbone(backbone.spec, backbone.weights, size, backbone.identity.activation)
+
+
+def load_recorded_backbone(
+    identity: BackboneIdentity, update: Update, weights: Path | None, spec: str | None = None
+) -> Backbone:
+    """The backbone that made some stored features, from `spec` if it has moved. Refuses any other."""
+    spec = spec or identity.spec
+    size = identity.preprocessing.size
+    backbone = load_backbone(spec, weights, None if update else size, identity.activation)
+    if update and backbone.identity.weights_hash == identity.weights_hash:
+        backbone = backbone.tuned(update, size)
+    if changed := identity.conflicts(backbone.identity):
         raise IconError(
-            f"This {identity['spec']} is not the one that made the features ({'; '.join(changed)}). "
-            "Give the original weights with --weights."
+            f"This {spec} is not the one that made the features ({'; '.join(changed)}). "
+            "Give the original weights with --weights, or their folder with --backbone."
         )
     return backbone
+
+
+def _checked_vit(loaded: Pretrained, probe: Tensor, expected: Tensor) -> ViT | None:
+    """Our ViT reads the library's layers by name, so it serves only where it gives the library's answer."""
+    if loaded.as_vit is None:
+        return None
+    try:
+        vit = loaded.as_vit().eval().requires_grad_(False)
+        return vit if (vit(probe) - expected).norm() <= 1e-3 * expected.norm() else None
+    except (AttributeError, RuntimeError, TypeError):
+        return None

@@ -1,10 +1,24 @@
-"""A vision transformer that computes the class token and nothing else, on another library's weights."""
+"""One vision transformer for all libraries, on their weights. It can merge tokens, be packed, and be tuned."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+
+class Stem(nn.Module):
+    """Images to tokens. `offsets` (tokens, width) holds all that no image changes: class tokens, positions, a bias."""
+
+    def __init__(self, filters: Tensor, offsets: Tensor) -> None:
+        super().__init__()
+        self.filters = nn.Parameter(filters.detach(), requires_grad=False)
+        self.offsets = nn.Parameter(offsets.detach(), requires_grad=False)
+        self.patch_size = filters.shape[-1]
+
+    def forward(self, images: Tensor) -> Tensor:
+        patches = F.conv2d(images, self.filters, stride=self.patch_size).flatten(2).transpose(1, 2)
+        return F.pad(patches, (0, 0, len(self.offsets) - patches.shape[1], 0)) + self.offsets
 
 
 class Block(nn.Module):
@@ -34,24 +48,83 @@ class Block(nn.Module):
         queries, keys, values = qkv.permute(2, 0, 3, 1, 4).unbind(0)
         if class_token_only:
             tokens, queries = tokens[:, :1], queries[:, :, :1]
-        # A merged token draws as much attention as the patches in it would.
-        bias = None if sizes is None else sizes.log().view(batch, 1, 1, count).to(queries.dtype)
-        mixed = F.scaled_dot_product_attention(queries, keys, values, attn_mask=bias)
+        mixed = _attention(queries, keys, values, sizes)
         return tokens + self.projection(mixed.transpose(1, 2).reshape(batch, -1, width)), keys
 
 
-def joined_linear(weights: Sequence[Tensor], biases: Sequence[Tensor]) -> nn.Linear:
-    """One layer whose output is the given layers' outputs side by side."""
-    weight = torch.cat(list(weights)).detach()
-    layer = nn.Linear(weight.shape[1], weight.shape[0], device="meta")
-    layer.weight, layer.bias = nn.Parameter(weight), nn.Parameter(torch.cat(list(biases)).detach())
-    return layer
+class AllTokens(nn.Module):
+    """Layers that pool the tokens themselves, and count a merged token as one."""
+
+    def __init__(self, *layers: nn.Module) -> None:
+        super().__init__()
+        self.layers = nn.Sequential(*layers)
+
+    def forward(self, tokens: Tensor, sizes: Tensor | None) -> Tensor:
+        features: Tensor = self.layers(tokens)
+        return features
+
+
+class ClassToken(AllTokens):
+    """Layers on the first token alone."""
+
+    def forward(self, tokens: Tensor, sizes: Tensor | None) -> Tensor:
+        return super().forward(tokens[:, 0], sizes)
+
+
+class AttentionPool(nn.Module):
+    """SigLIP's head: one fixed `query` (heads, 1, head width) attends to all tokens."""
+
+    def __init__(
+        self, norm: nn.Module, query: Tensor, keys_values: nn.Linear, projection: nn.Linear, feed_forward: nn.Module
+    ) -> None:
+        super().__init__()
+        self.norm, self.keys_values, self.projection, self.feed_forward = norm, keys_values, projection, feed_forward
+        self.query = nn.Parameter(query.detach(), requires_grad=False)
+
+    def forward(self, tokens: Tensor, sizes: Tensor | None) -> Tensor:
+        batch, count, _ = tokens.shape
+        both = self.keys_values(self.norm(tokens)).view(batch, count, 2, len(self.query), -1)
+        keys, values = both.permute(2, 0, 3, 1, 4).unbind(0)
+        queries = self.query.to(keys.dtype).expand(batch, -1, -1, -1)
+        pooled = self.projection(_attention(queries, keys, values, sizes).reshape(batch, 1, -1))
+        features: Tensor = pooled + self.feed_forward(pooled)
+        return features[:, 0]
+
+
+class ViT(nn.Module):
+    """Images (batch, 3, size, size) to features. `merge` patch tokens are merged away in each block."""
+
+    def __init__(self, stem: Stem, first_norm: nn.Module, blocks: Sequence[Block], head: nn.Module) -> None:
+        super().__init__()
+        self.stem, self.first_norm, self.blocks, self.head = stem, first_norm, nn.ModuleList(blocks), head
+        self.merge = 0
+
+    def forward(self, images: Tensor) -> Tensor:
+        tokens, sizes = self.first_norm(self.stem(images)), None
+        for block in self.blocks:
+            assert isinstance(block, Block)
+            class_token_only = block is self.blocks[-1] and isinstance(self.head, ClassToken)
+            tokens, keys = block.attend(tokens, sizes, class_token_only)
+            count = min(self.merge, (int(tokens.shape[1]) - 1) // 2)
+            if count:
+                sizes = torch.ones_like(tokens[..., :1]) if sizes is None else sizes
+                tokens, sizes = merge_tokens(tokens, sizes, keys, count)
+            tokens = tokens + block.feed_forward(tokens)
+        features: Tensor = self.head(tokens, sizes)
+        return features
+
+
+def _attention(queries: Tensor, keys: Tensor, values: Tensor, sizes: Tensor | None) -> Tensor:
+    """A merged token draws as much attention as the patches in it would."""
+    bias = None if sizes is None else sizes.log().view(len(sizes), 1, 1, -1).to(queries.dtype)
+    return F.scaled_dot_product_attention(queries, keys, values, attn_mask=bias)
 
 
 def merge_tokens(tokens: Tensor, sizes: Tensor, keys: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """Averages `count` patch tokens into their most similar partners (Bolya et al., 2023).
 
-    tokens (batch, n, width), sizes (batch, n, 1). The class token, at position 0, is never merged.
+    tokens (batch, n, width), sizes (batch, n, 1).
+    The first token, which is the class token if there is one, is never merged.
     """
     directions = F.normalize(keys.float().mean(1), dim=-1)
     similarity, partner = (directions[:, 2::2] @ directions[:, 1::2].transpose(1, 2)).max(-1)
@@ -65,35 +138,3 @@ def merge_tokens(tokens: Tensor, sizes: Tensor, keys: Tensor, count: int) -> tup
     routes = (slots == partner[images, merged][:, None]).to(weighted.dtype)
     weighted = torch.cat([weighted[:, :1], sources[images, kept], targets + routes @ sources[images, merged]], 1)
     return weighted[..., :-1] / weighted[..., -1:], weighted[..., -1:]
-
-
-class Bound(nn.Module):
-    """A function of a module and a tensor, as a module."""
-
-    def __init__(self, module: nn.Module, function: Callable[..., Tensor]) -> None:
-        super().__init__()
-        self.module, self.function = module, function
-
-    def forward(self, inputs: Tensor) -> Tensor:
-        return self.function(self.module, inputs)
-
-
-class ClassTokenViT(nn.Module):
-    """Images (batch, 3, size, size) to features. `merge` patch tokens are merged away in each block."""
-
-    def __init__(self, stem: nn.Module, blocks: Sequence[Block], head: nn.Module, merge: int = 0) -> None:
-        super().__init__()
-        self.stem, self.blocks, self.head, self.merge = stem, nn.ModuleList(blocks), head, merge
-
-    def forward(self, images: Tensor) -> Tensor:
-        tokens, sizes = self.stem(images), None
-        for block in self.blocks:
-            assert isinstance(block, Block)
-            tokens, keys = block.attend(tokens, sizes, class_token_only=block is self.blocks[-1])
-            count = min(self.merge, (int(tokens.shape[1]) - 1) // 2)
-            if count:
-                sizes = torch.ones_like(tokens[..., :1]) if sizes is None else sizes
-                tokens, sizes = merge_tokens(tokens, sizes, keys, count)
-            tokens = tokens + block.feed_forward(tokens)
-        features: Tensor = self.head(tokens[:, 0])
-        return features

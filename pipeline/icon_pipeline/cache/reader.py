@@ -6,23 +6,34 @@ from functools import cached_property
 from pathlib import Path
 
 import numpy as np
+import safetensors.torch
 from numpy.typing import NDArray
 
 from icon_core.errors import IconError
-from icon_pipeline.cache.table import Group, Table
-from icon_pipeline.files import Json, check_version, digest, read_json
+from icon_pipeline.cache.group import Damaged, Group
+from icon_pipeline.cache.table import Table
+from icon_pipeline.schema.caches import CacheHeader, CacheSummary, LeftOut, TableSummary
+from icon_pipeline.schema.features import FeatureSource
+from icon_pipeline.storage.digests import digest
+from icon_pipeline.storage.json_files import Json, read_json
+from icon_pipeline.storage.migrations import CACHE, Tensors
 
-FORMAT, VERSION = "icon-cache", 1
 SPLITS = ("train", "test")
 
 
 @dataclass(frozen=True)
 class Rows:
-    """A split or a group of views, without the rows that were left out."""
+    """A split or a group of views, without the rows that were left out.
+
+    Attributes:
+        features: Float16, (rows, dimensions).
+        labels: Int64, (rows,): positions in the cache's `class_names`.
+        numbers: Int64, (rows,): positions in the stored arrays.
+    """
 
     features: NDArray[np.float16]
-    labels: NDArray[np.int64]  # positions in the cache's class names
-    numbers: NDArray[np.int64]  # positions in the stored arrays
+    labels: NDArray[np.int64]
+    numbers: NDArray[np.int64]
     tasks: list[str] | None = None
     factors: dict[str, NDArray[np.float64]] = field(default_factory=dict)
     source_rows: NDArray[np.int64] | None = None  # of views: the stored row that each one shows
@@ -30,23 +41,31 @@ class Rows:
 
 def is_cache(path: Path) -> bool:
     metadata = path / "zarr.json"
-    return metadata.is_file() and (read_json(metadata).get("attributes") or {}).get("format") == FORMAT
+    return metadata.is_file() and (read_json(metadata).get("attributes") or {}).get("format") == CACHE.name
 
 
 class Cache(Group):
-    """Cached features. `load("train")` and `load("test")` give verified arrays."""
+    """Cached features, as `open_cache` and `extract` return them.
+
+    Attributes:
+        path: Its folder.
+        dimensions: The width of a feature.
+        class_names: One for each label.
+        text_embeddings: Float32, (classes, text dimensions), or None.
+        text_aligned: Whether those share a space with the features.
+    """
 
     def __init__(self, path: Path) -> None:
         if not path.exists():
             raise IconError(f"There is no cache at {path}. Make one with icon extract or icon import.")
         if not is_cache(path):
             raise IconError(f"{path} is not an icon cache. Features in HDF5 or NPZ go through icon import.")
-        check_version(read_json(path / "zarr.json")["attributes"].get("version"), VERSION, path)
+        self.version = CACHE.checked_version(read_json(path / "zarr.json")["attributes"].get("version"), path)
         super().__init__(path)
-        self.settings: Json = self.attributes["settings"]
-        self.dimensions: int = self.attributes["dimensions"]
-        self.exemplars: int | None = self.attributes.get("exemplars")
-        self.text_aligned = bool((self.settings["text"] or {}).get("aligned"))
+        current, _ = CACHE.migrated(self.version, self.attributes)
+        self.header = CacheHeader.among(current)
+        self.dimensions, self.exemplars = self.header.dimensions, self.header.exemplars
+        self.text_aligned = bool(self.header.settings.text and self.header.settings.text.aligned)
 
     @cached_property
     def class_names(self) -> list[str]:
@@ -56,11 +75,33 @@ class Cache(Group):
     def text_embeddings(self) -> NDArray[np.float32] | None:
         return self.column("text_embeddings") if self.has("text_embeddings") else None
 
+    @cached_property
+    def backbone_update(self) -> Tensors:
+        """Empty unless the backbone was tuned."""
+        try:
+            return safetensors.torch.load(self.column("update").tobytes()) if self.has("update") else {}
+        except Damaged as error:
+            raise IconError(
+                f"The tuned backbone in {self.path} is damaged, and cannot be made again exactly. "
+                "Restore it from a copy, or delete the cache and extract again."
+            ) from error
+
     @property
-    def source(self) -> Json:
-        """What a model must know to make more features like these."""
-        settings = {key: self.settings[key] for key in ("backbone", "precision", "merge_tokens", "text")}
-        return settings | {"weights_file": self.attributes.get("weights_file")}
+    def feature_source(self) -> FeatureSource:
+        header, settings = self.header, self.header.settings
+        return FeatureSource(
+            backbone=settings.backbone,
+            precision=settings.precision,
+            merge_tokens=settings.merge_tokens,
+            text=settings.text,
+            weights_file=header.weights_file,
+            teaching=header.teaching if self.has("update") else None,
+        )
+
+    @property
+    def settings(self) -> Json:
+        """As `icon info --json` prints them."""
+        return self.header.settings.as_json()
 
     def views(self, split: str | None = None) -> list[str]:
         """The names of the groups of views, such as `views/test-rotation`."""
@@ -71,6 +112,7 @@ class Cache(Group):
         return Table(self.path / name)
 
     def load(self, name: str) -> Rows:
+        """The verified rows of `train`, `test` or a group of views."""
         table = self.table(name)
         features, kept = table.read()
         factor_names = table.attributes.get("factor_names", [])
@@ -89,7 +131,11 @@ class Cache(Group):
         return digest(self.attributes["columns"], self.text_aligned, tables)
 
     def describe(self, verify: bool = False) -> Json:
-        """A summary. With `verify`, every stored value is read and checked."""
+        """What `icon info --json` prints."""
+        return self.summary(verify).as_json()
+
+    def summary(self, verify: bool = False) -> CacheSummary:
+        """With `verify`, every stored value is read and checked."""
         damaged = self.damaged_columns() if verify else []
         tables, left_out = {}, []
         for name in (*SPLITS, *self.views()):
@@ -100,23 +146,17 @@ class Cache(Group):
             skipped = table.left_out()
             if skipped and name in SPLITS and "source_id" not in broken:
                 ids = table.column("source_id")
-                left_out += [{"split": name, "id": str(ids[row]), "reason": why} for row, why in skipped.items()]
-            tables[name] = {
-                "rows": table.rows - len(skipped),
-                "chunks": len(table.chunks),
-                "chunks_missing": len(table.missing()),
-            }
-        return {
-            "path": str(self.path),
-            "version": self.attributes["version"],
-            "complete": not any(table["chunks_missing"] for table in tables.values()),
-            "classes": self.attributes["classes"],
-            "dimensions": self.dimensions,
-            "text_aligned": self.text_aligned,
-            "tables": tables,
-            "left_out": left_out,
-            "damaged": damaged if verify else None,
-            "settings": self.settings,
-            "batch_size": self.attributes.get("batch_size"),
-            "fidelity": self.attributes.get("fidelity"),
-        }
+                left_out += [LeftOut(split=name, id=str(ids[row]), reason=why) for row, why in skipped.items()]
+            tables[name] = TableSummary(
+                rows=table.rows - len(skipped), chunks=len(table.chunks), chunks_missing=len(table.missing())
+            )
+        return CacheSummary(
+            **dict(self.header),
+            path=str(self.path),
+            version=self.version,
+            complete=not any(table.chunks_missing for table in tables.values()),
+            text_aligned=self.text_aligned,
+            tables=tables,
+            left_out=left_out,
+            damaged=damaged if verify else None,
+        )

@@ -1,19 +1,24 @@
 """Creating a cache, and finding what remains to be written in one."""
 
-import shutil
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import safetensors.torch
 from numpy.typing import NDArray
 
 from icon_core.errors import IconError
-from icon_pipeline.cache.reader import FORMAT, SPLITS, VERSION, Cache, is_cache
-from icon_pipeline.cache.table import Columns, Group, Table, text_column
-from icon_pipeline.files import Json, differences, is_vacant, write_json
+from icon_pipeline.cache.group import Columns, Group, text_column
+from icon_pipeline.cache.reader import SPLITS, Cache, is_cache
+from icon_pipeline.cache.table import Table
+from icon_pipeline.schema.caches import CacheHeader, CacheSettings
+from icon_pipeline.schema.frozen import differences
+from icon_pipeline.storage.atomic import appearing_whole
+from icon_pipeline.storage.json_files import Json, write_json
+from icon_pipeline.storage.migrations import CACHE, Tensors
+from icon_pipeline.storage.ownership import is_vacant
 
 
 @dataclass(frozen=True)
@@ -44,6 +49,11 @@ def class_columns(names: Sequence[str], text_embeddings: NDArray[Any] | None) ->
     return {"class_names": text_column(names), **texts}
 
 
+def update_columns(update: Tensors) -> Columns:
+    """A tuned backbone's update, as the bytes of a safetensors file."""
+    return {"update": np.frombuffer(safetensors.torch.save(update), np.uint8)} if update else {}
+
+
 def existing_cache(path: Path) -> Cache | None:
     """The cache at `path`, or None if the place is free. Anything else there is left alone."""
     if is_vacant(path):
@@ -53,22 +63,24 @@ def existing_cache(path: Path) -> Cache | None:
     return Cache(path)
 
 
-def require_same(path: Path, stored: Json, wanted: Json) -> None:
-    if changed := differences(stored, wanted):
+def require_same(cache: Cache, wanted: CacheSettings) -> None:
+    refuse_changes(cache.path, cache.header.settings.conflicts(wanted))
+
+
+def refuse_changes(path: Path, changed: list[str]) -> None:
+    if changed:
         raise IconError(
             f"{path} was made with other settings ({'; '.join(changed)}). Choose another --out, or delete it."
         )
 
 
 def create_cache(
-    path: Path, attributes: Json, classes: Columns, splits: Mapping[str, Layout], chunk_rows: int
+    path: Path, header: CacheHeader, columns: Columns, splits: Mapping[str, Layout], chunk_rows: int
 ) -> Cache:
-    """`attributes` must hold `settings` and `dimensions`."""
-    with _appearing_whole(path) as scratch:
-        identity = {"format": FORMAT, "version": VERSION, "classes": len(classes["class_names"])}
-        Group.write(scratch, identity | attributes, classes)
+    with appearing_whole(path) as scratch:
+        Group.write(scratch, CACHE.stamp | header.as_json(), columns)
         for name, layout in splits.items():
-            Table.create(scratch / name, layout.attributes, layout.columns, attributes["dimensions"], chunk_rows)
+            Table.create(scratch / name, layout.attributes, layout.columns, header.dimensions, chunk_rows)
     return Cache(path)
 
 
@@ -78,31 +90,18 @@ def prepare_table(cache: Cache, name: str, layout: Layout, chunk_rows: int) -> l
     if not path.exists():
         if not (path.parent / "zarr.json").exists():
             write_json(path.parent / "zarr.json", {"zarr_format": 3, "node_type": "group", "attributes": {}})
-        with _appearing_whole(path) as scratch:
+        with appearing_whole(path) as scratch:
             Table.create(scratch, layout.attributes, layout.columns, cache.dimensions, chunk_rows)
     table = cache.table(name)
-    require_same(path, {key: table.attributes.get(key) for key in layout.attributes}, layout.attributes)
+    stored = {key: table.attributes.get(key) for key in layout.attributes}
+    refuse_changes(path, differences(stored, layout.attributes))
     return table.repair(layout.columns)
 
 
 def publish_left_out(cache: Cache) -> None:
-    """Copies the markers' record into the attributes, for those who read the cache with plain Zarr."""
+    """Copies the markers' list into the attributes, for those who read the cache with plain Zarr."""
     for name in SPLITS:
         table = cache.table(name)
-        record = {str(row): reason for row, reason in table.left_out().items()}
-        if record != table.attributes.get("left_out", {}):
-            table.update(left_out=record)
-
-
-@contextmanager
-def _appearing_whole(path: Path) -> Iterator[Path]:
-    path = path.resolve()
-    scratch = path.with_name(f".{path.name}.icon-new")
-    shutil.rmtree(scratch, ignore_errors=True)
-    try:
-        yield scratch
-        if path.exists():
-            path.rmdir()
-        scratch.rename(path)
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
+        left_out = {str(row): reason for row, reason in table.left_out().items()}
+        if left_out != table.attributes.get("left_out", {}):
+            table.update(left_out=left_out)

@@ -9,8 +9,8 @@ from typing import Annotated
 import typer
 
 from icon_core.errors import IconError
-from icon_pipeline.commands import caches, experiments, models, runs
-from icon_pipeline.progress import note
+from icon_pipeline.commands import caches, demo, experiments, models, runs
+from icon_pipeline.environment.terminal import note
 
 USER_ERROR, INTERRUPTED = 2, 130
 GROUPS: dict[str, dict[str, Callable[..., None]]] = {
@@ -20,7 +20,7 @@ GROUPS: dict[str, dict[str, Callable[..., None]]] = {
         "evaluate": runs.evaluate,
         "report": runs.report,
         "stabilize": runs.stabilize,
-        "demo": runs.demo,
+        "demo": demo.demo,
     },
     "Experiments": {
         "compare": experiments.compare,

@@ -8,8 +8,9 @@ from typer import Argument, Option
 from icon_core.errors import IconError, some
 from icon_pipeline.commands.flags import AsJson, Strict, Weights
 from icon_pipeline.commands.rendering import say, show_cache, show_json
-from icon_pipeline.extraction.options import ExtractOptions as Defaults
+from icon_pipeline.config.extraction import ExtractOptions, extract_options
 
+DEFAULTS = ExtractOptions()
 ImageSize = Annotated[int | None, Option(help="The side in pixels, if not the backbone's own.")]
 
 
@@ -25,23 +26,24 @@ def extract(
     dataset: Annotated[str, Option(help="cifar100, imagenet100, digits, a folder of classes or a CSV manifest.")],
     root: Annotated[Path | None, Option(help="Your copy of the dataset, or the base of a manifest's paths.")] = None,
     out: Annotated[Path | None, Option(help="The cache. By default data/NAME.zarr.")] = None,
-    backbone: Annotated[str, Option(help="open_clip:ARCHITECTURE/TAG, timm:NAME or hf:REPO.")] = Defaults.backbone,
+    backbone: Annotated[str, Option(help="open_clip:ARCHITECTURE/TAG, timm:NAME or hf:REPO.")] = DEFAULTS.backbone,
     weights: Weights = None,
     image_size: ImageSize = None,
     text_encoder: Annotated[str | None, Option(help="A SPEC or none. By default the backbone's text tower.")] = None,
     prompt: Annotated[list[str] | None, Option(help="A template such as 'a photo of a {}.'. Repeatable.")] = None,
     prompts: Annotated[Path | None, Option(help="A file with one template on each line.")] = None,
     per_class: Annotated[int | None, Option(help="Only the first N images of each class in each split.")] = None,
-    class_list: Annotated[str, Option(help="For imagenet100: first100, pycil or cmc.")] = Defaults.class_list,
-    test_share: Annotated[float, Option(help="The share held out where there is no test split.")] = Defaults.test_share,
-    seed: Annotated[int, Option(help="Seeds that split, and the views.")] = Defaults.seed,
+    class_list: Annotated[str, Option(help="For imagenet100: first100, pycil or cmc.")] = DEFAULTS.class_list,
+    test_share: Annotated[float, Option(help="The share held out where there is no test split.")] = DEFAULTS.test_share,
+    seed: Annotated[int, Option(help="Seeds that split, the views and --fast.")] = DEFAULTS.seed,
     strict: Strict = False,
-    precision: Annotated[str, _speed("auto, fp32, fp16, bf16 or int8.")] = Defaults.precision,
+    fast: Annotated[bool, _speed("First teach a ViT to give its features from smaller images.", "--fast")] = False,
+    precision: Annotated[str, _speed("auto, fp32, fp16, bf16 or int8.")] = DEFAULTS.precision,
     merge_tokens: Annotated[int, _speed("Tokens that a ViT merges in each block: faster, and less exact.")] = 0,
     min_fidelity: Annotated[float | None, _speed("The least mean cosine to the exact features to accept.")] = None,
-    device: Annotated[str, _speed("auto, cpu, cuda or cuda:N.")] = Defaults.device,
+    device: Annotated[str, _speed("auto, cpu, cuda or cuda:N.")] = DEFAULTS.device,
     batch_size: Annotated[int | None, _speed("By default tuned to the machine.")] = None,
-    chunk_size: Annotated[int, _speed("Rows that are stored at a time.")] = Defaults.chunk_size,
+    chunk_size: Annotated[int, _speed("Rows that are stored at a time.")] = DEFAULTS.chunk_size,
     compiled: Annotated[
         bool | None, _speed("Use torch.compile. By default for large CUDA jobs.", "--compile/--no-compile")
     ] = None,
@@ -54,20 +56,20 @@ def extract(
     as_json: AsJson = False,
 ) -> None:
     """Run a backbone over a dataset once, and cache the features. Repeat it to resume or repair."""
-    given = {name: value for name, value in locals().items() if name in Defaults.__dataclass_fields__}
-    from icon_pipeline.extraction.extract import extract_features
-    from icon_pipeline.files import read_lines
-    from icon_pipeline.runs.config import split_list
+    given = {name: value for name, value in locals().items() if name in ExtractOptions.model_fields}
+    from icon_pipeline.config.parsing import split_list
+    from icon_pipeline.ingest.extract import extract_features
+    from icon_pipeline.storage.text_files import read_lines
 
     given |= {
         "prompts": [*(prompt or ()), *(read_lines(prompts) if prompts else ())],
         "shifts": split_list(shifts),
         "compile": compiled,
     }
-    done = extract_features(dataset, out, Defaults(**given))
-    summary = done.cache.describe()
+    done = extract_features(dataset, out, extract_options(given))
+    summary = done.cache.summary()
     if as_json:
-        show_json(summary | {"rows_written": done.rows_written})
+        show_json(summary.as_json() | {"rows_written": done.rows_written})
     else:
         show_cache(summary)
         say(f"Wrote {done.rows_written:,} rows." if done.rows_written else "The cache was already complete.")
@@ -84,7 +86,7 @@ def import_(
     as_json: AsJson = False,
 ) -> None:
     """Make a cache from features that were computed elsewhere."""
-    from icon_pipeline.cache.importing import import_features
+    from icon_pipeline.ingest.importing import import_features
 
     out = out or Path("data") / f"{file.stem}.zarr"
     cache = import_features(
@@ -96,7 +98,7 @@ def import_(
         image_size=image_size,
         skip_bad_rows=skip_bad_rows,
     )
-    (show_json if as_json else show_cache)(cache.describe())
+    (show_json if as_json else show_cache)(cache.summary())
 
 
 def info(
@@ -107,8 +109,8 @@ def info(
     """Describe a cache."""
     from icon_pipeline.cache.reader import Cache
 
-    summary = Cache(cache).describe(verify)
+    summary = Cache(cache).summary(verify)
     (show_json if as_json else show_cache)(summary)
-    if verify and (summary["damaged"] or not summary["complete"]):
-        fault = f"is damaged in {some(summary['damaged'])}" if summary["damaged"] else "is incomplete"
+    if verify and (summary.damaged or not summary.complete):
+        fault = f"is damaged in {some(summary.damaged)}" if summary.damaged else "is incomplete"
         raise IconError(f"{cache} {fault}. Repeat its icon extract or icon import, which redoes only those parts.")

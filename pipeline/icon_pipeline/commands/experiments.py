@@ -6,8 +6,8 @@ from typing import Annotated
 from typer import Option
 
 from icon_pipeline.commands import flags
-from icon_pipeline.commands.rendering import say, show_json, show_table
-from icon_pipeline.plugins import load_plugins
+from icon_pipeline.commands.rendering import say, show_grid, show_json
+from icon_pipeline.config.plugins import load_plugins
 
 Folder = Annotated[Path | None, Option(help="The folder for the results. By default under runs/.")]
 
@@ -31,10 +31,10 @@ def compare(
 ) -> None:
     """Run several methods over several class orders, into one table. Finished runs are reused."""
     from icon_pipeline.cache.reader import Cache
-    from icon_pipeline.devices import choose_device
-    from icon_pipeline.runs import comparison
-    from icon_pipeline.runs.comparison_table import comparison_sections
-    from icon_pipeline.runs.config import split_list
+    from icon_pipeline.config.parsing import split_list
+    from icon_pipeline.environment.devices import choose_device
+    from icon_pipeline.experiments import comparison
+    from icon_pipeline.report.comparisons import comparison_grid, save_comparison
 
     load_plugins(plugins or ())
     values = flags.config_values(
@@ -52,14 +52,15 @@ def compare(
         *split_list(methods),
     ]
     result = comparison.compare(opened, variants, orders, values, choose_device(device), out)
+    save_comparison(result)
     if as_json:
         show_json(result)
         return
-    show_table(*comparison_sections(result))
+    show_grid(comparison_grid(result))
     say(
         "",
-        f"On the {result['evaluated_on']} rows: mean ± standard deviation over the orders, and paired 95% intervals.",
-        f"{result['path']} has this table as JSON, CSV, Markdown and LaTeX.",
+        f"On the {result.evaluated_on} rows: mean ± standard deviation over the orders, and paired 95% intervals.",
+        f"{result.path} has this table as JSON, CSV, Markdown and LaTeX.",
     )
 
 
@@ -87,30 +88,20 @@ def sweep(
 ) -> None:
     """Tune config keys on validation rows; by default lr, kl_weight and latent_dim. Repeat it to resume."""
     from icon_pipeline.cache.reader import Cache
-    from icon_pipeline.devices import choose_device
-    from icon_pipeline.runs import sweep as sweeps
-    from icon_pipeline.runs.summaries import number
+    from icon_pipeline.environment.devices import choose_device
+    from icon_pipeline.experiments import sweep as sweeps
+    from icon_pipeline.experiments.spaces import parse_space
+    from icon_pipeline.report.sweeps import sweep_grid
 
     load_plugins(plugins or ())
     values = flags.config_values(config, assignments, method=method, tasks=tasks, seed=seed)
-    spaces = sweeps.parse_space(grid or ()), sweeps.parse_space(search or ())
-    result = sweeps.sweep(Cache(cache), values, *spaces, choose_device(device), out, trials, jobs, metric, prune)
+    plan = sweeps.SweepPlan(parse_space(grid or ()), parse_space(search or ()), trials, jobs, metric, prune)
+    result = sweeps.sweep(Cache(cache), values, plan, choose_device(device), out)
     if as_json:
         show_json(result)
         return
-    rows = [
-        [
-            *(f"{value:.3g}" if isinstance(value, float) else str(value) for value in trial["settings"].values()),
-            *(
-                number(trial.get(name), digits)
-                for name, digits in (("tasks_done", 0), ("avg_accuracy", 2), ("last_accuracy", 2))
-            ),
-            trial["state"],
-        ]
-        for trial in result["trials"]
-    ]
-    show_table([*result["best"]["settings"], "Tasks", "Avg", "Last", "State"], {"": rows}, text_columns=())
-    say("", f"These are validation figures. Next: icon train --cache {cache} --config {result['config_file']}")
+    show_grid(sweep_grid(result))
+    say("", f"These are validation figures. Next: icon train --cache {cache} --config {result.config_file}")
 
 
 def synthetic(
@@ -120,25 +111,14 @@ def synthetic(
     as_json: flags.AsJson = False,
 ) -> None:
     """Run the paper's simulation (section 6.1), with and without the KL."""
-    from icon_pipeline.runs.config import parse_assignments
-    from icon_pipeline.runs.simulation import ARMS, run_simulation
+    from icon_pipeline.config.parsing import parse_assignments
+    from icon_pipeline.experiments.simulation import run_simulation
+    from icon_pipeline.report.simulations import save_latents, simulation_grid
 
-    result = run_simulation(seeds, parse_assignments(assignments or ()), out)
+    result, first_simulations = run_simulation(seeds, parse_assignments(assignments or ()), out)
+    save_latents(first_simulations, Path(result.figure))
     if as_json:
         show_json(result)
         return
-    titles = {
-        "pta_rmse": "RMSE of a PTA sample",
-        "ata_rmse": "RMSE of an ATA sample",
-        "cross_rmse": "Cross RMSE, PTA to ATA",
-        "pta_nats": "PTA negative log-likelihood",
-        "ata_nats": "ATA negative log-likelihood",
-        "forgetting": "Forgetting F, nats",
-        "r2_shared": "R², shared latents",
-        "r2_specific": "R², task-specific latents",
-        "mcc": "MCC",
-    }
-    cell = "{mean:.3f} ± {std:.3f}" if seeds > 1 else "{mean:.3f}"
-    rows = [[title, *(cell.format(**result[arm][name]) for arm in ARMS)] for name, title in titles.items()]
-    show_table([f"Mean of {seeds} seeds", "Without KL", "With KL"], {"": rows})
-    say("", f"The latents are drawn in {result['figure']}.")
+    show_grid(simulation_grid(result))
+    say("", f"The latents are drawn in {result.figure}.")

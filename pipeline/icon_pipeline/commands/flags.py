@@ -10,6 +10,9 @@ Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")]
 CachePath = Annotated[Path, Option("--cache", help="A cache from icon extract or icon import.")]
 MovedCache = Annotated[Path | None, Option("--cache", help="Where the run's cache is now, if it has moved.")]
 Weights = Annotated[Path | None, Option(help="A local file with the backbone's weights.")]
+MovedBackbone = Annotated[
+    str | None, Option("--backbone", help="The SPEC of the model's backbone, if its folder has moved.")
+]
 Strict = Annotated[bool, Option("--strict", help="Stop at an unreadable image instead of leaving it out.")]
 Plugins = Annotated[list[Path] | None, Option("--plugin", help="A Python file that registers a method of yours.")]
 ModelPath = Annotated[Path, Argument(metavar="MODEL", help="A run or an exported model.")]
@@ -27,7 +30,7 @@ Assignments = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", h
 
 def config_values(file: Path | None, assignments: list[str] | None, **flags: Any) -> dict[str, Any]:
     """The file, overruled by the flags, overruled by `--set`."""
-    from icon_pipeline.runs.config import parse_assignments, read_class_list, read_config
+    from icon_pipeline.config.parsing import parse_assignments, read_class_list, read_config
 
     if flags.get("classes") is not None:
         flags["classes"] = read_class_list(flags["classes"])

@@ -1,15 +1,18 @@
 """predict, learn and export."""
 
-from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
 from icon_core.errors import IconError, some
 from icon_pipeline.commands import flags
-from icon_pipeline.commands.rendering import say, show_json, show_table
-from icon_pipeline.plugins import load_plugins
+from icon_pipeline.commands.rendering import say, show_grid, show_json
+from icon_pipeline.config.plugins import load_plugins
+
+if TYPE_CHECKING:
+    from icon_pipeline.models.lessons import Lesson
+    from icon_pipeline.models.model import Model
 
 ModelOut = Annotated[Path, Option(help="The model file to write, such as model.icon.")]
 
@@ -20,34 +23,37 @@ def predict(
     top_k: Annotated[int, Option("--top-k", "-k", help="Labels for each image.")] = 1,
     as_csv: Annotated[bool, Option("--csv", help="Print the result as CSV.")] = False,
     weights: flags.Weights = None,
+    backbone: flags.MovedBackbone = None,
     strict: flags.Strict = False,
     device: flags.Device = "auto",
     plugins: flags.Plugins = None,
     as_json: flags.AsJson = False,
 ) -> None:
     """Label images."""
-    from icon_pipeline import tables
-    from icon_pipeline.devices import choose_device
+    from icon_pipeline.environment.devices import choose_device
     from icon_pipeline.models import prediction
+    from icon_pipeline.report import grids
+    from icon_pipeline.report.summaries import number
     from icon_pipeline.runs.store import load_model
-    from icon_pipeline.runs.summaries import number
 
     if as_csv and as_json:
         raise IconError("Give --csv or --json, not both.")
     load_plugins(plugins or ())
-    entries = prediction.predict(load_model(model, choose_device(device)), paths, top_k, weights, strict)
-    rows = [
-        {"path": entry["path"], "rank": rank, "label": answer["label"], "probability": answer["probability"]}
-        for entry in entries
-        for rank, answer in enumerate(entry["top"] or [entry], 1)
-    ]
+    entries = prediction.predict(load_model(model, choose_device(device)), paths, top_k, weights, backbone, strict)
+    rows: list[tuple[str, int, str | None, float | None]] = []
+    for entry in entries:
+        rows.append((entry.path, 1, entry.label, entry.probability))
+        rows += [(entry.path, rank, other.label, other.probability) for rank, other in enumerate(entry.top[1:], 2)]
     if as_json:
         show_json(entries)
     elif as_csv:
-        print(tables.as_csv(rows), end="")
+        print(
+            grids.as_csv([dict(zip(("path", "rank", "label", "probability"), row, strict=True)) for row in rows]),
+            end="",
+        )
     else:
-        cells = [[row["path"] * (row["rank"] == 1), row["label"] or "–", number(row["probability"], 3)] for row in rows]
-        show_table(["Image", "Label", "Probability"], {"": cells}, text_columns=(0, 1))
+        cells = [[path if rank == 1 else "", label or "–", number(p, 3)] for path, rank, label, p in rows]
+        show_grid(grids.Grid(["Image", "Label", "Probability"], {"": cells}, text_columns=(0, 1)))
 
 
 def learn(
@@ -59,40 +65,42 @@ def learn(
     tasks: Annotated[int, Option(help="Learn the classes in this many steps.")] = 1,
     root: Annotated[Path | None, Option(help="The base of a manifest's paths.")] = None,
     weights: flags.Weights = None,
+    backbone: flags.MovedBackbone = None,
     strict: flags.Strict = False,
     device: flags.Device = "auto",
     plugins: flags.Plugins = None,
     as_json: flags.AsJson = False,
 ) -> None:
     """Add classes, or more images of known ones, without the old images."""
-    from icon_pipeline.devices import choose_device
-    from icon_pipeline.models import learning
-    from icon_pipeline.runs.config import read_class_list
+    from icon_pipeline.config.parsing import read_class_list
+    from icon_pipeline.datasets import load_dataset
+    from icon_pipeline.environment.devices import choose_device
+    from icon_pipeline.models import learning, lessons
+    from icon_pipeline.models.images import backbone_of
+    from icon_pipeline.runs.store import load_model
 
-    if cache and not dataset:
-        read_lesson = partial(learning.lesson_from_cache, path=cache)
-    elif dataset and not cache:
-        read_lesson = partial(learning.lesson_from_images, name=dataset, root=root, weights=weights, strict=strict)
-    else:
+    if bool(cache) == bool(dataset):
         raise IconError("Give either --dataset with new images or --cache with their features.")
+
+    def read_lesson(opened: "Model") -> "Lesson":
+        if cache:
+            return lessons.lesson_from_cache(opened, cache)
+        # All images are used, unless the dataset itself sets some aside for testing.
+        images = load_dataset(str(dataset), root, test_share=0)
+        return lessons.lesson_from_images(opened, images, backbone_of(opened, weights, backbone), strict)
+
     load_plugins(plugins or ())
-    result = learning.learn(
-        model,
-        out,
-        choose_device(device),
-        read_lesson,
-        None if classes is None else read_class_list(classes),
-        tasks,
-    )
+    wanted = None if classes is None else read_class_list(classes)
+    result = learning.learn(lambda: load_model(model, choose_device(device)), read_lesson, out, wanted, tasks)
     if as_json:
         show_json(result)
         return
-    if result["already_learned"]:
+    if result.already_learned:
         say("The model has learned exactly these rows before, so nothing was added.")
-    for title, counts in (("Added", result["added"]), ("Updated", result["updated"])):
+    for title, counts in (("Added", result.added), ("Updated", result.updated)):
         if counts:
             say(f"{title}: " + some((f"{name} ({count:,} images)" for name, count in counts.items()), 20) + ".")
-    say(f"{out} knows {result['classes']:,} classes.")
+    say(f"{out} knows {result.classes:,} classes.")
 
 
 def export(
@@ -103,15 +111,17 @@ def export(
     as_json: flags.AsJson = False,
 ) -> None:
     """Write a run's model as one small file that needs no cache."""
+    from icon_pipeline.environment.devices import choose_device
     from icon_pipeline.models import exporting
-    from icon_pipeline.runs.summaries import size
+    from icon_pipeline.report.summaries import size
+    from icon_pipeline.runs.store import load_model
 
     load_plugins(plugins or ())
-    result = exporting.export(model, out, onnx)
+    result = exporting.export(lambda: load_model(model, choose_device("cpu")), out, onnx)
     if as_json:
         show_json(result)
     else:
         say(
-            f"Wrote {out} ({result['classes']:,} classes, {size(result['bytes'])})"
-            + (f" and {result['onnx']}." if onnx else ".")
+            f"Wrote {out} ({result.classes:,} classes, {size(result.bytes)})"
+            + (f" and {result.onnx}." if onnx else ".")
         )

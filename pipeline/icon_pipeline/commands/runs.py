@@ -1,13 +1,14 @@
 """train, evaluate, report, stabilize and demo."""
 
+from contextlib import closing
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
 from icon_pipeline.commands import flags
-from icon_pipeline.commands.rendering import say, show_evaluation, show_headline, show_json, show_table
-from icon_pipeline.plugins import load_plugins
+from icon_pipeline.commands.rendering import say, show_evaluation, show_grid, show_headline, show_json
+from icon_pipeline.config.plugins import load_plugins
 
 RunOut = Annotated[Path | None, Option(help="The run's folder. By default under runs/, named by its settings.")]
 
@@ -31,9 +32,11 @@ def train(
 ) -> None:
     """Learn a cache's classes task after task. Repeat it to resume."""
     from icon_pipeline.cache.reader import Cache
-    from icon_pipeline.devices import choose_device
-    from icon_pipeline.runs import training
-    from icon_pipeline.runs.config import make_config
+    from icon_pipeline.config.keys import make_config
+    from icon_pipeline.environment.devices import choose_device
+    from icon_pipeline.environment.extras import require
+    from icon_pipeline.runs.logs import Board
+    from icon_pipeline.runs.training import Trainer, Watcher
 
     load_plugins(plugins or ())
     values = flags.config_values(
@@ -47,15 +50,17 @@ def train(
         order=order,
         validation=validation,
     )
+    if tensorboard:
+        require("tensorboard", "--tensorboard")
     opened = Cache(cache)
-    run = training.train(
-        opened,
-        make_config(values, opened.exemplars),
-        choose_device(device),
-        out,
-        as_latest=True,
-        tensorboard=tensorboard,
-    )
+    with closing(Board()) as board:
+        # From the start, so that after a failure `icon evaluate` does not show an older run.
+        watchers: list[Watcher] = [lambda run, _: run.mark_latest()]
+        if tensorboard:
+            watchers.append(board)
+        run = Trainer(opened, choose_device(device), watchers=watchers).train(
+            make_config(values, opened.exemplars), out
+        )
     if as_json:
         show_json(run.results())
     else:
@@ -71,7 +76,7 @@ def evaluate(
     as_json: flags.AsJson = False,
 ) -> None:
     """Check a run's model on the test split, and show what was learned and forgotten."""
-    from icon_pipeline.devices import choose_device
+    from icon_pipeline.environment.devices import choose_device
     from icon_pipeline.runs.evaluation import evaluate_run
     from icon_pipeline.runs.store import Run, latest_run
 
@@ -94,16 +99,18 @@ def report(
     as_json: flags.AsJson = False,
 ) -> None:
     """Write one self-contained HTML page about runs or a comparison."""
-    from icon_pipeline.devices import choose_device
-    from icon_pipeline.report.page import write_report
+    from icon_pipeline.environment.devices import choose_device
+    from icon_pipeline.experiments.gathering import gather
+    from icon_pipeline.report.page import ReportTarget, write_report
     from icon_pipeline.runs.store import latest_run
 
     load_plugins(plugins or ())
-    result = write_report(runs or [latest_run()], out, choose_device(device), figures, figure_format, without_kl)
+    target = ReportTarget(out, figures, figure_format)
+    result = write_report(*gather(runs or [latest_run()], choose_device(device), without_kl), target)
     if as_json:
         show_json(result)
     else:
-        say(f"Wrote {out}" + (f", and {len(result['figures'])} figures into {figures}." if figures else "."))
+        say(f"Wrote {out}" + (f", and {len(result.figures)} figures into {figures}." if figures else "."))
 
 
 def stabilize(
@@ -119,42 +126,22 @@ def stabilize(
     as_json: flags.AsJson = False,
 ) -> None:
     """Fit a feature map against image shifts, and write a new run with it."""
-    from icon_pipeline.devices import choose_device
-    from icon_pipeline.runs import stabilizing
-    from icon_pipeline.runs.config import parse_assignments, split_list
+    from icon_pipeline.config.parsing import parse_assignments, split_list
+    from icon_pipeline.environment.devices import choose_device
+    from icon_pipeline.experiments import stabilizing
+    from icon_pipeline.report.summaries import geometry_grid
     from icon_pipeline.runs.store import Run
 
     load_plugins(plugins or ())
-    changes = parse_assignments(assignments or ())
-    made = stabilizing.stabilize(
-        Run(run), choose_device(device), out, objective, split_list(factors), first_task_only, changes, cache
-    )
+    plan = stabilizing.MapPlan(objective, split_list(factors), first_task_only, parse_assignments(assignments or ()))
+    made = stabilizing.stabilize(Run(run), plan, choose_device(device), out, cache)
     made.mark_latest()
     results = made.results()
     if as_json:
         show_json(results)
         return
-    before, after = (results["stabilized"][when] for when in ("before", "after"))
-    rows = [[name.replace("_", " ").capitalize(), f"{before[name]:.3f}", f"{after[name]:.3f}"] for name in before]
-    show_table([objective, "Before", "After"], {"": rows})
+    assert results.stabilized
+    show_grid(geometry_grid(results.stabilized))
     say("")
     show_headline(results)
     say(f"The run is in {made.path}. Next: icon evaluate")
-
-
-def demo(
-    out: Annotated[Path, Option(help="The folder for the cache, the runs and the report.")] = Path("icon-demo"),
-    backbone: Annotated[str, Option(help="A small pretrained backbone.")] = "timm:resnet18.a1_in1k",
-    weights: flags.Weights = None,
-    device: flags.Device = "auto",
-    as_json: flags.AsJson = False,
-) -> None:
-    """Extract, train, evaluate and report on handwritten digits."""
-    from icon_pipeline.demo import run_demo
-
-    results = run_demo(out, backbone, weights, device)
-    if as_json:
-        show_json(results)
-    else:
-        show_evaluation(results)
-        say(f"Open {results['report']} in a browser.")

@@ -10,16 +10,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from icon_core.scenario import hold_out
-from icon_pipeline.datasets.images import ImageSource, as_text
-from icon_pipeline.files import digest
+from icon_core.scenarios.tasks import hold_out
+from icon_pipeline.datasets.images import RawImage, as_text
+from icon_pipeline.storage.digests import digest
 
 FILES_HASHED_IN_FULL = 256
 
 
 @dataclass(frozen=True)
 class ImageSplit:
-    images: Sequence[ImageSource]
+    images: Sequence[RawImage]
     ids: list[str]
     labels: NDArray[np.int64]
     tasks: list[str] | None = None
@@ -90,13 +90,17 @@ def first_rows(labels: NDArray[np.int64], per_class: int | None) -> NDArray[np.i
     return np.sort(order if per_class is None else order[rank < per_class])
 
 
+def natural_order(name: str) -> tuple[int, int, str]:
+    return (0, int(name), name) if name.isdecimal() else (1, 0, name)
+
+
 def distinct_names(names: Sequence[str], keys: Sequence[object]) -> list[str]:
     """Adds its key to each name that several classes share."""
     uses = Counter(names)
     return [f"{name} ({key})" if uses[name] > 1 else name for name, key in zip(names, keys, strict=True)]
 
 
-def _size(image: ImageSource) -> int:
+def _size(image: RawImage) -> int:
     if not isinstance(image, str):
         return len(image)
     try:
@@ -105,7 +109,7 @@ def _size(image: ImageSource) -> int:
         return -1
 
 
-def _content(image: ImageSource) -> NDArray[Any] | bytes:
+def _content(image: RawImage) -> NDArray[Any] | bytes:
     if not isinstance(image, str):
         return image
     if not Path(image).is_file():

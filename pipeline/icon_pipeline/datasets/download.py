@@ -7,11 +7,13 @@ import urllib.request
 from pathlib import Path
 
 from icon_core.errors import IconError
-from icon_pipeline.files import sole_writer
-from icon_pipeline.progress import note, progress
+from icon_pipeline.environment.failures import cause_of
+from icon_pipeline.environment.hub import HubFailure, require_reachable
+from icon_pipeline.environment.terminal import note, progress
+from icon_pipeline.storage.ownership import sole_writer
 
-ATTEMPTS = 3
-TIMEOUT_SECONDS = 30
+FRUITLESS_ATTEMPTS = 3
+TIMEOUT_SECONDS = 8
 
 
 class DownloadFailed(IconError):
@@ -29,34 +31,53 @@ def download(url: str, target: Path, algorithm: str, expected: str) -> Path:
         if target.exists() and checksum(target, algorithm) == expected:
             return target
         partial = target.with_name(target.name + ".part")
-        problem = ""
-        for _ in range(ATTEMPTS):
-            try:
-                _fetch_rest(url, partial)
-            except (urllib.error.URLError, http.client.HTTPException, ConnectionError, TimeoutError) as error:
-                problem = str(getattr(error, "reason", error))
-                continue
+        while True:
+            resumed = partial.exists()
+            _fetch_whole(url, partial)
             if checksum(partial, algorithm) == expected:
                 return partial.replace(target)
-            problem = f"its {algorithm} checksum is wrong"
             partial.unlink()
-    raise DownloadFailed(f"{url}: {problem}")
+            if not resumed:  # otherwise the fault may lie in what an earlier command left
+                raise DownloadFailed(f"{url}: its {algorithm} checksum is wrong")
 
 
-def published_sha256(url: str) -> str:
-    """The checksum in the Git LFS pointer that the Hugging Face hub keeps for the file at `url`."""
+def download_from_hub(repo: str, revision: str, name: str, sha256: str) -> Path:
+    """A file of a dataset, in the hub client's own cache."""
+    from huggingface_hub import hf_hub_download
+
     try:
-        with urllib.request.urlopen(url.replace("/resolve/", "/raw/"), timeout=TIMEOUT_SECONDS) as response:
-            pointer: str = response.read(1024).decode("ascii", "replace")
-    except (OSError, http.client.HTTPException) as error:
-        raise DownloadFailed(f"{url}: {getattr(error, 'reason', error)}") from error
-    if "oid sha256:" not in pointer:
-        raise DownloadFailed(f"{url}: no checksum is published for it")
-    return pointer.split("oid sha256:")[1][:64]
+        require_reachable(repo, [name], "dataset", revision)
+        path = Path(hf_hub_download(repo, name, repo_type="dataset", revision=revision))
+    except HubFailure as error:
+        raise DownloadFailed(str(error)) from error
+    except Exception as error:  # the client's HTTP library, and so its errors, differ between releases
+        raise DownloadFailed(cause_of(error)) from error
+    if checksum(path, "sha256") != sha256:
+        raise DownloadFailed(f"the SHA-256 checksum of {path} is wrong")
+    return path
+
+
+def _fetch_whole(url: str, partial: Path) -> None:
+    """Gives up only when several attempts in a row get no further than an earlier one."""
+    furthest, fruitless = _size(partial), 0
+    while True:
+        try:
+            return _fetch_rest(url, partial)
+        except (urllib.error.URLError, http.client.HTTPException, ConnectionError, TimeoutError) as error:
+            problem = str(getattr(error, "reason", error))
+        fruitless = 0 if _size(partial) > furthest else fruitless + 1
+        furthest = max(furthest, _size(partial))
+        if fruitless == FRUITLESS_ATTEMPTS:
+            raise DownloadFailed(f"{url}: {problem}")
+        note(f"{url}: {problem}. Trying again.")
+
+
+def _size(path: Path) -> int:
+    return path.stat().st_size if path.exists() else 0
 
 
 def _fetch_rest(url: str, partial: Path) -> None:
-    have = partial.stat().st_size if partial.exists() else 0
+    have = _size(partial)
     request = urllib.request.Request(url, headers={"Range": f"bytes={have}-"} if have else {})
     try:
         response = urllib.request.urlopen(request, timeout=TIMEOUT_SECONDS)
@@ -73,8 +94,8 @@ def _fetch_rest(url: str, partial: Path) -> None:
         partial.open("ab" if have else "wb") as file,
         progress(partial.stem, total >> 10, "kB", have >> 10) as advance,
     ):
-        while block := response.read(2**16):
-            have += file.write(block)
-            advance(len(block) >> 10)
+        while block := response.read1(2**16):
+            before, have = have, have + file.write(block)
+            advance((have >> 10) - (before >> 10))
     if have < total:
         raise ConnectionError(f"the download was cut off after {have:,} of {total:,} bytes")

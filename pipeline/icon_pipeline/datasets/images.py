@@ -12,7 +12,7 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 from icon_core.errors import IconError
 from icon_core.limits import LIMITS, check_limit
 
-ImageSource = str | bytes | NDArray[np.uint8]
+RawImage = str | bytes | NDArray[np.uint8]
 """A file's path, a file's bytes, or pixels (height, width, channels)."""
 
 # HEIC and JPEG XL are listed so that they are reported as unreadable instead of being passed over.
@@ -60,16 +60,16 @@ def as_text(name: str) -> str:
     return os.fsencode(name).decode("utf-8", "backslashreplace")
 
 
-def read_image(source: ImageSource) -> Image.Image:
+def read_image(raw: RawImage) -> Image.Image:
     """The image upright with 8 bits a channel: RGBA if it has transparency, otherwise RGB."""
-    if isinstance(source, np.ndarray):
-        return _eight_bit_colour(Image.fromarray(source))
-    if isinstance(source, str) and not Path(source).is_file():
+    if isinstance(raw, np.ndarray):
+        return _eight_bit_colour(Image.fromarray(raw))
+    if isinstance(raw, str) and not Path(raw).is_file():
         raise UnreadableImage("missing, or not a regular file")
     Image.init()
     formats = [name for name in FORMATS if name in Image.OPEN]
     try:
-        with Image.open(io.BytesIO(source) if isinstance(source, bytes) else source, formats=formats) as image:
+        with Image.open(io.BytesIO(raw) if isinstance(raw, bytes) else raw, formats=formats) as image:
             check_limit("pixels", image.width * image.height, "it")
             image.load()
             ImageOps.exif_transpose(image, in_place=True)

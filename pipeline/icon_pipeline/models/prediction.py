@@ -7,16 +7,21 @@ import torch
 
 from icon_core.errors import IconError, some
 from icon_pipeline.datasets.images import as_text, find_images
-from icon_pipeline.files import Json
+from icon_pipeline.environment.terminal import note
 from icon_pipeline.models.images import backbone_of, encode_images
 from icon_pipeline.models.model import Model
-from icon_pipeline.progress import note
+from icon_pipeline.schema.models import Answer, NoPrediction, Prediction
 
 
 def predict(
-    model: Model, paths: Sequence[Path], top_k: int = 1, weights: Path | None = None, strict: bool = False
-) -> list[Json]:
-    """One entry for each image. An unreadable one has no label, and an `error`."""
+    model: Model,
+    paths: Sequence[Path],
+    top_k: int = 1,
+    weights: Path | None = None,
+    spec: str | None = None,
+    strict: bool = False,
+) -> list[Prediction]:
+    """One entry for each image."""
     if top_k < 1:
         raise IconError("--top-k must be 1 or more.")
     if missing := [path for path in paths if not path.exists()]:
@@ -25,16 +30,16 @@ def predict(
     if not files:
         raise IconError(f"Found no images in {some(paths)}.")
     names = [as_text(file) for file in files]
-    features, unreadable = encode_images(model, backbone_of(model, weights), files, names, strict)
-    if not model.classifier.learner.calibrated:
-        note(f"The probabilities of {model.classifier.method} are not calibrated.")
-    probabilities, classes = model.classifier.top(torch.from_numpy(features), top_k)
+    features, unreadable = encode_images(model, backbone_of(model, weights, spec), files, names, strict)
+    if not model.learner.calibrated:
+        note(f"The probabilities of {model.method} are not calibrated.")
+    probabilities, classes = model.top(torch.from_numpy(features), top_k)
     answers = zip(classes.tolist(), probabilities.tolist(), strict=True)
-    entries: list[Json] = []
+    entries: list[Prediction] = []
     for row, name in enumerate(names):
         if row in unreadable:
-            entries.append({"path": name, "label": None, "probability": None, "top": [], "error": unreadable[row]})
+            entries.append(NoPrediction(path=name, label=None, probability=None, top=[], error=unreadable[row]))
             continue
-        top = [{"label": model.class_names[label], "probability": p} for label, p in zip(*next(answers), strict=True)]
-        entries.append({"path": name, **top[0], "top": top})
+        top = [Answer(label=model.class_names[label], probability=p) for label, p in zip(*next(answers), strict=True)]
+        entries.append(Prediction(path=name, label=top[0].label, probability=top[0].probability, top=top))
     return entries

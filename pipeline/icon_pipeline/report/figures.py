@@ -13,7 +13,9 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from numpy.typing import NDArray
 
-from icon_pipeline.files import Json, write_file
+from icon_core.learner import LogEntry
+from icon_core.stability.breakdown import Breakdown
+from icon_pipeline.storage.atomic import write_file
 
 Clouds = dict[int, tuple[NDArray[Any], NDArray[Any]]]
 """Task → its PTA and its ATA points, each (points, 2)."""
@@ -68,11 +70,12 @@ def _numbers(values: Sequence[Any]) -> NDArray[np.float64]:
 @matplotlib.rc_context(STYLE)
 def accuracy_by_step(curves: Mapping[str, Sequence[float | None]], upper_bounds: Sequence[str] = ()) -> Figure:
     columns = 1 if max(map(len, curves)) > 24 else 2
-    height = SIZE[1] + 0.2 * (-(-len(curves) // columns)) * (len(curves) > 1)
+    legend_rows = -(-len(curves) // columns) if len(curves) > 1 else 0
+    height = SIZE[1] + 0.2 * legend_rows
     figure, axes = _axes("Tasks learned", "Accuracy on the tasks so far, %", size=(SIZE[0], height))
     lines, colours = [], matplotlib.colormaps["tab10"]
     for index, (name, values) in enumerate(curves.items()):
-        look: Json = {
+        look: dict[str, Any] = {
             "marker": "osd^"[index // 10 % 4],
             "markersize": 3.5 if len(values) < 25 else 2,
             "color": colours(index % 10),
@@ -86,7 +89,7 @@ def accuracy_by_step(curves: Mapping[str, Sequence[float | None]], upper_bounds:
         )
     axes.grid(alpha=0.25)
     if len(curves) > 1:
-        labels = [name + " (upper bound)" * (name in upper_bounds) for name in curves]
+        labels = [f"{name} (upper bound)" if name in upper_bounds else name for name in curves]
         figure.legend(lines, labels, loc="outside lower center", ncols=columns, fontsize=9)
     return figure
 
@@ -130,7 +133,7 @@ def forgetting_by_task(points: Sequence[float | None]) -> Figure:
 
 
 @matplotlib.rc_context(STYLE)
-def training_curves(log: Sequence[Json]) -> Figure:
+def training_curves(log: Sequence[LogEntry]) -> Figure:
     """One panel for each stage, in which each task's steps fill one unit of the axis."""
     stages: dict[str, dict[int, list[float]]] = {}
     for entry in log:
@@ -164,12 +167,12 @@ def latents(rows: Mapping[str, Clouds]) -> Figure:
 
 
 @matplotlib.rc_context(STYLE)
-def factor(name: str, breakdown: Json) -> Figure:
+def factor(name: str, breakdown: Breakdown) -> Figure:
     figure, axes = _axes(name, "%", whole_x=False)
-    points = breakdown["by_value"]
-    values = [point["value"] for point in points]
-    axes.plot(values, [point["accuracy"] for point in points], "o-", color=PTA_COLOUR, label="Accuracy")
-    scores = [100 * point["true_class_score"] for point in points]
+    levels = breakdown.by_value
+    values = [level.value for level in levels]
+    axes.plot(values, _numbers([level.accuracy for level in levels]), "o-", color=PTA_COLOUR, label="Accuracy")
+    scores = 100 * _numbers([level.true_class_score for level in levels])
     axes.plot(values, scores, "s--", color=ATA_COLOUR, label="Probability of the true class")
     axes.set_ylim(0, 102)
     axes.grid(alpha=0.25)

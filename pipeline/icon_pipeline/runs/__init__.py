@@ -1,0 +1,1 @@
+"""Training through a scenario, the folder that holds it, and its evaluation."""

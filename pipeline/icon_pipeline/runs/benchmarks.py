@@ -5,14 +5,15 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from icon_core import scenario as scenarios
 from icon_core.errors import IconError, some
 from icon_core.learner import FeatureSpace
 from icon_core.loop import Benchmark
-from icon_core.scenario import Indices, Scenario
+from icon_core.scenarios import tasks as scenarios
+from icon_core.scenarios.tasks import Indices, Scenario
 from icon_pipeline.cache.reader import SPLITS, Cache, Rows
+from icon_pipeline.config.classes import find_classes
+from icon_pipeline.config.keys import ScenarioConfig
 from icon_pipeline.datasets.protocols import CIFAR100_NAMES, CONTINUAL_CLIP_ORDER
-from icon_pipeline.runs.config import ScenarioConfig, find_classes
 
 DEFAULT_TASKS = 10
 VALIDATION_SEED = 0  # one split for every class order and method, so that their results pair up

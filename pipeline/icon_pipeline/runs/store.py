@@ -3,116 +3,134 @@
 import contextlib
 import json
 import os
-from dataclasses import asdict
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
 from functools import cached_property
 from importlib import metadata
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
 from icon_core.errors import IconError
+from icon_core.learner import LogEntry
 from icon_pipeline.cache.reader import Cache, is_cache
-from icon_pipeline.files import Json, check_version, digest, read_json, write_file, write_json
-from icon_pipeline.models.model import Model
+from icon_pipeline.config.keys import ScenarioConfig
+from icon_pipeline.environment.devices import device_name
+from icon_pipeline.models.model import CHECKPOINT, Model, is_checkpoint
 from icon_pipeline.runs.benchmarks import splits_read
-from icon_pipeline.runs.config import ScenarioConfig
-from icon_pipeline.runs.record import Record, Tally
-from icon_pipeline.tensor_files import read_tensors, under, write_tensors
+from icon_pipeline.runs.history import History, Tally
+from icon_pipeline.schema.models import ModelHeader
+from icon_pipeline.schema.runs import ConfigValues, Recipe, Results, RunHeader
+from icon_pipeline.storage.atomic import write_file
+from icon_pipeline.storage.digests import digest
+from icon_pipeline.storage.json_files import read_json, write_json
+from icon_pipeline.storage.migrations import RUN, Tensors
+from icon_pipeline.storage.tensor_files import prefixed, read_tensors, under, write_tensors
 
-FORMAT, VERSION = "icon-run", 1
-CHECKPOINT = "checkpoint.safetensors"
 RUNS = Path("runs")
 LATEST = RUNS / "latest.txt"
 
 
+@dataclass(frozen=True)
+class Checkpoint:
+    header: ModelHeader
+    tally: Tally
+    tensors: Tensors
+
+
 class Run:
     def __init__(self, path: Path) -> None:
-        if not (path / "run.json").is_file() or (info := read_json(path / "run.json")).get("format") != FORMAT:
+        if not (path / "run.json").is_file() or (stored := read_json(path / "run.json")).get("format") != RUN.name:
             raise IconError(f"There is no run at {path}. Make one with icon train.")
-        check_version(info.get("version"), VERSION, path)
-        if info.get("checksum") != digest(info.get("recipe")):
+        self.version = RUN.checked_version(stored.get("version"), path)
+        self.checksum = digest(stored.get("recipe"))
+        if stored.get("checksum") != self.checksum:
             raise IconError(f"{path / 'run.json'} is damaged or was edited. Delete {path} and train again.")
-        self.path, self.info = path, info
-        self.recipe: Json = info["recipe"]  # all that decides the result
-        self.config: Json = self.recipe["config"]
-        self.scenario = ScenarioConfig(**{k: v for k, v in self.config.items() if k in ScenarioConfig.model_fields})
-        self.checkpoint_path, self.log_path = path / CHECKPOINT, path / "log.jsonl"
+        self.header = RunHeader.among(RUN.migrated(self.version, stored)[0])
+        self.recipe = self.header.recipe
+        self.config_as_written: ConfigValues = stored["recipe"]["config"]
+        self.scenario = ScenarioConfig(**{key: self.recipe.config[key] for key in ScenarioConfig.model_fields})
+        self.path, self.checkpoint_path, self.log_path = path, path / CHECKPOINT, path / "log.jsonl"
 
     @classmethod
-    def create(cls, path: Path, recipe: Json, cache: Cache, device: torch.device) -> "Run":
+    def create(cls, path: Path, recipe: Recipe, cache: Cache, device: torch.device) -> "Run":
         places = [str(cache.path.resolve())]
         with contextlib.suppress(ValueError):  # another drive has no relative path
             places.insert(0, os.path.relpath(cache.path.resolve(), path.resolve()))
-        info = {
-            "format": FORMAT,
-            "version": VERSION,
-            "recipe": recipe,
-            "checksum": digest(recipe),
-            "cache_paths": places,
-            "versions": _versions(),
-            "device": torch.cuda.get_device_name(device)
-            if device.type == "cuda"
-            else f"cpu, {torch.get_num_threads()} threads",
-        }
-        write_json(path / "run.json", info)
+        header = RunHeader(recipe=recipe, cache_paths=places, versions=_versions(), device=device_name(device))
+        write_json(path / "run.json", RUN.stamp | header.as_json() | {"checksum": digest(recipe.as_json())})
         return cls(path)
 
-    def save(self, model: Model, record: Record) -> None:
-        """The model and the record go into one file, so that they are always of the same step."""
+    def save(self, model: Model, history: History) -> None:
+        """The model and the history go into one file, so that they are always of the same step."""
         header, tensors = model.packed()
-        arrays = {f"record/{name}": values for name, values in record.arrays.items()}
         write_tensors(
             self.checkpoint_path,
-            header | {"tally": asdict(record.tally), "run": self.info["checksum"]},
-            tensors | arrays,
+            header.as_json() | {"tally": asdict(history.tally), "run": self.checksum},
+            tensors | prefixed("record/", history.arrays),
         )
         self.__dict__.pop("_checkpoint", None)
 
     @cached_property
-    def _checkpoint(self) -> tuple[Json, dict[str, Tensor]]:
+    def _checkpoint(self) -> Checkpoint:
         if not self.checkpoint_path.exists():
             raise IconError(f"{self.path} has not finished a task. Repeat its icon train command to resume it.")
         remedy = "Delete it and repeat the icon train command."
         header, tensors = read_tensors(self.checkpoint_path, remedy)
-        if header.get("run") != self.info["checksum"]:
+        if header.get("run") != self.checksum:
             raise IconError(f"{self.checkpoint_path} belongs to another run. {remedy}")
-        return header, tensors
+        return Checkpoint(ModelHeader.among(header), Tally(**header["tally"]), tensors)
 
-    def record(self) -> Record:
-        header, tensors = self._checkpoint
-        return Record(Tally(**header["tally"]), under("record/", tensors))
+    def history(self) -> History:
+        return History(Tally(**asdict(self._checkpoint.tally)), under("record/", self._checkpoint.tensors))
 
-    def finished_record(self) -> Record:
-        record = self.record()
-        if not record.finished:
+    def finished_history(self) -> History:
+        history = self.history()
+        if not history.finished:
             raise IconError(
-                f"{self.path} stopped after task {record.steps_done} of {len(record.tally.totals)}. "
+                f"{self.path} stopped after task {history.steps_done} of {len(history.tally.totals)}. "
                 "Repeat its icon train command to resume it."
             )
-        return record
+        return history
 
     def model(self, device: torch.device) -> Model:
-        return Model.unpacked(*self._checkpoint, device)
+        return Model.unpacked(self._checkpoint.header, self._checkpoint.tensors, device)
 
-    def results(self) -> Json:
-        record, header = self.finished_record(), self._checkpoint[0]
-        names, ends = header["class_names"], record.tally.classes_seen
-        return {
-            "run": str(self.path),
-            "method": self.scenario.method,
-            "upper_bound": self.recipe["upper_bound"],
-            "evaluated_on": "validation" if self.scenario.validation else "test",
-            **record.metrics(),
-            "class_order": names,
-            "class_order_indices": record.tally.class_order,
-            "task_classes": [names[start:end] for start, end in zip([0, *ends], ends, strict=False)],
-            "task_names": record.tally.task_names,
-            "stabilized": header["stabilized"],
-            "config": self.config,
-        }
+    def results(self) -> Results:
+        history, model = self.finished_history(), self._checkpoint.header
+        tally, counts, ends = history.tally, history.counts, history.tally.classes_seen
+        return Results(
+            run=str(self.path),
+            method=self.scenario.method,
+            upper_bound=self.recipe.upper_bound,
+            evaluated_on="validation" if self.scenario.validation else "test",
+            avg_accuracy=counts.average,
+            last_accuracy=counts.last,
+            forgetting=counts.forgetting,
+            backward_transfer=counts.backward_transfer,
+            calibration_error=history.calibration_error(),
+            step_accuracies=counts.step_accuracies,
+            accuracy_matrix=counts.accuracy_matrix,
+            forgetting_by_task=counts.forgetting_by_task,
+            counts=counts,
+            state_bytes=tally.state_bytes,
+            train_seconds=sum(tally.seconds),
+            alignment=tally.alignment,
+            class_order=model.class_names,
+            class_order_indices=tally.class_order,
+            task_classes=[model.class_names[start:end] for start, end in zip([0, *ends], ends, strict=False)],
+            task_names=tally.task_names,
+            stabilized=model.stabilized,
+            teaching=model.source.teaching if model.source else None,
+            config=self.config_as_written,
+        )
 
-    def log(self) -> list[Json]:
+    def publish_results(self) -> None:
+        """For those who read the folder without icon. An older release's file stays as it was."""
+        if self.version == RUN.version or not (self.path / "results.json").exists():
+            write_json(self.path / "results.json", self.results().as_json())
+
+    def log(self) -> list[LogEntry]:
         """The log's entries, without a line that a crash cut short."""
         entries = []
         for line in self.log_path.read_bytes().splitlines() if self.log_path.exists() else ():
@@ -120,14 +138,17 @@ class Run:
                 entries.append(json.loads(line))
         return entries
 
+    def replace_log(self, entries: Iterable[LogEntry]) -> None:
+        write_file(self.log_path, "".join(json.dumps(entry) + "\n" for entry in entries))
+
     def open_cache(self, path: Path | None = None) -> Cache:
         """The cache that the run was trained on, provided that it has not changed."""
-        places = [Path(os.path.normpath(self.path.resolve() / place)) for place in self.info["cache_paths"]]
+        places = [Path(os.path.normpath(self.path.resolve() / place)) for place in self.header.cache_paths]
         path = path or next((place for place in places if is_cache(place)), None)
         if path is None:
             raise IconError(f"The cache of {self.path} is no longer at {places[-1]}. Say where it is with --cache.")
         cache = Cache(path)
-        if cache.fingerprint(splits_read(self.scenario)) != self.recipe["cache_fingerprint"]:
+        if cache.fingerprint(splits_read(self.scenario)) != self.recipe.cache_fingerprint:
             raise IconError(f"{path} has changed since {self.path} was trained on it. Train again, into another --out.")
         return cache
 
@@ -144,18 +165,18 @@ def latest_run() -> Path:
 
 def load_model(path: Path, device: torch.device) -> Model:
     """From an exported model or a finished run."""
-    if path.name == CHECKPOINT and (path.parent / "run.json").exists():
+    if is_checkpoint(path):
         path = path.parent
     if path.is_dir():
         run = Run(path)
-        run.finished_record()
+        run.finished_history()
         return run.model(device)
     if not path.exists():
         raise IconError(f"There is no model or run at {path}.")
-    return Model.unpacked(*read_tensors(path, "Restore it from a copy, or export it again."), device)
+    return Model.load(path, device)
 
 
-def _versions() -> Json:
+def _versions() -> dict[str, str]:
     versions = {}
     for name in ("icon-cl", "torch", "numpy", "FrEIA", "zarr"):
         with contextlib.suppress(metadata.PackageNotFoundError):

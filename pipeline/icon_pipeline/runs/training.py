@@ -1,188 +1,131 @@
 """`icon train`: a scenario, with a checkpoint after each task."""
 
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from icon_core.classifier import Classifier
-from icon_core.errors import Diverged, IconError
-from icon_core.learner import State
-from icon_core.loop import evaluate, run_tasks
-from icon_core.methods import method_named
+from icon_core.errors import Diverged
+from icon_core.learner import SharedWork
+from icon_core.loop import run_tasks
 from icon_core.stability.maps import FeatureMap
 from icon_pipeline.cache.reader import Cache
-from icon_pipeline.extras import require
-from icon_pipeline.files import Json, differences, digest, is_vacant, sole_writer, write_json
+from icon_pipeline.config.keys import Config, ScenarioConfig
+from icon_pipeline.environment.devices import device_name
+from icon_pipeline.environment.terminal import note, progress
 from icon_pipeline.models.model import Model
-from icon_pipeline.progress import note, progress
-from icon_pipeline.runs.benchmarks import CachedBenchmark, feature_space, load_benchmark, splits_read
-from icon_pipeline.runs.config import Config
-from icon_pipeline.runs.logs import Board, Log
-from icon_pipeline.runs.record import Record, Tally
+from icon_pipeline.runs.benchmarks import CachedBenchmark, feature_space, load_benchmark
+from icon_pipeline.runs.history import History, Tally
+from icon_pipeline.runs.identity import default_folder, existing_run, recipe_of
+from icon_pipeline.runs.logs import Log
 from icon_pipeline.runs.store import RUNS, Run
+from icon_pipeline.schema.runs import MapRecipe, Stabilization
+from icon_pipeline.storage.ownership import sole_writer
+
+Watcher = Callable[[Run, int], None]
+"""Told of a run and of how many of its tasks are done: once it is open, and after each task."""
 
 
 @dataclass(frozen=True)
-class Stabilizer:
-    """A fitted feature map, to put before the learner."""
+class FittedMap:
+    """A feature map, to put before the learner."""
 
-    recipe: Json
+    recipe: MapRecipe
     feature_map: FeatureMap
-    summary: Json
-    final_state: State | None  # where the learner is to stay as it was
+    summary: Stabilization
 
 
-def train(
-    cache: Cache,
-    config: Config,
-    device: torch.device,
-    out: Path | None = None,
-    *,
-    runs: Path = RUNS,
-    as_latest: bool = False,
-    tensorboard: bool = False,
-    stabilizer: Stabilizer | None = None,
-    share_of_tasks: float = 1.0,
-    shared: dict[Any, Any] | None = None,
-) -> Run:
-    """Starts, resumes or reuses a run. With no `out` it goes under `runs`, in a folder named by its recipe."""
-    if tensorboard:
-        require("tensorboard", "--tensorboard")
-    recipe = {
-        "config": config.flat(),
-        "upper_bound": method_named(config.scenario.method).upper_bound,
-        "cache_fingerprint": cache.fingerprint(splits_read(config.scenario)),
-        "backbone": cache.settings["backbone"],
-        "stabilizer": stabilizer and stabilizer.recipe,
-    }
-    out = out or runs / f"{cache.path.resolve().stem}-{config.scenario.method}-{digest(recipe)[:8]}"
-    with sole_writer(out):
-        run = _existing_run(out, recipe)
-        record = run.record() if run and run.checkpoint_path.exists() else None
-        if (
-            run is None
-            or record is None
-            or record.steps_done < steps_in_share(len(record.tally.totals), share_of_tasks)
-        ):
-            benchmark = _benchmark(cache, config, device, shared)
-            model = run.model(device) if run and record else _new_model(cache, config, benchmark, stabilizer, device)
-            run = run or Run.create(out, recipe, cache, device)
-            if as_latest:  # already now, so that after a failure `icon evaluate` does not show an older run
-                run.mark_latest()
-            scenario = benchmark.scenario
-            totals = [len(rows) for rows in scenario.test_rows]
-            record = record or Record(Tally(scenario.class_order, scenario.classes_seen, benchmark.task_names, totals))
-            with _board(run, record.steps_done, tensorboard) as show:
-                _learn(
-                    run,
-                    model,
-                    record,
-                    benchmark,
-                    stabilizer,
-                    steps_in_share(len(totals), share_of_tasks),
-                    shared,
-                    show,
-                )
+@dataclass
+class Trainer:
+    """Trains runs on one cache. Those without an `out` go under `runs`, in folders named by their recipes."""
+
+    cache: Cache
+    device: torch.device
+    runs: Path = RUNS
+    watchers: Sequence[Watcher] = ()
+    quiet: bool = False
+    shared_work: SharedWork | None = None  # of the learners, for as long as the scenario stays the same
+    _loaded: tuple[ScenarioConfig, CachedBenchmark] | None = field(default=None, init=False)
+
+    def train(
+        self, config: Config, out: Path | None = None, fitted: FittedMap | None = None, share_of_tasks: float = 1.0
+    ) -> Run:
+        """Starts, resumes or reuses a run."""
+        recipe = recipe_of(self.cache, config, fitted.recipe if fitted else None)
+        out = out or default_folder(self.runs, self.cache, recipe)
+        with sole_writer(out):
+            run = existing_run(out, recipe)
+            history = run.history() if run and run.checkpoint_path.exists() else None
+            if run and history and history.steps_done >= steps_in_share(len(history.tally.totals), share_of_tasks):
+                self._say(f"Reusing {out}, which is already trained.")
+                self._tell_watchers(run, history)
+            else:
+                benchmark = self._benchmark(config.scenario)
+                model = run.model(self.device) if run and history else self._new_model(config, benchmark, fitted)
+                run = run or Run.create(out, recipe, self.cache, self.device)
+                history = history or _new_history(benchmark)
+                self._learn(run, model, history, benchmark, steps_in_share(len(benchmark.scenario), share_of_tasks))
+            if history.finished:
+                run.publish_results()
+        return run
+
+    def _benchmark(self, scenario: ScenarioConfig) -> CachedBenchmark:
+        if self._loaded is None or self._loaded[0] != scenario:
+            self._loaded = None  # frees the earlier features first
+            if self.shared_work:
+                self.shared_work.clear()
+            self._loaded = scenario, load_benchmark(self.cache, scenario, self.device)
+        return self._loaded[1]
+
+    def _new_model(self, config: Config, benchmark: CachedBenchmark, fitted: FittedMap | None) -> Model:
+        space = feature_space(self.cache)
+        if fitted:
+            space = replace(space, text_aligned=False)  # the map has moved the images away from the texts
+        model = Model(config.scenario.method, config.settings, space, config.scenario.seed, self.device)
+        model.class_names, model.texts = benchmark.class_names, benchmark.texts if model.learner.uses_texts else None
+        model.source, model.backbone_update = self.cache.feature_source, self.cache.backbone_update
+        if fitted:
+            model.feature_map, model.stabilized = fitted.feature_map, fitted.summary
+        return model
+
+    def _learn(self, run: Run, model: Model, history: History, benchmark: CachedBenchmark, steps: int) -> None:
+        log, tasks = Log(run, history.steps_done), len(benchmark.scenario)
+        self._tell_watchers(run, history)
+        if history.steps_done:
+            self._say(f"Resuming {run.path} after task {history.steps_done} of {tasks}, on {device_name(self.device)}.")
         else:
-            with _board(run, record.steps_done, tensorboard):
-                pass
-        if record.finished:
-            write_json(out / "results.json", run.results())
-    if as_latest:
-        run.mark_latest()
-    return run
+            self._say(f"Training {model.method} on {device_name(self.device)}.")
+        try:
+            with progress(f"Training {model.method}", tasks, "tasks", history.steps_done, self.quiet) as advance:
+                for step in run_tasks(model, benchmark, history.steps_done, log, self.shared_work):
+                    history.add(step, model, benchmark, log.entries)
+                    log({"stage": "evaluation", "accuracy": history.counts.last, "seconds": step.seconds})
+                    run.save(model, history)
+                    self._tell_watchers(run, history)
+                    log.next_task()
+                    advance(1)
+                    if history.steps_done == steps:
+                        break
+        except Diverged as error:
+            done = history.steps_done
+            kept = f"The checkpoint after task {done} is kept" if done else "Nothing was stored"
+            raise Diverged(f"Task {log.task}: {error}\n{kept} in {run.path}.") from error
+
+    def _tell_watchers(self, run: Run, history: History) -> None:
+        for watcher in self.watchers:
+            watcher(run, history.steps_done)
+
+    def _say(self, message: str) -> None:
+        if not self.quiet:
+            note(message)
 
 
 def steps_in_share(tasks: int, share: float) -> int:
     return max(1, round(share * tasks))
 
 
-def _existing_run(out: Path, recipe: Json) -> Run | None:
-    if is_vacant(out):
-        return None
-    if not (out / "run.json").is_file():
-        raise IconError(f"{out} exists and is not an icon run. Choose another --out.")
-    run = Run(out)
-    if run.recipe["cache_fingerprint"] != recipe["cache_fingerprint"] and run.config == recipe["config"]:
-        raise IconError(f"The cache has changed since {out} was trained, or is another one. Choose another --out.")
-    if changed := differences(run.recipe, recipe):
-        raise IconError(f"{out} holds a run with other settings ({'; '.join(changed[:4])}). Choose another --out.")
-    return run
-
-
-def _benchmark(cache: Cache, config: Config, device: torch.device, shared: dict[Any, Any] | None) -> CachedBenchmark:
-    if shared is None:
-        return load_benchmark(cache, config.scenario, device)
-    if shared.get("scenario") != config.scenario:
-        shared.clear()
-        shared.update(scenario=config.scenario, benchmark=load_benchmark(cache, config.scenario, device))
-    benchmark: CachedBenchmark = shared["benchmark"]
-    return benchmark
-
-
-def _new_model(
-    cache: Cache,
-    config: Config,
-    benchmark: CachedBenchmark,
-    stabilizer: Stabilizer | None,
-    device: torch.device,
-) -> Model:
-    space = feature_space(cache)
-    if stabilizer and not stabilizer.feature_map.inference_only:
-        space = replace(space, text_aligned=False)  # the map has moved the images away from the texts
-    classifier = Classifier(config.scenario.method, config.settings, space, config.scenario.seed, device)
-    if stabilizer:
-        classifier.feature_map = stabilizer.feature_map
-    texts = benchmark.texts if classifier.learner.uses_texts else None
-    return Model(
-        classifier, benchmark.class_names, texts, cache.source, stabilized=stabilizer.summary if stabilizer else None
-    )
-
-
-def _learn(
-    run: Run,
-    model: Model,
-    record: Record,
-    benchmark: CachedBenchmark,
-    stabilizer: Stabilizer | None,
-    steps: int,
-    shared: dict[Any, Any] | None,
-    show: Callable[[list[Json]], None],
-) -> None:
-    classifier, log, tasks = model.classifier, Log(run, record.steps_done), len(benchmark.scenario)
-    if record.steps_done and shared is None:
-        note(f"Resuming {run.path} after task {record.steps_done} of {tasks}.")
-    try:
-        with progress(
-            f"Training {classifier.method}", tasks, "tasks", record.steps_done, quiet=shared is not None
-        ) as advance:
-            for step in run_tasks(classifier, benchmark, record.steps_done, log, shared):
-                if step.index == tasks - 1 and stabilizer and stabilizer.final_state:
-                    classifier.learner.load_state(stabilizer.final_state)
-                    step = replace(step, evaluation=evaluate(classifier, benchmark, step.index))
-                record.add(step, classifier, benchmark, log.entries)
-                log({"stage": "evaluation", "accuracy": record.counts.last, "seconds": step.seconds})
-                run.save(model, record)
-                show(log.entries)
-                log.next_task()
-                advance(1)
-                if record.steps_done == steps:
-                    break
-    except Diverged as error:
-        kept = f"The checkpoint after task {record.steps_done} is kept" if record.steps_done else "Nothing was stored"
-        raise Diverged(f"Task {log.task}: {error}\n{kept} in {run.path}.") from error
-
-
-@contextmanager
-def _board(run: Run, steps_done: int, wanted: bool) -> Iterator[Callable[[list[Json]], None]]:
-    if not wanted:
-        yield lambda entries: None
-        return
-    board = Board(run.path / "tensorboard")
-    with closing(board.writer):
-        board.show([entry for entry in run.log() if entry["task"] <= steps_done])
-        yield board.show
+def _new_history(benchmark: CachedBenchmark) -> History:
+    scenario = benchmark.scenario
+    totals = [len(rows) for rows in scenario.test_rows]
+    return History(Tally(scenario.class_order, scenario.classes_seen, benchmark.task_names, totals))

@@ -1,0 +1,1 @@
+"""The methods that ICON is compared with, one file for each family."""

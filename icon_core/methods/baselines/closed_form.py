@@ -1,0 +1,143 @@
+"""Baselines that need no gradient steps."""
+
+import torch
+import torch.nn.functional as F
+from pydantic import Field
+from torch import Tensor
+
+from icon_core.learner import FeatureSpace, Learner, Settings, Task, grown
+from icon_core.objectives import group_sums, nce_logits
+from icon_core.statistics.moments import ClassMoments, with_ridge
+
+CLIP_TEMPERATURE = 0.01
+
+
+class ZeroShot(Learner):
+    """Cosine to the texts of the classes seen (Continual-CLIP)."""
+
+    needs_aligned_text = True
+    texts: Tensor
+
+    def __init__(self, settings: Settings, space: FeatureSpace) -> None:
+        super().__init__(settings, space)
+        self.register_buffer("texts", torch.zeros(0, space.text_dimensions))
+
+    def learn(self, task: Task) -> None:
+        assert task.texts is not None
+        self.texts = task.texts.clone()
+
+    def score(self, features: Tensor) -> Tensor:
+        return nce_logits(features, self.texts, CLIP_TEMPERATURE)
+
+
+class ClassMeans(Learner):
+    """Cosine to the class means (SimpleCIL)."""
+
+    sums: Tensor
+
+    def __init__(self, settings: Settings, space: FeatureSpace) -> None:
+        super().__init__(settings, space)
+        self.register_buffer("sums", torch.zeros(0, space.dimensions))
+
+    def learn(self, task: Task) -> None:
+        self.sums = grown(self.sums, task.classes) + group_sums(task.features, task.labels, task.classes)
+
+    def score(self, features: Tensor) -> Tensor:
+        return nce_logits(features, self.sums, temperature=0.05)
+
+
+class LdaSettings(Settings):
+    shrinkage: float | None = Field(default=None, gt=0, le=1)  # None: estimated from the rows
+
+
+class Lda(Learner):
+    """Class means and one pooled covariance, shrunk toward a multiple of the identity. All classes are as likely."""
+
+    defaults = LdaSettings()
+
+    def __init__(self, settings: LdaSettings, space: FeatureSpace) -> None:
+        super().__init__(settings, space)
+        self.moments = ClassMoments(space.dimensions)
+
+    def learn(self, task: Task) -> None:
+        self.moments.add(F.normalize(task.features, dim=1), task.labels, task.classes)
+
+    def prepare(self) -> None:
+        covariance, means = self.moments.covariance.double(), self.moments.means.double()
+        shrinkage = self.settings.shrinkage or oracle_shrinkage(covariance, self.moments.degrees_of_freedom)
+        variance = max(float(covariance.diagonal().mean()), 1e-9)
+        weights = torch.linalg.solve(
+            with_ridge((1 - shrinkage) * covariance, shrinkage * variance), (means - means.mean(0)).T
+        )
+        self.weights, self.biases = (
+            weights.float(),
+            (-0.5 * ((means + means.mean(0)).T * weights).sum(0)).float(),
+        )
+
+    def score(self, features: Tensor) -> Tensor:
+        return torch.addmm(self.biases, F.normalize(features, dim=1), self.weights)
+
+
+def oracle_shrinkage(covariance: Tensor, rows: int) -> float:
+    """The OAS estimate of Chen, Wiesel, Eldar and Hero (2010), which needs the covariance alone."""
+    squares, trace = float(covariance.square().sum()), float(covariance.trace())
+    distance = (rows + 1) * (squares - trace**2 / len(covariance))
+    return min(1.0, (squares + trace**2) / distance) if distance > 0 else 1.0
+
+
+class FecamSettings(Settings):
+    shrinkage: float = Field(default=0.8, gt=0)
+
+
+class Fecam(Learner):
+    """Mahalanobis distance under each class's shrunk, correlation-normalised covariance (Goswami et al., 2023)."""
+
+    defaults = FecamSettings()
+    counts: Tensor
+    means: Tensor
+    scatters: Tensor
+
+    def __init__(self, settings: FecamSettings, space: FeatureSpace) -> None:
+        super().__init__(settings, space)
+        self.register_buffer("counts", torch.zeros(0, dtype=torch.long))
+        self.register_buffer("means", torch.zeros(0, space.dimensions))
+        self.register_buffer("scatters", torch.zeros(0, space.dimensions, space.dimensions))
+        self.whiteners: dict[int, Tensor] = {}
+
+    def learn(self, task: Task) -> None:
+        self.counts, self.means, self.scatters = (
+            grown(t, task.classes) for t in (self.counts, self.means, self.scatters)
+        )
+        for label in task.labels.unique().tolist():
+            rows, one = F.normalize(task.features[task.labels == label], dim=1), ClassMoments(0)
+            one.counts, one.means, one.scatter = (
+                self.counts[label, None],
+                self.means[label, None],
+                self.scatters[label],
+            )
+            one.add(rows, task.labels.new_zeros(len(rows)), 1)
+            self.counts[label], self.means[label], self.scatters[label] = (
+                one.counts[0],
+                one.means[0],
+                one.scatter,
+            )
+            self.whiteners.pop(label, None)
+
+    def prepare(self) -> None:
+        for label in set(range(len(self.counts))) - self.whiteners.keys():
+            covariance = self.scatters[label].double()
+            size, variance = len(covariance), max(float(covariance.diagonal().mean()), 1e-12)
+            off_diagonal = max(0.0, float(covariance.sum() - covariance.trace()) / (size * (size - 1)))
+            # The authors raise γ by hand for few-shot data; here it rises as rows get few.
+            gamma = self.settings.shrinkage * (1 + size / int(self.counts[label]))
+            shrunk = with_ridge(
+                covariance + gamma * off_diagonal, gamma * max(variance - off_diagonal, 1e-3 * variance)
+            )
+            deviations = shrunk.diagonal().sqrt()
+            lower = torch.linalg.cholesky(shrunk / deviations / deviations[:, None])
+            identity = torch.eye(size, dtype=lower.dtype, device=lower.device)
+            self.whiteners[label] = torch.linalg.solve_triangular(lower, identity, upper=False).T.float()
+
+    def score(self, features: Tensor) -> Tensor:
+        unit, means = F.normalize(features, dim=1), F.normalize(self.means, dim=1)
+        return -torch.stack([((unit - mean) @ self.whiteners[c]).square().sum(1) for c, mean in enumerate(means)], 1)

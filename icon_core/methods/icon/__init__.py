@@ -1,0 +1,1 @@
+"""ICON: the default method, and the recipe as published."""

@@ -1,0 +1,70 @@
+"""ICON as published (Li, Zheng, Xiong, Wang and Huang, arXiv 2509.23027)."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from icon_core.flows import Gaussian, PosteriorFlow
+from icon_core.learner import FeatureSpace, Learner, Task
+from icon_core.methods.icon.network import Batch, IconNetwork, NetworkSettings
+from icon_core.methods.memory import Memory
+from icon_core.optimisation import shuffled_batches
+from icon_core.statistics.input_map import InputMap
+
+
+class FlowLearner(Learner):
+    """What both ICONs are made of: an input map, and the network on top of it."""
+
+    def __init__(self, settings: NetworkSettings, space: FeatureSpace, network: IconNetwork) -> None:
+        super().__init__(settings, space)
+        self.input_map = InputMap(space.dimensions)
+        self.network = network
+        self.latest_pta: list[PosteriorFlow] = []  # in a list, which keeps it out of the state
+
+    def latents(self, features: Tensor, partial: bool) -> Tensor | None:
+        flows = self.latest_pta if partial else [self.network.ata]
+        return flows[0].mean(self.input_map(features)) if flows else None
+
+
+class PaperIcon(FlowLearner):
+    """Each exemplar is stored with its PTA posterior, so earlier PTA flows need not be kept."""
+
+    defaults = NetworkSettings()
+
+    def __init__(self, settings: NetworkSettings, space: FeatureSpace) -> None:
+        super().__init__(settings, space, IconNetwork(settings, space, fixed_texts=True))
+        self.uses_texts = bool(space.text_dimensions) and settings.similarity == "cosine"
+        self.memory = Memory(settings.memory, space.dimensions + 2 * self.network.ata.latent_dim)
+
+    def learn(self, task: Task) -> None:
+        if task.index == 0:
+            self.input_map.fit(task.features)
+        task = replace(task, features=self.input_map(task.features))
+        pta = self.network.learn(task, self._batches(task), len(task.labels) + len(self.memory))
+        self.latest_pta = [pta]
+        self.memory.add(torch.cat([torch.cat([b, *pta(b)], 1) for b in task.features.split(8192)]), task.labels)
+
+    def _batches(self, task: Task) -> Iterator[Batch]:
+        """Every task so far gets the same share of a batch, as in the averages of Eq. 13 and 14."""
+        size, device = self.settings.batch_size, task.labels.device
+        new = max(1, size // (task.index + 1)) if len(self.memory) else size
+        features, labels = self.memory.joined_with(task.features, task.labels)
+        anchors = Gaussian(*self.memory.rows[:, self.space.dimensions :].float().chunk(2, dim=1))
+        for rows in shuffled_batches(len(task.labels), new, device):
+            old = torch.randint(max(1, len(self.memory)), (size - new,), device=device)
+            both = torch.cat([rows, len(task.labels) + old])
+            yield Batch(features[both], labels[both], len(rows), anchors.rows(old) if len(old) else None)
+
+    def score(self, features: Tensor) -> Tensor:
+        scores: Tensor = self.network(self.input_map(features))
+        return scores
+
+
+class JointIcon(PaperIcon):
+    """Eq. 13 read literally: all tasks and all class texts at once."""
+
+    defaults = NetworkSettings(memory=0)
+    upper_bound = True
+    sees_future = True

@@ -1,0 +1,1 @@
+"""Which rows make each task, and the metrics of a pass through the tasks."""

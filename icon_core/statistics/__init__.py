@@ -1,0 +1,1 @@
+"""What is kept of a class in place of its rows."""

@@ -1,0 +1,146 @@
+"""A small model of each class's features, from which old classes are replayed and by which rows are scored."""
+
+from collections.abc import Iterator
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from icon_core.learner import grown
+from icon_core.statistics.moments import ClassMoments, with_ridge
+
+ROWS_A_CLUSTER = 8  # on average, at least
+SMALLEST_CLUSTER = 3  # so that a centre is never one image's features
+LLOYD_ROUNDS = 8
+ROWS_TO_TRUST_A_CLASS = 30  # at this many rows, a class's own covariance gets half its full weight
+NOISE_ROWS = 4096
+ROWS_SAMPLED_AT_ONCE = 8192
+
+
+class ClassMixtures(nn.Module):
+    """Each class as cluster centres and the main directions around them; all else is pooled.
+
+    A class's scatter is split three ways: between its centres, along its directions, and the `remainder`.
+    """
+
+    centres: Tensor  # (classes, clusters, dimensions)
+    sizes: Tensor  # (classes, clusters), rows in each
+    directions: Tensor  # (classes, rank, dimensions), each as long as its standard deviation
+    remainder: Tensor
+
+    def __init__(self, dimensions: int, clusters: int, rank: int, ridge: float) -> None:
+        super().__init__()
+        self.ridge = ridge
+        self.moments = ClassMoments(dimensions)
+        self.register_buffer("centres", torch.zeros(0, clusters, dimensions, dtype=torch.float16))
+        self.register_buffer("sizes", torch.zeros(0, clusters))
+        self.register_buffer("directions", torch.zeros(0, min(rank, dimensions), dimensions, dtype=torch.float16))
+        self.register_buffer("remainder", torch.zeros(dimensions, dimensions))
+
+    def add(self, features: Tensor, labels: Tensor, classes: int) -> None:
+        self.moments.add(features, labels, classes)
+        self.centres, self.sizes = grown(self.centres, classes), grown(self.sizes, classes)
+        self.directions, self.remainder = grown(self.directions, classes), self.remainder.clone()
+        whitener = self.whitener()
+        for label in labels.unique().tolist():
+            self._add_to_class(label, features[labels == label], whitener)
+
+    def _add_to_class(self, label: int, rows: Tensor, whitener: Tensor) -> None:
+        """Earlier centres count as weighted rows, which is how a class that is met again merges in."""
+        used = self.sizes[label] > 0
+        points = torch.cat([self.centres[label, used].float(), rows])
+        weights = torch.cat([self.sizes[label, used], rows.new_ones(len(rows))])
+        centres, sizes, nearest = k_means(points, weights, self.sizes.shape[1])
+        earlier = self.directions[label].float() * self.sizes[label].sum().sqrt()
+        spread = torch.cat([earlier, (points - centres[nearest]) * weights.sqrt()[:, None]])
+        # Directions are ranked against the pooled covariance: what all classes share needs no copy in each.
+        mixing = leading_row_mixes(spread @ whitener, self.directions.shape[1])
+        directions = mixing @ spread
+        rest = spread - mixing.T @ directions
+        self.remainder.addmm_(rest.T, rest)
+        self.centres[label], self.sizes[label] = grown(centres, len(used)), grown(sizes, len(used))
+        self.directions[label] = directions / weights.sum().sqrt()
+
+    def shrunk_covariance(self) -> Tensor:
+        """The pooled covariance, with a ridge that grows as rows get few."""
+        covariance = self.moments.covariance
+        variance = float(covariance.diagonal().mean())
+        scarcity = min(len(covariance) / self.moments.degrees_of_freedom, 4.0)
+        return with_ridge(covariance, (variance if variance > 1e-4 else 1.0) * (self.ridge + scarcity))
+
+    def whitener(self) -> Tensor:
+        """W such that x W has the identity for its shrunk pooled covariance."""
+        lower = torch.linalg.cholesky(self.shrunk_covariance())
+        identity = torch.eye(len(lower), dtype=lower.dtype, device=lower.device)
+        inverse: Tensor = torch.linalg.solve_triangular(lower, identity, upper=False)
+        return inverse.T.float()
+
+    def trust(self) -> Tensor:
+        counts = self.moments.counts
+        return counts / (counts + ROWS_TO_TRUST_A_CLASS)
+
+    def factors(self, classes: slice) -> Tensor:
+        """F, (classes, clusters + rank, dimensions), with FᵀF the stored part of each class's covariance."""
+        shares = self.sizes[classes] / self.moments.counts[classes, None].clamp_min(1)
+        between = (self.centres[classes].float() - self.moments.means[classes, None]) * shares.sqrt()[..., None]
+        return torch.cat([between, self.directions[classes].float()], 1)
+
+    def batches(self, classes: Tensor, size: int) -> Iterator[tuple[Tensor, Tensor]]:
+        """Samples and their labels without end, equally from each of `classes`."""
+        device, dimensions = classes.device, self.remainder.shape[0]
+
+        def noise(covariance: Tensor) -> Tensor:
+            floor = 1e-4 * float(covariance.diagonal().mean()) + 1e-8
+            root: Tensor = torch.linalg.cholesky(with_ridge(covariance, floor))
+            return torch.randn(NOISE_ROWS, dimensions, device=device) @ root.T.float()
+
+        own_noise, pooled_noise = (
+            noise(self.remainder / self.moments.counts.sum()),
+            noise(self.moments.covariance),
+        )
+        trust, means = self.trust(), self.moments.means
+        each = -(-max(ROWS_SAMPLED_AT_ONCE, size) // len(classes))
+        own_share, pooled_share = trust[classes, None, None].sqrt(), (1 - trust[classes, None, None]).sqrt()
+        labels = classes.repeat_interleave(each)
+        while True:
+            picks = torch.randint(NOISE_ROWS, (2, len(classes), each), device=device)
+            rows = self.centres[
+                classes[:, None], torch.multinomial(self.sizes[classes], each, replacement=True)
+            ].float()
+            along = torch.randn(len(classes), each, self.directions.shape[1], device=device)
+            rows.baddbmm_(along, self.directions[classes].float()).add_(own_noise[picks[0]]).sub_(means[classes, None])
+            rows.mul_(own_share).addcmul_(pooled_share, pooled_noise[picks[1]]).add_(means[classes, None])
+            order = torch.randperm(len(labels), device=device)
+            for batch in order[: len(order) // size * size].split(size):
+                yield rows.flatten(0, 1)[batch], labels[batch]
+
+
+def k_means(points: Tensor, weights: Tensor, most: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Weighted k-means: the centres, their total weights and each point's centre."""
+    count = max(1, min(most, len(points), int(weights.sum()) // ROWS_A_CLUSTER))
+    # Heavy points are earlier centres, and the best places to start from.
+    centres = points[(weights + torch.rand_like(weights)).topk(count).indices]
+    for remaining in reversed(range(LLOYD_ROUNDS)):
+        nearest = torch.addmm(centres.square().sum(1), points, centres.T, alpha=-2).argmin(1)
+        members = F.one_hot(nearest, len(centres)).T * weights
+        sizes = members.sum(1)
+        centres = members @ points / sizes.clamp_min(1)[:, None]
+        if remaining:
+            centres = centres[sizes >= min(SMALLEST_CLUSTER, float(sizes.max()))]
+    large = sizes >= min(SMALLEST_CLUSTER, float(sizes.max()))
+    if not large.all():
+        nearest = torch.where(
+            large[nearest], nearest, torch.cdist(points, centres).masked_fill(~large, torch.inf).argmin(1)
+        )
+        members = F.one_hot(nearest, len(centres)).T * weights
+        sizes = members.sum(1)
+        centres = members @ points / sizes.clamp_min(1)[:, None]
+    return centres, sizes, nearest
+
+
+def leading_row_mixes(matrix: Tensor, rank: int) -> Tensor:
+    """The leading left singular vectors, as orthonormal rows, by a randomised SVD."""
+    if not rank:
+        return matrix.new_zeros(0, len(matrix))
+    vectors, _, _ = torch.svd_lowrank(matrix, q=min(2 * rank, *matrix.shape))
+    return vectors[:, :rank].T

@@ -1,0 +1,46 @@
+"""Low-rank updates of linear layers (Hu et al., 2022): W + up · down."""
+
+import copy
+from collections.abc import Mapping
+from typing import TypeVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+AnyModule = TypeVar("AnyModule", bound=nn.Module)
+
+
+class LowRankLinear(nn.Module):
+    """A frozen layer with an update beside it, which starts at zero."""
+
+    def __init__(self, frozen: nn.Linear, rank: int) -> None:
+        super().__init__()
+        self.frozen = frozen
+        bound = frozen.in_features**-0.5
+        self.down = nn.Parameter(torch.empty(rank, frozen.in_features).uniform_(-bound, bound))
+        self.up = nn.Parameter(torch.zeros(frozen.out_features, rank))
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        outputs: Tensor = self.frozen(inputs)
+        return outputs + F.linear(F.linear(inputs, self.down), self.up)
+
+
+def linear_of(weight: Tensor, bias: Tensor | None) -> nn.Linear:
+    """A frozen layer around these tensors."""
+    layer = nn.Linear(weight.shape[1], weight.shape[0], bias=bias is not None, device="meta")
+    layer.weight = nn.Parameter(weight.detach(), requires_grad=False)
+    if bias is not None:
+        layer.bias = nn.Parameter(bias.detach(), requires_grad=False)
+    return layer
+
+
+def folded(layer: nn.Linear, down: Tensor, up: Tensor) -> nn.Linear:
+    """One layer that does what `LowRankLinear` does, at the cost of the frozen one."""
+    return linear_of(torch.addmm(layer.weight, up.to(layer.weight), down.to(layer.weight)), layer.bias)
+
+
+def with_replaced(network: AnyModule, replacements: Mapping[nn.Module, nn.Module]) -> AnyModule:
+    """A copy of `network` with other modules in the places of some. It shares all remaining tensors."""
+    shared = {id(tensor): tensor for tensor in (*network.parameters(), *network.buffers())}
+    return copy.deepcopy(network, shared | {id(old): new for old, new in replacements.items()})

@@ -1,0 +1,80 @@
+"""The commands' work, as functions."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from icon_pipeline.cache.reader import Cache
+from icon_pipeline.config.extraction import extract_options
+from icon_pipeline.config.keys import make_config
+from icon_pipeline.config.parsing import split_list
+from icon_pipeline.environment.devices import choose_device
+from icon_pipeline.ingest import extract as extraction
+from icon_pipeline.runs.training import Trainer
+from icon_pipeline.storage.text_files import read_lines
+
+AnyPath = str | os.PathLike[str]
+
+
+def extract(dataset: AnyPath, out: AnyPath | None = None, **options: Any) -> Cache:
+    """Runs a backbone over a dataset and caches the features, as `icon extract` does. Repeat it to resume.
+
+    Args:
+        dataset: `cifar100`, `imagenet100`, `digits`, a folder of classes or a CSV manifest.
+        out: The cache's folder. By default `data/NAME.zarr`.
+        **options: The command's flags, with underscores: `backbone="timm:resnet18.a1_in1k"`, `per_class=10`,
+            `fast=True`. `prompts` stands for both `--prompt` and `--prompts`: one template, a list of them, or
+            the `Path` of a file of them. `shifts` may be a list.
+
+    Returns:
+        The finished cache.
+
+    Example:
+        >>> cache = extract("photos", "data/photos.zarr")
+        >>> cache.class_names
+        ['blue', 'green', 'red', 'yellow']
+    """
+    if isinstance(options.get("shifts"), str):
+        options["shifts"] = split_list(options["shifts"])
+    if isinstance(prompts := options.get("prompts"), str | os.PathLike):
+        options["prompts"] = [prompts] if isinstance(prompts, str) else read_lines(Path(prompts))
+    return extraction.extract_features(os.fspath(dataset), Path(out) if out else None, extract_options(options)).cache
+
+
+def open_cache(path: AnyPath) -> Cache:
+    """Opens a cache that `icon extract` or `icon import` made.
+
+    Args:
+        path: Its folder.
+
+    Example:
+        >>> cache = open_cache("data/photos.zarr")
+        >>> train = cache.load("train")
+        >>> train.features.shape == (len(train.labels), cache.dimensions)
+        True
+    """
+    return Cache(Path(path))
+
+
+def run_scenario(
+    cache: Cache | AnyPath, *, out: AnyPath | None = None, device: str = "auto", **config: Any
+) -> dict[str, Any]:
+    """Learns a cache's classes task after task, as `icon train` does. A finished run is reused.
+
+    Args:
+        cache: A cache, or its folder.
+        out: The run's folder. By default under `runs/`, named by its settings.
+        device: `auto`, `cpu`, `cuda` or `cuda:N`.
+        **config: Config keys, of the scenario and of the method.
+
+    Returns:
+        What `icon train --json` prints. `accuracy_matrix` is (tasks, tasks), in percent.
+
+    Example:
+        >>> results = run_scenario("data/photos.zarr", method="lda", tasks=2)
+        >>> results["last_accuracy"], len(results["accuracy_matrix"])
+        (100.0, 2)
+    """
+    cache = cache if isinstance(cache, Cache) else open_cache(cache)
+    chosen = make_config(config, cache.exemplars)
+    return Trainer(cache, choose_device(device)).train(chosen, Path(out) if out else None).results().as_json()

@@ -1,0 +1,137 @@
+"""Backbones from open_clip."""
+
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+from icon_core.errors import IconError, unknown
+from icon_core.tuning.low_rank import linear_of
+from icon_pipeline.backbones.borrowing import (
+    Bound,
+    activation_of,
+    check_prompt_lengths,
+    hash_of_weights,
+    offsets_before,
+    require_from_hub,
+)
+from icon_pipeline.backbones.libraries import timm
+from icon_pipeline.backbones.registry import BackboneRequest, Pretrained, register_library
+from icon_pipeline.backbones.vit import Block, ClassToken, Stem, ViT
+from icon_pipeline.schema.features import Preprocessing
+
+WEIGHT_FILES = ("open_clip_model.safetensors", "open_clip_pytorch_model.bin")
+
+
+def resolve(name: str, weights: Path | None) -> dict[str, Any]:
+    """The arguments of `create_model_from_pretrained` for ARCHITECTURE/TAG, local-dir:PATH or hf-hub:REPO."""
+    import open_clip
+
+    if name.startswith(("local-dir:", "hf-hub:")):
+        if weights:
+            raise IconError(f"open_clip:{name} brings its own weights. With --weights, name an architecture.")
+        return {"model_name": name}
+    architecture, _, tag = name.partition("/")
+    if architecture not in open_clip.list_models():
+        raise unknown("open_clip architecture", architecture, open_clip.list_models())
+    if not tag and not weights:
+        raise IconError(f"open_clip:{name} names no weights. Add a tag, as in {name}/openai, or give --weights.")
+    published = open_clip.get_pretrained_cfg(architecture, tag) if tag else {}
+    if tag and not published:
+        raise unknown(f"{architecture} tag", tag, open_clip.list_pretrained_tags_by_model(architecture))
+    # open_clip forgets a tag's activation, and with a weights file its preprocessing too.
+    return {
+        "model_name": architecture,
+        "pretrained": str(weights) if weights else tag,
+        "force_quick_gelu": bool(published.get("quick_gelu")),
+        **{f"image_{key}": published.get(key) for key in ("mean", "std", "interpolation", "resize_mode")},
+    }
+
+
+@register_library("open_clip", "ARCHITECTURE/TAG")
+def load(request: BackboneRequest) -> Pretrained:
+    import open_clip
+
+    arguments = resolve(request.name, request.weights)
+    if not request.weights:
+        _require_weights(request.name)
+    clip = open_clip.create_model_from_pretrained(**arguments, return_transform=False)
+    own, all_weights_hash = _preprocessing(request.name, clip), hash_of_weights(clip.state_dict().values())
+    size = request.image_size or own.size
+    if size != own.size:  # only while it loads does open_clip resample every kind of tower
+        clip = open_clip.create_model_from_pretrained(**arguments, force_image_size=size, return_transform=False)
+    clip.eval()
+
+    def text_tower(prompts: list[str]) -> Tensor:
+        tokenizer = open_clip.get_tokenizer(arguments["model_name"])
+        if isinstance(tokenizer, open_clip.SimpleTokenizer):
+            lengths = [len(tokenizer.encode(prompt)) + 2 for prompt in prompts]
+            check_prompt_lengths(prompts, lengths, tokenizer.context_length)
+        embeddings: Tensor = clip.encode_text(tokenizer(prompts))
+        return embeddings
+
+    activation = activation_of(clip.visual, ("QuickGELU", "GELU", "ReLU"))
+    as_vit = partial(_as_vit, clip.visual, size)
+    network = Bound(clip.visual, _pooled)
+    return Pretrained(network, own.changed(size=size), own.size, activation, all_weights_hash, as_vit, text_tower)
+
+
+def _require_weights(name: str) -> None:
+    import open_clip
+
+    spec, (scheme, _, place) = f"open_clip:{name}", name.partition(":")
+    if scheme == "local-dir":
+        if not Path(place).is_dir():
+            raise IconError(
+                f"There is no folder at {place}. If it has moved, name it with --backbone open_clip:local-dir:FOLDER."
+            )
+    elif scheme == "hf-hub":
+        by_hand = f"run `hf download {place} --local-dir FOLDER` elsewhere and use open_clip:local-dir:FOLDER"
+        require_from_hub(spec, place, WEIGHT_FILES, by_hand)
+    elif on_hub := open_clip.get_pretrained_cfg(*name.split("/", 1)).get("hf_hub"):
+        repo, _, file = on_hub.rpartition("/")
+        files = [file] if file else WEIGHT_FILES
+        by_hand = f"fetch {files[0]} from huggingface.co/{repo} elsewhere and give it with --weights FILE"
+        require_from_hub(spec, repo, files, by_hand)
+
+
+def _preprocessing(name: str, clip: nn.Module) -> Preprocessing:
+    import open_clip
+
+    config = open_clip.get_model_preprocess_cfg(clip)
+    sides = {config["size"]} if isinstance(config["size"], int) else set(config["size"])
+    if len(sides) > 1 or config["resize_mode"] not in ("shortest", "squash"):
+        raise IconError(f"open_clip:{name} takes padded or oblong images, which icon does not support.")
+    return Preprocessing(
+        size=sides.pop(),
+        interpolation=config["interpolation"],
+        mean=config["mean"],
+        std=config["std"],
+        resize=config["resize_mode"],
+    )
+
+
+def _pooled(visual: nn.Module, images: Tensor) -> Tensor:
+    """CoCa's tower also returns its tokens, for the caption decoder."""
+    output = visual(images)
+    features: Tensor = output[0] if isinstance(output, tuple) else output
+    return features
+
+
+def _as_vit(visual: Any, size: int) -> ViT:
+    if hasattr(visual, "trunk"):
+        return timm.as_vit(visual.trunk, size, visual.head)
+    blocks = [
+        Block(
+            layer.attn.num_heads,
+            (layer.ln_1, layer.ln_2),
+            linear_of(layer.attn.in_proj_weight, layer.attn.in_proj_bias),
+            layer.attn.out_proj,
+            layer.mlp,
+            (layer.ls_1, layer.ls_2),
+        )
+        for layer in visual.transformer.resblocks
+    ]
+    stem = Stem(visual.conv1.weight, offsets_before(visual.ln_pre, visual, size))
+    return ViT(stem, visual.ln_pre, blocks, ClassToken(visual.ln_post, linear_of(visual.proj.T.contiguous(), None)))

@@ -1,0 +1,94 @@
+"""Backbones from timm."""
+
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from icon_pipeline.backbones.borrowing import (
+    activation_of,
+    hash_of_weights,
+    offsets_before,
+    require_all_weights,
+    require_from_hub,
+)
+from icon_pipeline.backbones.registry import BackboneRequest, Pretrained, register_library
+from icon_pipeline.backbones.vit import AllTokens, Block, ClassToken, Stem, ViT
+from icon_pipeline.environment.terminal import note
+from icon_pipeline.schema.features import Preprocessing
+
+WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin", "open_clip_model.safetensors")
+
+
+@register_library("timm", "NAME")
+def load(request: BackboneRequest) -> Pretrained:
+    import timm
+
+    name, weights = request.name, request.weights
+    published = timm.models.get_pretrained_cfg(name) if timm.is_model(name) else None
+    repo = published.hf_hub_id if published else name.partition("hf-hub:")[2]
+    if repo and not weights:
+        own_file = getattr(published, "hf_hub_filename", None)
+        by_hand = f"fetch the weights from huggingface.co/{repo} elsewhere and give them with --weights FILE"
+        require_from_hub(f"timm:{name}", repo, [*WEIGHT_FILES, own_file] if own_file else WEIGHT_FILES, by_hand)
+    options = {"act_layer": "quick_gelu"} if _runs_quick_gelu(request, published) else {}
+    network = timm.create_model(name, pretrained=weights is None, num_classes=0, **options).eval()
+    if weights:
+        # timm's own loader goes lenient once the classifier is dropped, and would leave layers random.
+        state = timm.models.load_state_dict(str(weights))
+        require_all_weights(network.load_state_dict(state, strict=False).missing_keys)
+    all_weights_hash = hash_of_weights(network.state_dict().values())
+    config = timm.data.resolve_model_data_config(network)
+    own_size = config["input_size"][-1]
+    size = request.image_size or own_size
+    if size != own_size and hasattr(network, "set_input_size"):
+        network.set_input_size(img_size=(size, size))
+    return Pretrained(
+        network,
+        Preprocessing(size=size, interpolation=config["interpolation"], mean=config["mean"], std=config["std"]),
+        own_size,
+        activation_of(network, ("QuickGELU", "GELU", "SiLU", "ReLU")),
+        all_weights_hash,
+        partial(as_vit, network, size),
+    )
+
+
+def _runs_quick_gelu(request: BackboneRequest, published: Any) -> bool:
+    """timm builds OpenAI's and some other CLIP weights with GELU, and only remarks that they need QuickGELU."""
+    if "quickgelu" in request.name or "QuickGELU" not in str(getattr(published, "notes", "")):
+        return False
+    if request.activation == "GELU":
+        note(f"The stored features of timm:{request.name} were made with GELU, so it is kept. A new cache is better.")
+    return request.activation != "GELU"
+
+
+def as_vit(network: Any, size: int, *after: nn.Module) -> ViT:
+    """`after` are further layers on the pooled feature."""
+    blocks = [
+        Block(
+            layer.attn.num_heads,
+            (layer.norm1, layer.norm2),
+            layer.attn.qkv,
+            layer.attn.proj,
+            layer.mlp,
+            (layer.ls1, layer.ls2),
+        )
+        for layer in network.blocks
+    ]
+    stem = Stem(network.patch_embed.proj.weight, offsets_before(network.norm_pre, network, size))
+    head: nn.Module
+    if network.global_pool == "token":
+        head = ClassToken(network.norm, network.fc_norm, network.head, *after)
+    else:
+        pool = network.attn_pool or _PatchMean(network.num_prefix_tokens)
+        head = AllTokens(network.norm, pool, network.fc_norm, network.head, *after)
+    return ViT(stem, network.norm_pre, blocks, head)
+
+
+class _PatchMean(nn.Module):
+    def __init__(self, first_patch: int) -> None:
+        super().__init__()
+        self.first_patch = first_patch
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return tokens[:, self.first_patch :].mean(1)

@@ -1,0 +1,41 @@
+"""A tuned backbone is the original and an update: a few small tensors, named by their places in our ViT."""
+
+from torch import Tensor, nn
+
+from icon_core.tuning.low_rank import LowRankLinear, folded, with_replaced
+from icon_pipeline.backbones.vit import Stem, ViT
+
+Update = dict[str, Tensor]
+"""`PLACE.down` and `PLACE.up` for each linear layer, and `offsets`, which replaces the stem's."""
+
+
+def linear_layers(vit: ViT) -> dict[str, nn.Linear]:
+    """By block and by order within it, such as `3.0` for the fourth block's queries, keys and values.
+
+    These names are stored, so they do not depend on what a library calls its layers.
+    """
+    return {
+        f"{index}.{position}": layer
+        for index, block in enumerate(vit.blocks)
+        for position, layer in enumerate(child for child in block.modules() if type(child) is nn.Linear)
+    }
+
+
+def tunable(vit: ViT, rank: int) -> tuple[ViT, dict[str, nn.Parameter]]:
+    """A copy that computes the same at first, and the parameters in it that make an update."""
+    stem = Stem(vit.stem.filters, vit.stem.offsets.clone())
+    stem.offsets.requires_grad_()
+    parameters = {"offsets": stem.offsets}
+    replacements: dict[nn.Module, nn.Module] = {vit.stem: stem}
+    for place, layer in linear_layers(vit).items():
+        replacements[layer] = low_rank = LowRankLinear(layer, rank)
+        parameters |= {f"{place}.down": low_rank.down, f"{place}.up": low_rank.up}
+    return with_replaced(vit, replacements), parameters
+
+
+def with_update(vit: ViT, update: Update) -> ViT:
+    replacements: dict[nn.Module, nn.Module] = {vit.stem: Stem(vit.stem.filters, update["offsets"].float())}
+    for place, layer in linear_layers(vit).items():
+        if f"{place}.down" in update:
+            replacements[layer] = folded(layer, update[f"{place}.down"], update[f"{place}.up"])
+    return with_replaced(vit, replacements)

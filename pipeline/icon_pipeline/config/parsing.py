@@ -1,0 +1,52 @@
+"""Config values from TOML files, `KEY=VALUE` and lists."""
+
+import tomllib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from icon_core.errors import IconError
+from icon_pipeline.storage.text_files import read_lines, read_text
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    try:
+        values = tomllib.loads(read_text(path))
+    except tomllib.TOMLDecodeError as error:
+        raise IconError(f"{path} is not valid TOML: {error}.") from error
+    for key, value in values.items():
+        if isinstance(value, dict):
+            raise IconError(f"{path} has a section [{key}]. Config keys stand at the top, with no sections.")
+    return values
+
+
+def parse_value(text: str) -> Any:
+    """A TOML value, `none`, or else the text itself."""
+    if text.strip().lower() in ("none", "null"):
+        return None
+    try:
+        value = tomllib.loads(f"value = {text}")["value"]
+    except tomllib.TOMLDecodeError:
+        return text.strip()
+    return value if isinstance(value, int | float | str | list) else text.strip()
+
+
+def split_assignment(text: str) -> tuple[str, str]:
+    key, equals, value = text.partition("=")
+    if not equals or not key.strip():
+        raise IconError(f"Expected KEY=VALUE, and got {text!r}.")
+    return key.strip(), value
+
+
+def parse_assignments(texts: Iterable[str]) -> dict[str, Any]:
+    return {key: parse_value(value) for key, value in map(split_assignment, texts)}
+
+
+def split_list(text: str) -> list[str]:
+    return [item.strip() for item in text.split(",") if item.strip()]
+
+
+def read_class_list(text: str) -> list[str]:
+    """Names separated by commas, or a file with one on each line."""
+    is_file = text.startswith("@") or text.lower().endswith(".txt")
+    return read_lines(Path(text.removeprefix("@"))) if is_file else split_list(text)

@@ -1,0 +1,1 @@
+"""Pixels to features, on any device and at any precision."""

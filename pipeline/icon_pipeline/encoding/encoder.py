@@ -1,0 +1,143 @@
+"""Pixels to features, at a chosen precision, on a chosen device."""
+
+import copy
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from icon_core.errors import IconError
+from icon_pipeline.backbones.base import Backbone
+from icon_pipeline.encoding.onednn import packed
+from icon_pipeline.encoding.pixels import Pixels, Uploader
+from icon_pipeline.encoding.precision import computing_in
+from icon_pipeline.environment.failures import cause_of
+from icon_pipeline.environment.terminal import note
+from icon_pipeline.schema.features import Fidelity
+
+Network = Callable[[Tensor], Tensor]
+Compiling = Literal["never", "if possible", "always"]
+
+CUDA_BATCH = 256
+TIMING_SHARE = 0.03  # of the whole job's time, for finding a batch size
+TIMING_SECONDS = 8.0
+
+
+class Encoder:
+    def __init__(
+        self,
+        backbone: Backbone,
+        device: torch.device,
+        precision: str = "fp32",
+        merge_tokens: int = 0,
+        compiling: Compiling = "never",
+    ) -> None:
+        self.backbone, self.device, self.precision, self.merge_tokens = backbone, device, precision, merge_tokens
+        self.batch_size = CUDA_BATCH if device.type == "cuda" else 4
+        self._largest_that_fits: int | None = None
+        self._upload = Uploader(backbone.preprocessing, device)
+        self._network = self._build(compiling)
+
+    def _build(self, compiling: Compiling) -> Network:
+        backbone = self.backbone
+        network: nn.Module = backbone.vit or backbone.network
+        if self.merge_tokens:
+            network = copy.copy(backbone.required_vit("--merge-tokens"))
+            network.merge = self.merge_tokens
+        if self.precision == "int8":
+            from icon_pipeline.encoding.int8 import Int8Network
+
+            return Int8Network(network, backbone.blank_images(), [backbone.identity.as_json(), self.merge_tokens])
+        if self.device.type == "cuda":
+            network = copy.deepcopy(network).to(self.device)
+        if compiling != "never":
+            return _Compiled(network, required=compiling == "always")
+        return packed(network) if backbone.vit and self.device.type == "cpu" and self.precision == "fp32" else network
+
+    @property
+    def is_exact(self) -> bool:
+        return self.precision == "fp32" and not self.merge_tokens
+
+    def __call__(self, images: Sequence[Pixels]) -> Tensor:
+        """Float32 features, left on the device so that the next batch can be queued behind them."""
+        while True:
+            size = self._largest_that_fits or len(images)
+            try:
+                return torch.cat([self._encode(images[at : at + size]) for at in range(0, len(images), size)])
+            except torch.OutOfMemoryError as error:
+                if size == 1:
+                    raise IconError(f"{self.device} has no memory for even one image. Use --device cpu.") from error
+            self._largest_that_fits = size // 2
+            torch.cuda.empty_cache()
+            note(f"Out of memory on {self.device}: going on with batches of {size // 2}.")
+
+    def in_batches(self, images: Sequence[Pixels]) -> Tensor:
+        return torch.cat([self(images[at : at + self.batch_size]) for at in range(0, len(images), self.batch_size)])
+
+    @torch.no_grad()
+    def _encode(self, images: Sequence[Pixels]) -> Tensor:
+        inputs = self._upload(images)
+        with computing_in(self.precision, self.device):
+            return self._network(inputs).float()
+
+    @torch.no_grad()
+    def fidelity(self, images: Sequence[Pixels]) -> Fidelity:
+        """To the backbone's own network in fp32 on the CPU."""
+        exact = torch.cat([self.backbone.network(batch) for batch in self._upload(images).cpu().split(4)])
+        return fidelity_between(self(images), exact)
+
+    def fastest_batch_size(self, image: Pixels, rows: int) -> int:
+        """Doubles the batch while that pays, within a small share of the time that `rows` images need."""
+        if self.device.type == "cuda":
+            return CUDA_BATCH
+        if self.precision == "int8":
+            return 16 * torch.get_num_threads()
+
+        def seconds_an_image(size: int) -> float:
+            start = time.perf_counter()
+            self([image] * size)
+            return (time.perf_counter() - start) / size
+
+        if rows < 4 / TIMING_SHARE:
+            return 4
+        best, size, best_seconds = 2, 4, min(seconds_an_image(2), seconds_an_image(2))
+        budget = min(TIMING_SECONDS, TIMING_SHARE * rows * best_seconds)
+        while size <= min(4 * best, CUDA_BATCH) and (budget := budget - size * best_seconds) > 0:
+            if (seconds := seconds_an_image(size)) < best_seconds:
+                best, best_seconds = size, seconds
+            size *= 2
+        return best
+
+
+def fidelity_between(features: Tensor, exact: Tensor) -> Fidelity:
+    cosines = F.cosine_similarity(features.cpu().float(), exact.cpu().float()).nan_to_num(0.0)
+    return Fidelity(images=len(cosines), mean_cosine=cosines.mean().item(), min_cosine=cosines.min().item())
+
+
+class _Compiled:
+    """`torch.compile` builds at its first call with each shape, and needs a C compiler and, on a GPU, Triton."""
+
+    def __init__(self, network: nn.Module, required: bool) -> None:
+        self.network, self.required = network, required
+        self.compiled: Any = None
+        self.has_failed = False
+
+    def __call__(self, images: Tensor) -> Tensor:
+        if not self.has_failed:
+            try:
+                self.compiled = self.compiled or torch.compile(self.network)
+                features: Tensor = self.compiled(images)
+                return features
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as error:  # of the tracer, the code generator or the compiler
+                problem = f"torch.compile failed: {cause_of(error)}."
+                if self.required:
+                    raise IconError(f"{problem}\nDrop --compile.") from error
+                note(f"{problem} Going on without it.")
+                self.has_failed = True
+        features = self.network(images)
+        return features

@@ -1,0 +1,59 @@
+"""A backbone with 8-bit matrix products, on ONNX Runtime."""
+
+import os
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+import torch
+from onnxruntime.quantization import QuantType, quantize_dynamic
+from torch import Tensor, nn
+
+from icon_pipeline.backbones.vit import ViT
+from icon_pipeline.encoding.levelling import levelled
+from icon_pipeline.encoding.onnx_graphs import export_graph
+from icon_pipeline.environment.failures import explained
+from icon_pipeline.environment.terminal import note
+from icon_pipeline.storage.atomic import replacing
+from icon_pipeline.storage.digests import digest
+
+GRAPH_REVISION = 2
+
+
+class Int8Network:
+    """Runs each image alone, one on each core: the runtime takes one activation scale for a whole batch."""
+
+    def __init__(self, network: nn.Module, example: Tensor, identity: object) -> None:
+        key = digest(identity, GRAPH_REVISION, onnxruntime.__version__)
+        path = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "icon" / f"int8-{key}.onnx"
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads, options.log_severity_level = 1, 3
+        if not path.exists():
+            note(f"Quantising the backbone, once, into {path}.")
+            with explained("quantise this backbone", "Use --precision fp32."), replacing(path) as scratch:
+                _quantise(network, example, scratch)
+        with explained(f"open {path}", "Delete that file, and it will be made again."):
+            self.session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+        self.lanes = ThreadPoolExecutor(torch.get_num_threads())
+
+    def __call__(self, images: Tensor) -> Tensor:
+        def run(image: Tensor) -> object:
+            return self.session.run(None, {"images": image.contiguous().numpy()})[0][0]
+
+        return torch.from_numpy(np.array(list(self.lanes.map(run, images.split(1)))))
+
+
+def _quantise(network: nn.Module, example: Tensor, target: Path) -> None:
+    if isinstance(network, ViT):
+        network = levelled(network, example.shape[-1])
+    graph = export_graph(network, example, "images", "features")
+    del graph.graph.value_info[:]  # the quantiser infers shapes again, and trips over recorded ones
+    with tempfile.TemporaryDirectory() as folder:
+        exact = Path(folder, "fp32.onnx")
+        onnx.save(graph, exact, save_as_external_data=True, location="fp32.data")
+        del graph
+        # Seven-bit weights, because eight overflow the 16-bit sums on processors without VNNI.
+        quantize_dynamic(exact, target, ["MatMul"], per_channel=True, reduce_range=True, weight_type=QuantType.QInt8)

@@ -1,0 +1,57 @@
+"""From an image to a backbone's input."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from PIL import Image
+from torch import Tensor
+
+from icon_pipeline.datasets.images import RawImage, UnreadableImage, flatten, read_image
+from icon_pipeline.encoding.views import View
+from icon_pipeline.schema.features import Preprocessing
+
+Pixels = NDArray[np.uint8]
+"""One image, (size, size, 3)."""
+
+LONGEST_ASPECT_RESIZED_WHOLE = 32
+
+
+def fit(image: Image.Image, preprocessing: Preprocessing) -> Image.Image:
+    """Resizes the short side and crops the centre, pixel for pixel as torchvision does."""
+    size, resample = preprocessing.size, Image.Resampling[preprocessing.interpolation.upper()]
+    if preprocessing.resize == "squash":
+        return image.resize((size, size), resample)
+    short = min(image.size)
+    if max(image.size) > LONGEST_ASPECT_RESIZED_WHOLE * short:  # a sliver would swell to gigabytes
+        left, top = ((side - short) / 2 for side in image.size)
+        return image.resize((size, size), resample, box=(left, top, left + short, top + short))
+    width, height = (int(size * side / short) for side in image.size)
+    left, top = round((width - size) / 2), round((height - size) / 2)
+    return image.resize((width, height), resample).crop((left, top, left + size, top + size))
+
+
+def decode(raw: RawImage, preprocessing: Preprocessing, view: View | None = None) -> Pixels | str:
+    """The image at the backbone's size, or why there is none."""
+    try:
+        image = read_image(raw)
+    except UnreadableImage as error:
+        return str(error)
+    fitted = partial(fit, preprocessing=preprocessing)
+    return np.asarray(view.apply(image, fitted) if view else fitted(flatten(image)))
+
+
+class Uploader:
+    """Images to one normalised batch on a device, (images, 3, size, size)."""
+
+    def __init__(self, preprocessing: Preprocessing, device: torch.device) -> None:
+        mean, std = (torch.tensor(values).view(3, 1, 1) for values in (preprocessing.mean, preprocessing.std))
+        self.device, self.scale, self.offset = device, (1 / (255 * std)).to(device), (-mean / std).to(device)
+
+    def __call__(self, images: Sequence[Pixels]) -> Tensor:
+        staged = torch.empty((len(images), *images[0].shape), dtype=torch.uint8, pin_memory=self.device.type == "cuda")
+        np.stack(images, out=staged.numpy())
+        pixels = staged.to(self.device, non_blocking=True).permute(0, 3, 1, 2)
+        return torch.addcmul(self.offset, pixels, self.scale)

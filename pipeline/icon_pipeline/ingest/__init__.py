@@ -1,0 +1,1 @@
+"""What fills a cache: extracting, tuning a backbone first, and importing."""

@@ -1,0 +1,67 @@
+"""A run's results in words and grids, for the terminal and the page alike."""
+
+from collections.abc import Mapping
+
+from icon_core.errors import some
+from icon_core.stability.breakdown import Breakdown
+from icon_pipeline.report.grids import Grid
+from icon_pipeline.schema.runs import Results, Stabilization
+
+WIDEST_MATRIX = 12
+
+
+def number(value: float | None, digits: int = 2) -> str:
+    return "–" if value is None else f"{value:.{digits}f}"
+
+
+def size(count: int) -> str:
+    return f"{count / 1e6:,.1f} MB" if count >= 1e5 else f"{count / 1e3:.1f} kB"
+
+
+def headline(results: Results) -> dict[str, str]:
+    return {
+        "Avg": number(results.avg_accuracy),
+        "Last": number(results.last_accuracy),
+        "Forgetting": number(results.forgetting),
+        "Backward transfer": number(results.backward_transfer),
+        "State": size(results.state_bytes),
+        "Training": f"{results.train_seconds:.1f} s",
+    }
+
+
+def matrix_grid(results: Results) -> Grid:
+    """Accuracy on each task after each step. Of many tasks, some evenly spread ones get a column."""
+    last = len(results.accuracy_matrix) - 1
+    shown = sorted({round(column * last / (WIDEST_MATRIX - 1)) for column in range(WIDEST_MATRIX)})
+    names = results.task_names or [some(classes, 3) for classes in results.task_classes]
+    rows = []
+    for step, accuracies in enumerate(results.accuracy_matrix):
+        cells = [number(accuracies[task], 1) if task <= step else "" for task in shown]
+        rows.append([str(step + 1), *cells, number(results.step_accuracies[step], 1), names[step]])
+    header = ["After", *(str(task + 1) for task in shown), "All", "Task" if results.task_names else "New classes"]
+    return Grid(header, {"": rows}, text_columns=[len(header) - 1])
+
+
+def levels_grid(name: str, breakdown: Breakdown) -> Grid:
+    levels = breakdown.by_value
+    rows = [
+        ["Accuracy", *(number(level.accuracy, 1) for level in levels)],
+        ["True class's score", *(number(level.true_class_score) for level in levels)],
+    ]
+    return Grid([name, *(f"{level.value:.3g}" for level in levels)], {"": rows})
+
+
+def factors_grid(factors: Mapping[str, Breakdown]) -> Grid:
+    rows = [
+        [name, number(found.seen.accuracy, 1), number(found.unseen.accuracy, 1), number(found.drop, 1)]
+        for name, found in factors.items()
+    ]
+    return Grid(["Factor", "Accuracy, central values", "Extreme values", "Drop"], {"": rows})
+
+
+def geometry_grid(stabilized: Stabilization) -> Grid:
+    rows = [
+        [name.replace("_", " ").capitalize(), number(before, 3), number(stabilized.after[name], 3)]
+        for name, before in stabilized.before.items()
+    ]
+    return Grid([stabilized.objective, "Before", "After"], {"": rows})

@@ -1,0 +1,88 @@
+"""What makes two runs the same one, and where a run is kept."""
+
+import functools
+import glob
+from pathlib import Path
+
+from icon_core.errors import IconError
+from icon_core.methods import method_named
+from icon_pipeline.cache.reader import Cache
+from icon_pipeline.config.keys import Config
+from icon_pipeline.config.plugins import plugin_digest
+from icon_pipeline.environment.terminal import note
+from icon_pipeline.runs.benchmarks import splits_read
+from icon_pipeline.runs.store import Run
+from icon_pipeline.schema.runs import MapRecipe, MethodCode, Recipe
+from icon_pipeline.storage.digests import digest
+from icon_pipeline.storage.migrations import RUN
+from icon_pipeline.storage.ownership import is_vacant
+
+
+def code_of(method: str) -> MethodCode:
+    return MethodCode(revision=method_named(method).revision, plugin=plugin_digest(method))
+
+
+def recipe_of(cache: Cache, config: Config, stabilizer: MapRecipe | None = None) -> Recipe:
+    return Recipe(
+        config=config.flat(),
+        code=code_of(config.scenario.method),
+        upper_bound=method_named(config.scenario.method).upper_bound,
+        cache_fingerprint=cache.fingerprint(splits_read(config.scenario)),
+        backbone=cache.header.settings.backbone,
+        stabilizer=stabilizer,
+    )
+
+
+def default_folder(runs: Path, cache: Cache, recipe: Recipe) -> Path:
+    """Named by the recipe. An older format spelt the same recipe otherwise, so its runs are found by content."""
+    prefix = f"{cache.path.resolve().stem}-{recipe.config['method']}-"
+    named = runs / (prefix + digest(recipe.as_json())[:8])
+    if named.exists():
+        return named
+    older = _older_recipes(runs.resolve(), prefix)
+    return next((runs / name for name, stored in older.items() if not _conflicts(stored, recipe)), named)
+
+
+def existing_run(out: Path, recipe: Recipe) -> Run | None:
+    """The run of this recipe at `out`, or None if the place is free. Anything else there is left alone."""
+    if is_vacant(out):
+        return None
+    if not (out / "run.json").is_file():
+        raise IconError(f"{out} exists and is not an icon run. Choose another --out.")
+    run = Run(out)
+    stored = run.recipe
+    if stored.cache_fingerprint != recipe.cache_fingerprint and stored.config == recipe.config:
+        raise IconError(f"The cache has changed since {out} was trained, or is another one. Choose another --out.")
+    if changed := _conflicts(stored, recipe.changed(code=stored.code)):
+        raise IconError(f"{out} holds a run with other settings ({'; '.join(changed[:4])}). Choose another --out.")
+    if stored.code.plugin and stored.code != recipe.code:
+        raise IconError(
+            f"The code of {run.scenario.method} has been edited since {out} was trained. "
+            "Choose another --out, or delete it."
+        )
+    warn_of_other_code(run)  # an upgrade of icon never locks a user out of the run that they name
+    return run
+
+
+def warn_of_other_code(run: Run) -> None:
+    method = run.scenario.method
+    if run.recipe.code != code_of(method):
+        note(f"Warning: {run.path} may not be what today's code of {method} gives. For that, train into another --out.")
+
+
+def _conflicts(stored: Recipe, wanted: Recipe) -> list[str]:
+    return stored.differences(wanted.changed(backbone=wanted.backbone and wanted.backbone.as_known_to(stored.backbone)))
+
+
+@functools.cache
+def _older_recipes(runs: Path, prefix: str) -> dict[str, Recipe]:
+    """By folder name. Read once, since this release writes no more of them."""
+    recipes = {}
+    for folder in sorted(runs.glob(glob.escape(prefix) + "*")):
+        try:
+            run = Run(folder)
+        except IconError:
+            continue
+        if run.version < RUN.version:
+            recipes[folder.name] = run.recipe
+    return recipes

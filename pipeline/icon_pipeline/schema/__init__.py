@@ -1,0 +1,1 @@
+"""The typed records that pass between the folders, and into files."""

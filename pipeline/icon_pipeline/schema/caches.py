@@ -1,0 +1,58 @@
+"""What a cache says of itself."""
+
+from icon_pipeline.schema.features import BackboneIdentity, Fidelity, Teaching, TextSettings
+from icon_pipeline.schema.frozen import Frozen
+
+
+class DatasetIdentity(Frozen):
+    fingerprint: str
+    per_class: int | None = None
+
+
+class CacheSettings(Frozen):
+    """All that decides a cache's content. A command that wants other settings may not write into it."""
+
+    dataset: DatasetIdentity
+    backbone: BackboneIdentity | None
+    precision: str
+    merge_tokens: int
+    text: TextSettings | None
+
+    def conflicts(self, wanted: "CacheSettings") -> list[str]:
+        return self.differences(wanted.changed(backbone=wanted.backbone and wanted.backbone.as_known_to(self.backbone)))
+
+
+class CacheHeader(Frozen):
+    settings: CacheSettings
+    classes: int
+    dimensions: int
+    weights_file: str | None
+    exemplars: int | None = None  # the memory size that the benchmark's protocol sets
+    batch_size: int | None = None
+    fidelity: Fidelity | None = None  # of a reduced precision or of merged tokens, to fp32
+    own_size_fidelity: Fidelity | None = None  # of an untuned backbone far from its own image size
+    teaching: Teaching | None = None
+
+
+class TableSummary(Frozen):
+    rows: int
+    chunks: int
+    chunks_missing: int
+
+
+class LeftOut(Frozen):
+    split: str
+    id: str
+    reason: str
+
+
+class CacheSummary(CacheHeader):
+    """What `icon info` prints."""
+
+    path: str
+    version: int
+    complete: bool
+    text_aligned: bool
+    tables: dict[str, TableSummary]
+    left_out: list[LeftOut]
+    damaged: list[str] | None  # None unless every value was read and checked

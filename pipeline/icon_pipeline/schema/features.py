@@ -1,0 +1,79 @@
+"""How features are made."""
+
+from typing import Literal, Self
+
+from icon_pipeline.schema.frozen import Frozen
+
+
+class Preprocessing(Frozen):
+    size: int
+    interpolation: str
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    resize: Literal["shortest", "squash"] = "shortest"
+
+
+class BackboneIdentity(Frozen):
+    """All about a backbone that changes a feature."""
+
+    spec: str
+    weights_hash: str  # of the image tower, without its position tables
+    all_weights_hash: str | None  # of every weight as published. Format 1 did not record it
+    activation: str
+    preprocessing: Preprocessing
+    update: str | None  # the digest of a tuned backbone's update
+
+    def as_known_to(self, other: "BackboneIdentity | None") -> Self:
+        """Without what `other` has no record of, so that the two can be compared."""
+        return self.changed(all_weights_hash=None) if other and not other.all_weights_hash else self
+
+    def conflicts(self, other: Self) -> list[str]:
+        """Why the two give different features. Another spec alone, such as a moved folder, is no reason."""
+        own, theirs = self.as_known_to(other), other.as_known_to(self)
+        return [] if own == theirs.changed(spec=own.spec) else own.differences(theirs)
+
+
+class TextSettings(Frozen):
+    """Of the class texts. Imported ones have no encoder or prompts on record."""
+
+    encoder: str | None
+    prompts: list[str] | None
+    aligned: bool
+
+
+class Fidelity(Frozen):
+    """The cosine between two ways of encoding the same images."""
+
+    images: int
+    mean_cosine: float
+    min_cosine: float
+
+
+class SizeTried(Frozen):
+    size: int
+    fidelity: Fidelity  # on held-out images, to the untuned backbone at its own size
+
+
+class Teaching(Frozen):
+    """What `--fast` fitted a backbone's update on, and how well."""
+
+    own_size: int
+    size: int  # the one that was chosen; `own_size` if no smaller one was good enough, and nothing was tuned
+    images: int  # unlabelled, drawn from the whole training split
+    seed: int
+    tried: list[SizeTried]
+
+    @property
+    def fidelity(self) -> Fidelity | None:
+        return next((attempt.fidelity for attempt in self.tried if attempt.size == self.size), None)
+
+
+class FeatureSource(Frozen):
+    """What a model must know to make more features like those that it was trained on."""
+
+    backbone: BackboneIdentity | None
+    precision: str
+    merge_tokens: int
+    text: TextSettings | None
+    weights_file: str | None
+    teaching: Teaching | None  # of a backbone that has an update

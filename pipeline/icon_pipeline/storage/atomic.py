@@ -1,0 +1,48 @@
+"""Files and folders that appear whole or not at all."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from icon_core.errors import IconError
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yields a scratch file that becomes `path` once the block has succeeded."""
+    if path.is_dir():
+        raise IconError(f"{path} is a folder, and a file is to be written. Choose another path.")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = path.with_name(f".{path.name}.{os.getpid()}.icon-partial")
+    try:
+        yield scratch
+        with scratch.open("rb+") as file:
+            os.fsync(file.fileno())
+        scratch.replace(path)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror or str(error), str(path)) from error
+    finally:
+        if scratch.exists():
+            scratch.unlink()
+
+
+def write_file(path: Path, content: str | bytes) -> None:
+    with replacing(path) as scratch:
+        scratch.write_bytes(content.encode(errors="backslashreplace") if isinstance(content, str) else content)
+
+
+@contextmanager
+def appearing_whole(path: Path) -> Iterator[Path]:
+    """Yields a scratch path, and the folder that the block makes there then becomes `path`."""
+    path = path.resolve()
+    scratch = path.with_name(f".{path.name}.icon-new")
+    shutil.rmtree(scratch, ignore_errors=True)
+    try:
+        yield scratch
+        if path.exists():
+            path.rmdir()
+        scratch.rename(path)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)

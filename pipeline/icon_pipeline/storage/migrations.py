@@ -1,0 +1,107 @@
+"""Every stored format, and the steps from each of its versions to the next.
+
+A file is migrated in memory, after its checksum has been verified, and is never rewritten for it. A step gives a
+setting or a buffer that the older file lacks the value that keeps its behaviour. Steps spell out the names of
+their time, and import nothing that may change later.
+"""
+
+import copy
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from torch import Tensor
+
+from icon_core.errors import IconError
+from icon_pipeline.storage.json_files import Json
+
+Tensors = dict[str, Tensor]
+Step = Callable[[Json, Tensors], None]
+"""Changes a header, and a model's tensors, in place."""
+
+
+@dataclass
+class Format:
+    name: str
+    steps: list[Step] = field(default_factory=list)  # the first leads from version 1 to 2
+
+    @property
+    def version(self) -> int:
+        return len(self.steps) + 1
+
+    @property
+    def stamp(self) -> Json:
+        return {"format": self.name, "version": self.version}
+
+    def checked_version(self, found: object, path: Path) -> int:
+        if not isinstance(found, int) or found < 1:
+            raise IconError(f"{path} is damaged: it has no format version.")
+        if found > self.version:
+            raise IconError(
+                f"{path} has format version {found}, and this icon reads up to {self.version}. Upgrade icon."
+            )
+        return found
+
+    def migrated(self, version: int, header: Json, tensors: Mapping[str, Tensor] | None = None) -> tuple[Json, Tensors]:
+        header, tensors = copy.deepcopy(header), dict(tensors or {})
+        for step in self.steps[version - 1 :]:
+            step(header, tensors)
+        return header, tensors
+
+
+def _cache_1_to_2(header: Json, _: Tensors) -> None:
+    _backbone_1_to_2(header["settings"]["backbone"])
+    header["settings"]["dataset"].setdefault("per_class", None)
+    for key in ("exemplars", "fidelity", "batch_size", "own_size_fidelity", "teaching"):
+        header.setdefault(key, None)
+
+
+def _run_1_to_2(header: Json, _: Tensors) -> None:
+    recipe = header["recipe"]
+    _backbone_1_to_2(recipe["backbone"])
+    _settings_1_to_2(recipe["config"]["method"], recipe["config"])
+    recipe["code"] = {"revision": 1, "plugin": None}
+
+
+def _model_1_to_2(header: Json, tensors: Tensors) -> None:
+    settings = header["settings"]
+    _settings_1_to_2(header["method"], settings)
+    if header["source"]:
+        _backbone_1_to_2(header["source"]["backbone"])
+        header["source"]["teaching"] = None
+    else:
+        header["source"] = None
+    if header["method"] == "icon":  # its heads' weights stood in this order, and had no names
+        in_use = {
+            "nce": settings["nce_head"],
+            "class_likelihood": settings["likelihood_head"],
+            "pooled_likelihood": settings["likelihood_head"],
+            "nearest_centres": settings["centre_head"],
+            "class_mean": settings["centre_head"],
+            "zero_shot": settings["zero_shot_head"] and header["space"]["text_aligned"],
+        }
+        weights, bank = tensors.pop("state/head_weights.weights"), tensors.pop("state/head_weights.bank")
+        for position, name in enumerate(name for name, used in in_use.items() if used):
+            tensors[f"state/head_weights.{name}.weight"] = weights[position]
+            tensors[f"state/head_weights.{name}.bank"] = bank[..., position]
+
+
+def _comparison_1_to_2(header: Json, _: Tensors) -> None:
+    header["caveats"] = []
+
+
+def _backbone_1_to_2(identity: Json | None) -> None:
+    if identity:
+        identity |= {"all_weights_hash": None, "update": None}
+
+
+def _settings_1_to_2(method: str, settings: Json) -> None:
+    if method in ("icon", "icon-paper", "icon-joint") and settings["latent_dim"] >= 8192:
+        settings["latent_dim"] = "all"
+
+
+CACHE = Format("icon-cache", [_cache_1_to_2])
+RUN = Format("icon-run", [_run_1_to_2])
+MODEL = Format("icon-model", [_model_1_to_2])  # also of a run's checkpoint
+COMPARISON = Format("icon-comparison", [_comparison_1_to_2])
+TUNING_PROGRESS = Format("icon-tuning")

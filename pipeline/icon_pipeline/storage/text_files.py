@@ -1,0 +1,26 @@
+"""Text as people save it."""
+
+import io
+from pathlib import Path
+
+from bs4.dammit import UnicodeDammit
+
+from icon_core.errors import IconError
+
+ENCODINGS = ["utf-8", "utf-16le", "utf-16be", "windows-1252"]
+
+
+def read_text(path: Path) -> str:
+    """A text file in UTF-8, Windows-1252 or, with its byte-order mark, UTF-16. Every line ending becomes \\n."""
+    if not path.is_file():
+        raise IconError(f"There is no file at {path}.")
+    # It tries these in order. A detector that weighs likelihoods takes some short UTF-8 files for Windows-1252.
+    decoded = UnicodeDammit(path.read_bytes(), user_encodings=["utf-8", "windows-1252"])
+    text = decoded.unicode_markup or ""
+    if decoded.original_encoding not in ENCODINGS or decoded.contains_replacement_characters or "\0" in text:
+        raise IconError(f"{path} is not a text file in a known encoding. Save it as UTF-8 text.")
+    return io.StringIO(text, newline=None).read().rstrip("\x1a")
+
+
+def read_lines(path: Path) -> list[str]:
+    return [line.strip() for line in read_text(path).split("\n") if line.strip()]
