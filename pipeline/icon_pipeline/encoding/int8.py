@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+import timeit
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -21,6 +22,7 @@ from icon_pipeline.storage.atomic import replacing
 from icon_pipeline.storage.digests import digest
 
 GRAPH_REVISION = 2
+LEAST_GAIN = 1.4
 
 
 class Int8Network:
@@ -29,14 +31,12 @@ class Int8Network:
     def __init__(self, network: nn.Module, example: Tensor, identity: object) -> None:
         key = digest(identity, GRAPH_REVISION, onnxruntime.__version__)
         path = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "icon" / f"int8-{key}.onnx"
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads, options.log_severity_level = 1, 3
         if not path.exists():
             note(f"Quantising the backbone, once, into {path}.")
             with explained("quantise this backbone", "Use --precision fp32."), replacing(path) as scratch:
                 _quantise(network, example, scratch)
         with explained(f"open {path}", "Delete that file, and it will be made again."):
-            self.session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+            self.session = _one_thread_session(path)
         self.lanes = ThreadPoolExecutor(torch.get_num_threads())
 
     def __call__(self, images: Tensor) -> Tensor:
@@ -44,6 +44,30 @@ class Int8Network:
             return self.session.run(None, {"images": image.contiguous().numpy()})[0][0]
 
         return torch.from_numpy(np.array(list(self.lanes.map(run, images.split(1)))))
+
+
+def pays_here() -> bool:
+    """Whether this processor multiplies 8-bit matrices clearly faster than fp32 ones. Zen 2, for one, does not."""
+    exact, small = _product_seconds("MatMul", "f4", "f4", "f4"), _product_seconds("MatMulInteger", "u1", "i1", "i4")
+    return exact > LEAST_GAIN * small
+
+
+def _product_seconds(operator: str, inputs: str, weights: str, outputs: str) -> float:
+    def declared(name: str, dtype: str) -> onnx.ValueInfoProto:
+        return onnx.helper.make_tensor_value_info(name, onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), None)
+
+    matrix = onnx.numpy_helper.from_array(np.ones((768, 768), weights), "w")
+    node = onnx.helper.make_node(operator, ["x", "w"], ["y"])
+    graph = onnx.helper.make_graph([node], "product", [declared("x", inputs)], [declared("y", outputs)], [matrix])
+    model = onnx.helper.make_model_gen_version(graph, opset_imports=[onnx.helper.make_opsetid("", 17)])
+    session, rows = _one_thread_session(model.SerializeToString()), np.ones((192, 768), inputs)
+    return min(timeit.repeat(lambda: session.run(None, {"x": rows}), number=1, repeat=20))
+
+
+def _one_thread_session(graph: Path | bytes) -> onnxruntime.InferenceSession:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 3
+    return onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
 
 
 def _quantise(network: nn.Module, example: Tensor, target: Path) -> None:

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from icon_core.errors import IconError, unknown
-from icon_pipeline.environment.extras import require
+from icon_pipeline.environment.extras import is_installed, require
+from icon_pipeline.environment.terminal import note
 
 AUTOCAST = {"fp16": torch.float16, "bf16": torch.bfloat16}
 FLOATING = ("fp32", *AUTOCAST)
@@ -26,6 +27,19 @@ def choose_precision(name: str, device: torch.device) -> str:
         if device.type != "cpu":
             raise IconError("--precision int8 runs on the CPU. Add --device cpu, or use fp16.")
     return name
+
+
+def fastest_precision(device: torch.device) -> str:
+    """What `auto` means with `--fast`, which has already given up exactness."""
+    precision = choose_precision("auto", device)
+    if precision != "fp32":
+        return precision
+    if not is_installed("onnx"):
+        note("With the 'onnx' extra, --fast could use int8, which doubles the speed of many processors.")
+        return precision
+    from icon_pipeline.encoding.int8 import pays_here
+
+    return "int8" if pays_here() else precision
 
 
 def precision_to_continue(recorded: str, device: torch.device) -> str:

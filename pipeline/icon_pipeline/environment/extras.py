@@ -14,6 +14,10 @@ MODULES = {
 }
 
 
+def is_installed(extra: str) -> bool:
+    return all(importlib.util.find_spec(module) for module in MODULES[extra])
+
+
 def require(extra: str, purpose: str, modules: Sequence[str] = ()) -> None:
     """`modules` are those of the extra that only this purpose needs."""
     missing = [module for module in modules or MODULES[extra] if importlib.util.find_spec(module) is None]

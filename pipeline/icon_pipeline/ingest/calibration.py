@@ -19,6 +19,10 @@ MIN_FIDELITY, MIN_FIDELITY_MERGED = 0.98, 0.90
 FAR_FROM_OWN_SIZE = 1.25  # times larger or smaller
 
 
+class Unfaithful(IconError):
+    """A reduced precision or merged tokens change the features too much."""
+
+
 def sample_pixels(split: ImageSplit, backbone: Backbone, count: int) -> list[Pixels]:
     """The same readable images for any backbone."""
     order = np.random.default_rng(0).permutation(len(split.images))
@@ -39,7 +43,7 @@ def checked_fidelity(encoder: Encoder, split: ImageSplit, least: float | None) -
         least = MIN_FIDELITY_MERGED if encoder.merge_tokens else MIN_FIDELITY
     if fidelity.mean_cosine < least:
         remedy = "Merge fewer tokens" if encoder.merge_tokens else "Use --precision fp32"
-        raise IconError(
+        raise Unfaithful(
             f"These {encoder.precision} features have a mean cosine of {fidelity.mean_cosine:.4f} to the exact "
             f"ones, which is under {least}. {remedy}, or accept that with --min-fidelity."
         )

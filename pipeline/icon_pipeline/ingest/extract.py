@@ -26,21 +26,23 @@ from icon_pipeline.config.extraction import ExtractOptions
 from icon_pipeline.datasets import load_dataset
 from icon_pipeline.datasets.base import ImageDataset
 from icon_pipeline.encoding.encoder import Compiling, Encoder
-from icon_pipeline.encoding.precision import FLOATING, choose_precision, precision_to_continue
+from icon_pipeline.encoding.precision import FLOATING, choose_precision, fastest_precision, precision_to_continue
 from icon_pipeline.encoding.streaming import Job, encode_jobs
 from icon_pipeline.environment.devices import choose_device, device_name
 from icon_pipeline.environment.extras import require
 from icon_pipeline.environment.terminal import note, progress
-from icon_pipeline.ingest.calibration import checked_fidelity, own_size_fidelity, sample_pixels
+from icon_pipeline.ingest.calibration import Unfaithful, checked_fidelity, own_size_fidelity, sample_pixels
 from icon_pipeline.ingest.fast import teach
 from icon_pipeline.ingest.plans import Plan, split_plans, view_plans
 from icon_pipeline.ingest.ray_workers import write_with_ray
 from icon_pipeline.ingest.tuning import Tuner, Workbench
 from icon_pipeline.schema.caches import CacheHeader, CacheSettings, DatasetIdentity
+from icon_pipeline.schema.features import Fidelity
 from icon_pipeline.storage.digests import digest
 from icon_pipeline.storage.ownership import sole_writer
 
 COMPILE_FROM_ROWS = 500_000
+QUANTISE_FROM_ROWS = 2_000
 
 Written = tuple[str, int, dict[int, str]]
 """A table, a chunk of it that is now stored, and the rows of that chunk left out."""
@@ -96,22 +98,25 @@ class Extraction:
 
     def _begin(self, out: Path) -> Cache:
         options, train, precision = self.options, self.dataset.train, self.settings.precision
+        if options.fast and options.precision == "auto" and self.rows >= QUANTISE_FROM_ROWS:
+            precision = fastest_precision(self.device)
         self._announce(precision)
         classes, teaching = self._class_columns(), None
         if options.fast:
-            key = digest(self.settings.as_json(), options.seed, self.rows)
+            key = digest(self.settings.as_json(), precision, options.seed, self.rows)
             tuner = Tuner(self.device, precision, Workbench(out, key))
             self.backbone, teaching = teach(self.backbone, train.images, self.rows, options, tuner)
-        self.encoder = encoder = self._encoder(precision, self.rows)
+        encoder, fidelity = self._checked_encoder(precision)
+        self.encoder = encoder
         (image,) = sample_pixels(train, self.backbone, 1)
         header = CacheHeader(
-            settings=self.settings.changed(backbone=self.backbone.identity),
+            settings=self.settings.changed(backbone=self.backbone.identity, precision=encoder.precision),
             classes=len(self.dataset.class_names),
             weights_file=str(self.backbone.weights) if self.backbone.weights else None,
             exemplars=self.dataset.exemplars,
             teaching=teaching,
             own_size_fidelity=own_size_fidelity(self.backbone, train, self.device),
-            fidelity=checked_fidelity(encoder, train, options.min_fidelity),
+            fidelity=fidelity,
             dimensions=encoder([image]).shape[1],
             batch_size=options.batch_size or min(encoder.fastest_batch_size(image, self.rows), options.chunk_size),
         )
@@ -119,6 +124,16 @@ class Extraction:
         return create_cache(
             out, header, {**classes, **update_columns(self.backbone.update)}, layouts, options.chunk_size
         )
+
+    def _checked_encoder(self, precision: str) -> tuple[Encoder, Fidelity | None]:
+        encoder = self._encoder(precision, self.rows)
+        try:
+            return encoder, checked_fidelity(encoder, self.dataset.train, self.options.min_fidelity)
+        except Unfaithful:
+            if precision == self.settings.precision:
+                raise
+        note(f"{precision} changes this backbone's features too much, so it runs in {self.settings.precision}.")
+        return self._checked_encoder(self.settings.precision)
 
     def _take_up(self, cache: Cache) -> None:
         """Checks that the cache is the one that is asked for, and takes from it what the first command chose."""
@@ -132,7 +147,7 @@ class Extraction:
             if cache.backbone_update and same_weights:
                 self.backbone = self.backbone.tuned(cache.backbone_update, teaching.size)
         wanted_settings = self.settings.changed(backbone=self.backbone.identity)
-        if options.precision == "auto" and stored.precision in FLOATING:
+        if options.precision == "auto" and (stored.precision in FLOATING or options.fast):
             wanted_settings = wanted_settings.changed(precision=stored.precision)
         require_same(cache, wanted_settings)
         if cache.damaged_columns():
@@ -163,6 +178,8 @@ class Extraction:
 
     def _encoder_for(self, cache: Cache, rows: int) -> Encoder:
         if self.encoder is None:
+            if cache.header.settings.precision == "int8":  # which --fast may have chosen on a machine with no GPU
+                self.device = choose_device("cpu")
             precision = precision_to_continue(cache.header.settings.precision, self.device)
             self._announce(precision)
             self.encoder = self._encoder(precision, rows)

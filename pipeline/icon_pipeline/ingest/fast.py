@@ -20,6 +20,7 @@ from icon_pipeline.encoding.pixels import Pixels, decode
 from icon_pipeline.encoding.streaming import Job, encode_jobs
 from icon_pipeline.environment.devices import cpu_count
 from icon_pipeline.environment.terminal import note, progress
+from icon_pipeline.ingest.calibration import MIN_FIDELITY
 from icon_pipeline.ingest.tuning import Schedule, Tuner
 from icon_pipeline.schema.features import Fidelity, SizeTried, Teaching
 
@@ -51,8 +52,8 @@ class Examples:
             raise IconError(f"An image can no longer be read ({reasons[0]}). Repeat the command.")
         return [result for result in decoded if not isinstance(result, str)]
 
-    def fidelity(self, student: Backbone, device: torch.device) -> Fidelity:
-        return fidelity_between(Encoder(student, device).in_batches(self.pixels(student)), self.targets)
+    def fidelity(self, encoder: Encoder) -> Fidelity:
+        return fidelity_between(encoder.in_batches(self.pixels(encoder.backbone)), self.targets)
 
 
 def teach(
@@ -70,7 +71,7 @@ def teach(
     costs.warn_if_no_saving(sizes[:1], sizes[0])
 
     held_out = _examples("held-out", drawn[:held_out_count], Encoder(teacher, tuner.device), tuner)
-    sample = _examples("sample", drawn[held_out_count:], Encoder(teacher, tuner.device, tuner.precision), tuner)
+    sample = _examples("sample", drawn[held_out_count:], _quick_teacher(teacher, held_out, tuner), tuner)
     native_side = float(np.median([min(read_image(image).size) for image in held_out.first(GLANCE_IMAGES).images]))
 
     chosen, tried, error_left = teacher, list[SizeTried](), 0.0
@@ -88,7 +89,7 @@ def teach(
             schedule,
         )
         student = teacher.tuned(update, size)
-        fidelity = held_out.fidelity(student, tuner.device)
+        fidelity = held_out.fidelity(Encoder(student, tuner.device))
         tried.append(SizeTried(size=size, fidelity=fidelity))
         verdict = "enough" if fidelity.mean_cosine >= least else f"under the {least} that is wanted"
         note(f"At {size} px, {fidelity.images} held-out images have a cosine of {fidelity.mean_cosine:.4f}: {verdict}.")
@@ -136,6 +137,14 @@ def _sizes(teacher: Backbone, wanted: int | None) -> list[int]:
     return [wanted] if wanted else sorted(size for size in sizes if size < own) or [patch]
 
 
+def _quick_teacher(teacher: Backbone, held_out: Examples, tuner: Tuner) -> Encoder:
+    """In the job's precision, unless that would teach other features than the exact ones."""
+    quick = Encoder(teacher, tuner.device, tuner.precision)
+    if quick.is_exact or held_out.first(GLANCE_IMAGES).fidelity(quick).mean_cosine >= MIN_FIDELITY:
+        return quick
+    return Encoder(teacher, tuner.device)
+
+
 def _examples(name: str, images: Sequence[RawImage], teacher: Encoder, tuner: Tuner) -> Examples:
     starts = range(0, len(images), TEACHER_CHUNK)
     blocks = {start: stored["features"] for start in starts if (stored := tuner.workbench.load(f"{name}-{start}"))}
@@ -158,5 +167,6 @@ def _best_start(teacher: Backbone, size: int, examples: Examples, device: torch.
     tables = smaller_position_tables(stem.offsets, teacher.own_size // stem.patch_size, size // stem.patch_size)
     starts = [teacher.tuned({"offsets": table}, size) for table in tables]
     return min(
-        ((start, 1 - examples.fidelity(start, device).mean_cosine) for start in starts), key=lambda pair: pair[1]
+        ((start, 1 - examples.fidelity(Encoder(start, device)).mean_cosine) for start in starts),
+        key=lambda pair: pair[1],
     )
