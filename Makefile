@@ -1,13 +1,18 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint install
+.PHONY: demo test test-oldest lint install
 
 demo: install
 	$(BIN)/icon demo
 
 test: install
 	$(BIN)/pytest
+
+test-oldest:
+	uv venv --clear --python $(PYTHON) .venv-oldest
+	uv pip install --python .venv-oldest --resolution lowest-direct --editable ".[dev]"
+	.venv-oldest/bin/pytest
 
 lint: install
 	$(BIN)/ruff check .

@@ -1,22 +1,49 @@
-"""How far each cache is from the first, which should be exact: python extraction_fidelity.py CACHE CACHE…"""
+"""How far each cache is from the first, which should be exact: python extraction_fidelity.py CACHE CACHE…
+
+Where one holds only the first images of each class, the others are cut to the same ones.
+LDA's shrinkage is chosen for each cache by five-fold cross-validation on its training rows.
+"""
 
 import sys
-import tempfile
 
 import numpy as np
 import torch
+from sklearn.model_selection import GridSearchCV, StratifiedKFold
 
-from icon_pipeline import open_cache, run_scenario
+from icon_pipeline import IconClassifier, open_cache
+from icon_pipeline.datasets.base import first_rows
+
+SHRINKAGES = (0.01, 0.03, 0.1, 0.2, 0.4, 0.6, 0.8)
 
 
-def features(cache):
-    return torch.from_numpy(np.concatenate([cache.load(split).features for split in ("train", "test")])).float()
+def common_rows(caches, split):
+    """For each cache, its features and labels."""
+    loaded = [cache.load(split) for cache in caches]
+    per_class = min(np.bincount(rows.labels).max() for rows in loaded)
+    kept = [first_rows(rows.labels, per_class) for rows in loaded]
+    cut = [(rows.features[some].astype(np.float32), rows.labels[some]) for rows, some in zip(loaded, kept, strict=True)]
+    assert all(np.array_equal(labels, cut[0][1]) for _, labels in cut)
+    return cut
+
+
+def accuracies(cache, train, test):
+    grid = {"settings": [{"shrinkage": shrinkage} for shrinkage in SHRINKAGES]}
+    found = {
+        "class means": IconClassifier("ncm").fit(*train).score(*test),
+        "LDA": GridSearchCV(IconClassifier("lda"), grid, cv=StratifiedKFold(5)).fit(*train).score(*test),
+    }
+    if cache.text_aligned:
+        found["zero-shot"] = np.mean((test[0] @ cache.text_embeddings.T).argmax(1) == test[1])
+    return ", ".join(f"{name} {100 * value:.2f}" for name, value in found.items())
 
 
 if __name__ == "__main__":
     caches = [open_cache(path) for path in sys.argv[1:]]
-    for cache in caches:
-        cosines = torch.cosine_similarity(features(cache), features(caches[0]))
-        with tempfile.TemporaryDirectory() as folder:
-            accuracy = run_scenario(cache, method="ncm", tasks=1, out=f"{folder}/run")["last_accuracy"]
-        print(f"{cache.path}: cosine {cosines.mean():.6f} (least {cosines.min():.6f}), class means {accuracy:.2f}")
+    exact = None
+    for cache, train, test in zip(caches, common_rows(caches, "train"), common_rows(caches, "test"), strict=True):
+        features = torch.from_numpy(np.concatenate([train[0], test[0]]))
+        exact = features if exact is None else exact
+        cosines = torch.cosine_similarity(features, exact)
+        print(
+            f"{cache.path}: cosine {cosines.mean():.6f} (least {cosines.min():.6f}), {accuracies(cache, train, test)}"
+        )

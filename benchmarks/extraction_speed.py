@@ -16,7 +16,6 @@ from unittest import mock
 import numpy as np
 import open_clip
 import torch
-from icon_pipeline.extraction import extract
 from safetensors.torch import save_file
 from torchvision.datasets import ImageFolder
 
@@ -25,6 +24,7 @@ from icon_pipeline.backbones import load_backbone
 from icon_pipeline.config.extraction import ExtractOptions
 from icon_pipeline.datasets import load_dataset
 from icon_pipeline.environment.devices import choose_device, cpu_count
+from icon_pipeline.ingest.extract import Extraction
 
 ARCHITECTURE = "ViT-B-16-quickgelu"
 VARIANTS = {
@@ -54,21 +54,21 @@ def ours(backbone, photos, device, options):
     out = photos.with_name("cache")
     shutil.rmtree(out, ignore_errors=True)
     chosen = ExtractOptions(device=str(device), text_encoder="none", min_fidelity=0, **options)
-    cache = extract.fill_cache(load_dataset(str(photos), test_share=0), backbone, out, chosen).cache
+    cache = Extraction(load_dataset(str(photos), test_share=0), backbone, chosen).fill(out).cache
     return torch.from_numpy(cache.load("train").features).float()
 
 
 def timed(work):
     """The seconds in all, the seconds without the set-up, and the features."""
-    calibrate, set_up = extract._calibrate, []
+    begin, set_up = Extraction._begin, []
 
-    def timed_calibrate(*arguments):
+    def timed_begin(*arguments):
         start = time.perf_counter()
-        result = calibrate(*arguments)
+        result = begin(*arguments)
         set_up.append(time.perf_counter() - start)
         return result
 
-    with mock.patch.object(extract, "_calibrate", timed_calibrate):
+    with mock.patch.object(Extraction, "_begin", timed_begin):
         start = time.perf_counter()
         features = work()
         seconds = time.perf_counter() - start

@@ -12,23 +12,23 @@ from icon_core.stability.fitting import OBJECTIVES
 from icon_pipeline import open_cache
 from icon_pipeline.config.keys import make_config
 from icon_pipeline.environment.devices import choose_device
-from icon_pipeline.experiments.stabilizing import stabilize
+from icon_pipeline.experiments.stabilizing import MapPlan, stabilize
 from icon_pipeline.runs.evaluation import evaluate_run
-from icon_pipeline.runs.training import train
+from icon_pipeline.runs.training import Trainer
 
 ROWS = {
     "stable-map, rotation views": {"factors": ["rotation"]},
     "the same, first task only": {"factors": ["rotation"], "first_task_only": True},
     **{objective: {"objective": objective} for objective in OBJECTIVES},
-    "simsiam, no stop-gradient": {"objective": "simsiam", "changes": {"stop_gradient": False}},
+    "simsiam, no stop-gradient": {"objective": "simsiam", "settings": {"stop_gradient": False}},
 }
 
 
 def show(name, results):
-    shifted = " | ".join(f"{factor['shifted_accuracy']:.1f}" for factor in results["factors"].values())
-    summary = results["stabilized"] or {"before": {}}
-    geometry = ", ".join(f"{key} {value:.2f} → {summary['after'][key]:.2f}" for key, value in summary["before"].items())
-    print(f"| {name} | {results['last_accuracy']:.1f} | {shifted} | {geometry} |", flush=True)
+    shifted = " | ".join(f"{factor.shifted_accuracy:.1f}" for factor in results.factors.values())
+    before, after = (results.stabilized.before, results.stabilized.after) if results.stabilized else ({}, {})
+    geometry = ", ".join(f"{key} {value:.2f} → {after[key]:.2f}" for key, value in before.items())
+    print(f"| {name} | {results.last_accuracy:.1f} | {shifted} | {geometry} |", flush=True)
 
 
 if __name__ == "__main__":
@@ -37,12 +37,12 @@ if __name__ == "__main__":
     if "views/train-rotation" not in cache.views():
         rows = {name: options for name, options in rows.items() if "factors" not in options}
     with tempfile.TemporaryDirectory() as folder:
-        plain = train(cache, make_config({"method": method}), device, Path(folder, "plain"))
+        plain = Trainer(cache, device).train(make_config({"method": method}), Path(folder, "plain"))
         results = evaluate_run(plain, device)
-        print(f"| Map before {method} | clean | {' | '.join(results['factors'])} | geometry |")
+        print(f"| Map before {method} | clean | {' | '.join(results.factors)} | geometry |")
         show("none", results)
         for index, (name, options) in enumerate(rows.items()):
             try:
-                show(name, evaluate_run(stabilize(plain, device, Path(folder, str(index)), **options), device))
+                show(name, evaluate_run(stabilize(plain, MapPlan(**options), device, Path(folder, str(index))), device))
             except IconError as error:
                 print(f"| {name} | {error} |")

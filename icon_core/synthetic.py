@@ -51,7 +51,7 @@ def generate(tasks: int, points: int) -> tuple[Tensor, Tensor]:
     return latents, F.leaky_relu(latents @ first, 0.2) @ second
 
 
-class Model(nn.Module):
+class Density(nn.Module):
     """A flow with one Gaussian for each task."""
 
     def __init__(self, settings: SyntheticSettings) -> None:
@@ -83,7 +83,7 @@ def simulate(settings: SyntheticSettings, seed: int, with_kl: bool) -> Simulatio
     with seeded(seed):
         latents, observations = generate(settings.tasks, settings.points)
         cut = settings.points * 4 // 5
-        ata, ptas, stores = Model(settings), list[Model](), list[tuple[Tensor, Gaussian]]()
+        ata, ptas, stores = Density(settings), list[Density](), list[tuple[Tensor, Gaussian]]()
         for points in observations[:, :cut]:
             pta = _learn_task(ata, points, stores, settings, with_kl)
             kept = points[: settings.exemplars] if settings.replay == "exemplars" else pta.sample(len(ptas), cut)
@@ -93,12 +93,12 @@ def simulate(settings: SyntheticSettings, seed: int, with_kl: bool) -> Simulatio
 
 
 def _learn_task(
-    ata: Model,
+    ata: Density,
     points: Tensor,
     stores: list[tuple[Tensor, Gaussian]],
     settings: SyntheticSettings,
     with_kl: bool,
-) -> Model:
+) -> Density:
     task, size = len(stores), settings.batch_size
     ata.add_task(points)
     pta = copy.deepcopy(ata)
@@ -131,8 +131,8 @@ def _learn_task(
     return pta
 
 
-def _measure(ata: Model, ptas: list[Model], latents: Tensor, observations: Tensor) -> Simulation:
-    def rmse(decoder: Model, codes: Tensor, points: Tensor) -> float:
+def _measure(ata: Density, ptas: list[Density], latents: Tensor, observations: Tensor) -> Simulation:
+    def rmse(decoder: Density, codes: Tensor, points: Tensor) -> float:
         return float(F.mse_loss(decoder.flow.gin.inverse(codes), points).sqrt())
 
     rows, partials, wholes = [], [], []

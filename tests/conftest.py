@@ -1,5 +1,8 @@
+import hashlib
+import http.server
 import json
 import os
+import threading
 from pathlib import Path
 
 os.environ["HF_HUB_OFFLINE"] = "1"  # before anything imports the hub's client
@@ -7,10 +10,14 @@ os.environ["HF_HUB_OFFLINE"] = "1"  # before anything imports the hub's client
 import numpy as np
 import pytest
 import torch
+from huggingface_hub import constants
 from hypothesis import HealthCheck, settings
 
 import samples
+from icon_core.methods import BUILT_IN, METHODS
 from icon_pipeline import commands
+from icon_pipeline.config import plugins
+from icon_pipeline.environment import hub
 
 settings.register_profile(
     "icon", derandomize=True, max_examples=30, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -29,6 +36,14 @@ def pytest_runtest_setup(item):
 def own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / ".cache"))
+
+
+@pytest.fixture(autouse=True)
+def no_plugins_left():
+    yield
+    plugins.LOADED.clear()
+    for name in METHODS.keys() - set(BUILT_IN):
+        del METHODS[name]
 
 
 class Program:
@@ -67,6 +82,11 @@ def clip(tmp_path_factory):
     return samples.write_tiny_clip(tmp_path_factory.mktemp("clip"))
 
 
+@pytest.fixture(scope="session")
+def siglip(tmp_path_factory):
+    return samples.write_tiny_siglip(tmp_path_factory.mktemp("siglip") / "model")
+
+
 @pytest.fixture
 def photos():
     samples.write_classes(Path("photos/train"), 8)
@@ -94,6 +114,57 @@ def make_cache(icon):
 @pytest.fixture
 def cache(make_cache):
     return make_cache()
+
+
+class Handler(http.server.BaseHTTPRequestHandler):
+    """Serves `server.files`, with the headers that the hub's client looks for."""
+
+    def do_HEAD(self):
+        server = self.server
+        server.requests.append(self.path)
+        if server.silent:
+            server.closing.wait(30)
+            return None
+        if server.status or self.path not in server.files:
+            self.send_error(server.status or 404)
+            return None
+        start = int(self.headers.get("Range", "bytes=0-")[6:-1]) if server.ranges else 0
+        self.send_response(206 if start else 200)
+        self.send_header("Content-Length", str(len(server.files[self.path]) - start))
+        self.send_header("ETag", hashlib.sha256(server.files[self.path]).hexdigest())
+        self.send_header("X-Repo-Commit", Path(self.path).parent.parent.name)
+        self.end_headers()
+        return start
+
+    def do_GET(self):
+        if (start := self.do_HEAD()) is not None:
+            self.server.starts.append(start)
+            self.wfile.write(self.server.files[self.path][start:][: self.server.cut_after])
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.fixture
+def server(monkeypatch, tmp_path):
+    """On loopback. It also stands in for the hub."""
+    server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+    server.files, server.requests, server.starts, server.closing = {}, [], [], threading.Event()
+    server.ranges, server.cut_after, server.status, server.silent = True, None, None, False
+    server.url = f"http://127.0.0.1:{server.server_port}"
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setattr(constants, "ENDPOINT", server.url)
+    monkeypatch.setattr(
+        constants, "HUGGINGFACE_CO_URL_TEMPLATE", server.url + "/{repo_id}/resolve/{revision}/{filename}"
+    )
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(hub, "PAUSE_SECONDS", 0)
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    yield server
+    server.closing.set()
+    server.shutdown()
+    server.server_close()
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,6 @@
 """Small data and models that the tests make for themselves."""
 
+import io
 import json
 
 import numpy as np
@@ -16,6 +17,8 @@ from icon_core.scenarios.tasks import by_class, task_sizes
 CPU = torch.device("cpu")
 COLOURS = {"red": (220, 30, 30), "green": (30, 200, 40), "blue": (30, 40, 220), "yellow": (230, 220, 30)}
 AWKWARD_NAMES = ["<b>x</b>", "[red]", "$a_1$", "=1+1", "50% & \\more", "\x1b[31mé"]
+TINY = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 64}
+EYE = TINY | {"image_size": 32, "patch_size": 8}
 SMALL = {"columns": 300, "head_width": 64, "flow_width": 16, "width": 64, "batch_size": 32, "clusters": 4, "rank": 4}
 
 
@@ -79,6 +82,29 @@ def write_tiny_clip(folder, seed=0):
     save_file(open_clip.CLIP(**config).state_dict(), folder / "open_clip_model.safetensors")
     (folder / "open_clip_config.json").write_text(json.dumps({"model_cfg": config}))
     return f"open_clip:local-dir:{folder}"
+
+
+def write_tiny_siglip(folder):
+    """A transformers SigLIP with seeded weights and a tokenizer, and its SPEC."""
+    import sentencepiece
+    import transformers
+
+    folder.mkdir(parents=True)
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(["a photo of a red green blue yellow pink"]),
+        model_writer=(vocabulary := io.BytesIO()),
+        model_type="char",
+        vocab_size=24,
+        hard_vocab_limit=False,
+        minloglevel=2,
+    )
+    (folder / "spiece.model").write_bytes(vocabulary.getvalue())
+    transformers.SiglipTokenizer(str(folder / "spiece.model")).save_pretrained(folder)
+    transformers.SiglipImageProcessor(size={"height": 32, "width": 32}).save_pretrained(folder)
+    torch.manual_seed(0)
+    text = TINY | {"vocab_size": 32, "max_position_embeddings": 40}
+    transformers.SiglipModel(transformers.SiglipConfig(vision_config=EYE, text_config=text)).save_pretrained(folder)
+    return f"hf:{folder}"
 
 
 def flip_a_bit(path, position=None):

@@ -1,20 +1,69 @@
-"""Files that released versions wrote. `expected.json` holds what those versions computed from them."""
+"""Files that each format's own code wrote, as `fixtures/README.md` lists them."""
 
+import hashlib
 import json
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
-from icon_core.methods import BUILT_IN
-from icon_pipeline import IconClassifier, open_cache
+import surface
+from icon_core.methods import BUILT_IN, METHODS
+from icon_core.methods.baselines.closed_form import Lda, LdaSettings
+from icon_pipeline import IconClassifier, open_cache, run_scenario
+from icon_pipeline.runs import training
+from icon_pipeline.runs.store import Run
+from icon_pipeline.storage.migrations import MODEL, RUN
+
+FIXTURES = Path(__file__).parent / "fixtures"
+EXTRACT = [*surface.EXTRACT.split(), "--out", "cache.zarr", "--views", 1, "--shifts", "rotation"]
 
 
-@pytest.fixture(params=["v1"])
+def stored(path):
+    return json.loads(Path(path).read_text())
+
+
+def unpack(version):
+    for archive in FIXTURES.glob(f"{version}[.-]*gz"):
+        shutil.unpack_archive(archive, filter="data")
+    return stored("expected.json")
+
+
+@pytest.fixture(params=["v1", "v2"])
 def expected(request):
-    shutil.unpack_archive(Path(__file__).parent / "fixtures" / f"{request.param}.tar.gz", filter="data")
-    return json.loads(Path("expected.json").read_text())
+    return unpack(request.param)
+
+
+@pytest.fixture
+def no_training(monkeypatch):
+    monkeypatch.setattr(training, "run_tasks", None)
+
+
+def content_of(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def assignments(run):
+    return [f"--set={key}={json.dumps(value)}" for key, value in stored(f"{run}/run.json")["recipe"]["config"].items()]
+
+
+def holds(found, earlier):
+    """Whether `found` has all of `earlier`, whatever keys it has gained."""
+    if isinstance(earlier, dict):
+        return all(key in found and holds(found[key], value) for key, value in earlier.items())
+    if isinstance(earlier, list):
+        return len(found) == len(earlier) and all(map(holds, found, earlier))
+    return found == pytest.approx(earlier)
+
+
+def test_the_first_archive_is_never_made_again():
+    assert hashlib.sha256((FIXTURES / "v1.tar.gz").read_bytes()).hexdigest().startswith("fb71e6da321dddd26a11c346")
+
+
+def test_every_released_flag_key_and_name_is_still_there(expected):
+    assert set(stored("surface.json")) - set(surface.surface()) == set()
 
 
 def test_cache(icon, expected):
@@ -25,16 +74,56 @@ def test_cache(icon, expected):
     assert cache.load("views/test-rotation").factors["rotation"][:2].tolist() == [-60, -40]
 
 
+def test_extract_finds_the_cache_complete_and_then_resumes_and_extends_it(icon, expected):
+    before = content_of("cache.zarr")
+    assert icon.json(*EXTRACT)["rows_written"] == 0
+    assert content_of("cache.zarr") == before
+    Path("cache.zarr/test/features/done/0.json").unlink()
+    summary = icon.json(*EXTRACT, "--shifts", "rotation,blur")
+    assert summary["complete"] and "views/test-blur" in summary["tables"]
+    np.testing.assert_allclose(open_cache("cache.zarr").load("test").features, expected["test_features"], atol=2e-3)
+
+
 @pytest.mark.parametrize("run", ["run", "stabilized"])
 def test_run(icon, expected, run):
     results = icon.json("evaluate", run)
     assert results["accuracy_matrix"] == expected[run]
     assert results["check"]["differing"] == 0
+    assert holds(results, stored(f"{run}/results.json"))
 
 
-def test_comparison(icon, expected):
+def test_train_and_stabilize_report_a_finished_run_as_it_was(icon, expected, no_training):
+    before = content_of("run") | content_of("stabilized")
+    assert holds(
+        icon.json("train", "--cache", "cache.zarr", *assignments("run"), "--out", "run"), stored("run/results.json")
+    )
+    assert "Reusing run" in icon.err and "Warning" not in icon.err
+    assert holds(icon.json("stabilize", "run", "--out", "stabilized"), stored("stabilized/results.json"))
+    assert content_of("run") | content_of("stabilized") == before
+
+
+@pytest.mark.parametrize("method", BUILT_IN)
+def test_a_stopped_run_resumes(icon, expected, method):
+    (run,) = Path("stopped").glob(f"cache-{method}-{'?' * 8}")
+    shutil.move(run, "runs")
+    results = icon.json("train", "--cache", "cache.zarr", *assignments(f"runs/{run.name}"))
+    assert f"Resuming runs/{run.name} after task 1 of 2" in icon.err
+    assert results["counts"] == stored("stopped/finished.json")[method]
+    assert icon.json("evaluate", "--cache", "cache.zarr")["check"]["differing"] == 0
+
+
+def test_comparison(icon, expected, no_training):
     icon("report", "comparison")
     assert "Last − ncm" in Path("report.html").read_text()
+    before = stored("comparison/comparison.json")
+    flags = "--methods ncm,lda --orders 1 --tasks 2 --out comparison"
+    assert holds(icon.json("compare", "--cache", "cache.zarr", *flags.split())["methods"], before["methods"])
+
+
+def test_sweep(icon, expected, no_training):
+    before = stored("sweep/sweep.json")
+    flags = "--tasks 2 --trials 3 --jobs 1 --set head_width=8 --set flow_width=4 --set clusters=2 --out sweep"
+    assert holds(icon.json("sweep", "--cache", "cache.zarr", *flags.split()), before)
 
 
 @pytest.mark.parametrize("method", BUILT_IN)
@@ -42,8 +131,58 @@ def test_model(expected, method):
     model, features = IconClassifier.load(f"{method}.icon"), np.array(expected["test_features"])
     np.testing.assert_allclose(model.predict_proba(features), expected["probabilities"][method], atol=1e-3)
     if method != "icon-joint":
-        assert "new" in model.partial_fit(-features[:3], ["new"] * 3, texts=texts_for(model, -features[0])).classes_
+        model.partial_fit(-features[:3], ["new"] * 3, texts=texts_for(model, -features[0])).save("more.icon")
+        assert "new" in IconClassifier.load("more.icon").classes_
 
 
 def texts_for(model, text):
     return {"new": text} if model._model.learner.uses_texts else None
+
+
+def test_a_stored_hash_still_verifies_its_backbone(icon, expected):
+    assert {entry["label"] for entry in icon.json("predict", "icon.icon", "photos/blue")} == {"blue"}
+    icon(*surface.EXTRACT.split(), "--out", "new.zarr")
+    assert icon.json("learn", "icon.icon", "--cache", "new.zarr", "--out", "more.icon")["updated"]["blue"] == 6
+
+
+def test_a_tuned_backbone(icon):
+    expected = unpack("v2")["fast"]
+    assert icon.json(*surface.EXTRACT.split(), "--fast", "--out", "fast.zarr")["rows_written"] == 0
+    found = icon.json("predict", "fast.icon", "photos/blue", "photos/green")
+    assert [entry["probability"] for entry in found] == pytest.approx(expected, abs=1e-3)
+
+
+def test_a_migration_adds_a_setting_and_a_buffer(expected, monkeypatch):
+    class NextSettings(LdaSettings):
+        sharpness: float = 2.0
+
+    class NextLda(Lda):
+        defaults = NextSettings()
+
+        def __init__(self, settings, space):
+            super().__init__(settings, space)
+            self.register_buffer("bonus", torch.tensor(0.5))
+
+        def score(self, features):
+            return (self.settings.sharpness + self.bonus) * super().score(features)
+
+    def model_step(header, tensors):
+        if header["method"] == "lda":
+            header["settings"]["sharpness"], tensors["state/bonus"] = 1.0, torch.tensor(0.0)
+
+    def run_step(header, tensors):
+        if header["recipe"]["config"]["method"] == "lda":
+            header["recipe"]["config"]["sharpness"] = 1.0
+
+    monkeypatch.setitem(METHODS, "lda", NextLda)
+    with pytest.raises(ValueError, match="does not fit"):
+        IconClassifier.load("lda.icon")
+    monkeypatch.setattr(MODEL, "steps", [*MODEL.steps, model_step])
+    monkeypatch.setattr(RUN, "steps", [*RUN.steps, run_step])
+
+    found = IconClassifier.load("lda.icon").predict_proba(np.array(expected["test_features"]))
+    np.testing.assert_allclose(found, expected["probabilities"]["lda"], atol=1e-3)
+    (old,) = Path("runs").glob("cache-lda-*")
+    assert run_scenario("cache.zarr", method="lda", tasks=2, sharpness=1)["run"] == str(old)
+    new = Run(Path(run_scenario("cache.zarr", method="lda", tasks=2)["run"]))
+    assert (new.version, new.model(torch.device("cpu")).learner.bonus.item()) == (RUN.version, 0.5)

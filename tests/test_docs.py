@@ -1,5 +1,6 @@
 """Runs the docs' examples, on a small dataset and with a tiny model in place of the default one."""
 
+import doctest
 import re
 import shlex
 import tomllib
@@ -8,6 +9,9 @@ from pathlib import Path
 import pytest
 import typer
 
+import api_reference
+import icon_core
+import icon_pipeline
 from icon_core.methods import METHODS
 from icon_pipeline import commands
 from icon_pipeline.config.keys import keys_of, make_config
@@ -23,10 +27,9 @@ def examples(page, *languages):
     return [(language, code) for language, code in blocks if language in languages]
 
 
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if examples(page, "bash", "python")], ids=lambda page: page.name
-)
-def test_examples_run(page, icon, photos, clip, make_cache, monkeypatch):
+@pytest.fixture
+def readers_folder(icon, photos, clip, make_cache, monkeypatch):
+    """The files that the examples take for granted."""
     extract_features = extract.extract_features
     monkeypatch.setattr(
         extract, "extract_features", lambda name, out, o: extract_features(name, out, o.changed(backbone=clip))
@@ -35,20 +38,32 @@ def test_examples_run(page, icon, photos, clip, make_cache, monkeypatch):
     write_classes(Path("new-photos"), 3, {"pink": (250, 120, 200)})
     icon("extract", "--dataset", photos)
     icon("train", "--cache", "data/photos.zarr", "--tasks", 2, "--out", "runs/photos")
-    try:
-        for language, code in examples(page, "bash", "python", "toml"):
-            if language == "toml":
-                make_config(tomllib.loads(code))
-            elif language == "bash":
-                for line in code.splitlines():
-                    program, *arguments = shlex.split(line, comments=True)
-                    assert program == "icon" and icon(*arguments)
-            elif name := re.match(r"# (\w+\.py)", code):
-                Path(name[1]).write_text(code)
-            else:
-                exec(code, {})
-    finally:
-        METHODS.pop("neighbours", None)
+
+
+def test_the_reference_is_current_and_its_examples_run(readers_folder):
+    assert api_reference.PAGE.read_text("utf-8") == api_reference.reference()
+    for thing in (*api_reference.PUBLIC["icon_pipeline"], *api_reference.PUBLIC["icon_core"]):
+        names = {name: getattr(package, name) for package in (icon_core, icon_pipeline) for name in package.__all__}
+        test = doctest.DocTestParser().get_doctest(thing.__doc__, names, thing.__name__, None, 0)
+        failed, attempted = doctest.DocTestRunner().run(test, out=pytest.fail)
+        assert attempted and not failed
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if examples(page, "bash", "python")], ids=lambda page: page.name
+)
+def test_examples_run(page, icon, readers_folder):
+    for language, code in examples(page, "bash", "python", "toml"):
+        if language == "toml":
+            make_config(tomllib.loads(code))
+        elif language == "bash":
+            for line in code.splitlines():
+                program, *arguments = shlex.split(line, comments=True)
+                assert program == "icon" and icon(*arguments)
+        elif name := re.match(r"# (\w+\.py)", code):
+            Path(name[1]).write_text(code)
+        else:
+            exec(code, {})
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

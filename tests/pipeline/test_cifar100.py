@@ -1,9 +1,7 @@
 import hashlib
-import http.server
 import io
 import pickle
 import tarfile
-import threading
 from pathlib import Path
 
 import numpy as np
@@ -90,62 +88,65 @@ def test_a_truncated_archive():
         load_dataset("cifar100", Path("cut.tar.gz"))
 
 
-class Handler(http.server.BaseHTTPRequestHandler):
-    def do_GET(self):
-        if self.path not in self.server.files:
-            self.send_error(404)
-            return
-        start = int(self.headers.get("Range", "bytes=0-")[6:-1]) if self.server.ranges else 0
-        self.server.starts.append(start)
-        body = self.server.files[self.path][start:]
-        self.send_response(206 if start else 200)
-        self.send_header("Content-Length", str(len(body)))
-        self.end_headers()
-        self.wfile.write(body[: self.server.cut_after])
-
-    def log_message(self, *arguments):
-        pass
+@pytest.fixture
+def sources(server, monkeypatch):
+    """Both sources of CIFAR-100, on the local server."""
+    archive = server.files["/cifar-100-python.tar.gz"] = archive_of(files_of("cifar-100-python/{}"))
+    monkeypatch.setattr(cifar100, "ARCHIVE_URL", f"{server.url}/cifar-100-python.tar.gz")
+    monkeypatch.setattr(cifar100, "ARCHIVE_MD5", hashlib.md5(archive).hexdigest())
+    for name, raw in files_of("cifar100/{}-00000-of-00001.parquet").items():
+        server.files[f"/datasets/uoft-cs/cifar100/resolve/{cifar100.HUB_REVISION}/{name}"] = raw
+        monkeypatch.setitem(cifar100.HUB_SHA256, name, hashlib.sha256(raw).hexdigest())
+    return server
 
 
 @pytest.fixture
-def server(monkeypatch):
-    server = http.server.HTTPServer(("127.0.0.1", 0), Handler)
-    server.files, server.starts, server.ranges, server.cut_after = {}, [], True, None
-    server.url = f"http://127.0.0.1:{server.server_port}"
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setattr(cifar100, "ARCHIVE_URL", f"{server.url}/cifar-100-python.tar.gz")
-    monkeypatch.setattr(cifar100, "HUB_URL", f"{server.url}/resolve/main")
-    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-    yield server
-    server.shutdown()
-    server.server_close()
+def file(server):
+    """The arguments that download 9,216 bytes."""
+    server.files["/file"] = PIXELS.tobytes()
+    return f"{server.url}/file", Path("file"), "md5", hashlib.md5(PIXELS.tobytes()).hexdigest()
 
 
-@pytest.mark.parametrize("ranges", [True, False])
-def test_a_cut_download_is_named_and_resumes(server, ranges):
-    server.files["/file"], server.cut_after = (content := PIXELS.tobytes()), 1000
-    arguments = f"{server.url}/file", Path("file"), "md5", hashlib.md5(content).hexdigest()
+def test_a_download_that_makes_progress_is_never_given_up(server, file):
+    server.cut_after = 1000
+    assert download(*file).read_bytes() == PIXELS.tobytes()
+    assert server.starts == list(range(0, 10_000, 1000))
+
+
+def test_a_download_that_gets_no_further_is_named_and_resumes_later(server, file):
+    server.cut_after, server.ranges = 1000, False
     with pytest.raises(DownloadFailed, match="cut off"):
-        download(*arguments)
+        download(*file)
     assert not Path("file").exists()
-    server.cut_after, server.ranges = None, ranges
-    assert download(*arguments).read_bytes() == content
-    assert server.starts == [0, 1000, 2000, 3000 * ranges]
+    server.cut_after, server.ranges = None, True
+    assert download(*file).read_bytes() == PIXELS.tobytes()
+    assert server.starts == [0, 0, 0, 0, 1000]
 
 
-def test_the_first_source_is_fetched_once(server, monkeypatch):
-    server.files["/cifar-100-python.tar.gz"] = content = archive_of(files_of("cifar-100-python/{}"))
-    monkeypatch.setattr(cifar100, "ARCHIVE_MD5", hashlib.md5(content).hexdigest())
-    for _ in range(2):
-        assert_right(load_dataset("cifar100"))
-    assert server.starts == [0]
+def test_a_spoilt_beginning_is_fetched_again(server, file):
+    Path("file.part").write_bytes(b"an error page")
+    assert download(*file).read_bytes() == PIXELS.tobytes()
 
 
-def test_a_wrong_checksum_leads_to_the_second_source(server):
-    server.files["/cifar-100-python.tar.gz"] = b"an error page"
-    with pytest.raises(IconError, match="--root"):
-        load_dataset("cifar100")
-    for name, raw in files_of("cifar100/{}-00000-of-00001.parquet").items():
-        server.files[f"/resolve/main/{Path(name).name}"] = raw
-        server.files[f"/raw/main/{Path(name).name}"] = f"oid sha256:{hashlib.sha256(raw).hexdigest()}\n".encode()
+def test_the_hub_comes_first_at_its_pinned_revision_and_only_once(sources):
     assert_right(load_dataset("cifar100"))
+    assert {path for path in sources.requests if "cifar" in path} == {
+        path for path in sources.files if "parquet" in path
+    }
+    sources.requests.clear()
+    assert_right(load_dataset("cifar100"))
+    assert sources.requests == []
+
+
+def test_a_wrong_checksum_leads_to_the_archive_which_then_stays_the_source(sources):
+    sources.files |= {path: b"an error page" for path in sources.files if "train" in path}
+    assert_right(load_dataset("cifar100"))
+    sources.requests.clear()
+    assert_right(load_dataset("cifar100"))
+    assert sources.requests == []
+
+
+def test_with_neither_source_the_remedy_is_a_copy(sources):
+    sources.status = 503
+    with pytest.raises(IconError, match=r"Service Unavailable.*--root"):
+        load_dataset("cifar100")

@@ -58,6 +58,10 @@ def test_texts():
         (X, Y[:3], "y has 3"),
         (X, Y.astype(str), "type"),
         (X[0], Y, "shape"),
+        ([["a", "b"]], [0], "Cannot read X"),
+        ({"a": 1}, [0], "Cannot read X"),
+        (X, Y + 0.5, "Cannot read y"),
+        (X, X, "Cannot read y"),
     ],
 )
 def test_bad_input_changes_nothing(features, labels, cause):

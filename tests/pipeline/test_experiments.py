@@ -7,9 +7,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from icon_pipeline.experiments.comparison import ABLATIONS
+from icon_core.methods.icon.network import IconNetwork
+from icon_core.statistics.mixtures import ClassMixtures
+from icon_core.synthetic import SyntheticSettings, simulate
 from icon_pipeline.runs import training
-from samples import blobs, small_settings
+from icon_pipeline.runs.store import Run
+from samples import CPU, blobs, small_settings
 
 SMALL = [f"--set={key}={value}" for key, value in small_settings("icon").items()]
 
@@ -43,14 +46,62 @@ def test_a_tuned_config_leaves_the_other_methods_alone(icon, cache):
     assert (lda["shrinkage"], fecam["shrinkage"], fecam["tasks"]) == (0.5, 0.8, 2)
 
 
-def test_every_ablation_runs_and_changes_the_model(icon, hard):
-    tasks = "--tasks", 2, "--first-task", 9  # with equal tasks there would be no logits to adjust
-    result = icon.json("compare", "--cache", hard, "--ablation", "--orders", 1, *tasks, *SMALL, "--out", "t")
-    files = [Path("t", method["runs"][0], "results.json") for method in result["methods"]]
-    errors = [json.loads(path.read_text())["calibration_error"] for path in files]
-    same_as_default = [m["method"] for m, e in zip(result["methods"], errors, strict=True) if e == errors[0]]
-    assert len(errors) == len(ABLATIONS) + 2
-    assert same_as_default == ["icon", "icon:latent_dim=24"]  # these features have only 16 dimensions
+def parts_of(run):
+    """What a run of icon was made of, read from its log and its state."""
+    learner, log = run.model(CPU).learner, run.log()
+    network, weights = getattr(learner, "network", None), learner.head_weights.weights
+    return {
+        "stages": {entry["stage"] for entry in log} & {"likelihood", "kl", "nce"},
+        "scores": set(weights),
+        "weights fitted": bool(len(learner.head_weights.filled)),
+        "network": network and (len(network.ata.gin.blocks), network.ata.latent_dim, type(network.head).__name__),
+        "clusters": learner.mixtures.centres.shape[1],
+        "exemplars": len(learner.memory),
+        "input map": bool(learner.input_map.centre.any()),
+    }
+
+
+def test_every_ablation_removes_its_part_and_no_other(icon, make_cache, monkeypatch):
+    replayed, priors, batches, learn = [], [], ClassMixtures.batches, IconNetwork.learn
+    monkeypatch.setattr(ClassMixtures, "batches", lambda *arguments: replayed.append(True) or batches(*arguments))
+    monkeypatch.setattr(IconNetwork, "learn", lambda *arguments: priors.append(arguments[-1]) or learn(*arguments))
+    command = "compare", "--cache", make_cache(blobs(dimensions=32)), "--orders", 1, "--tasks", 2, *SMALL, "--out", "t"
+
+    def parts(variant):
+        replayed.clear(), priors.clear()
+        (method,) = icon.json(*command, "--methods", variant)["methods"]
+        adjusted = any(prior is not None for prior in priors)
+        return parts_of(Run(Path("t", method["runs"][0]))) | {"replay": bool(replayed), "adjusted": adjusted}
+
+    default = parts("icon")
+    scores = {"nce", "class_likelihood", "pooled_likelihood", "nearest_centres", "class_mean", "zero_shot"}
+    assert default == {
+        **{"stages": {"likelihood", "kl", "nce"}, "scores": scores, "weights fitted": True},
+        **{"network": (1, 32, "DotHead"), "clusters": 4, "exemplars": 0},
+        **{"input map": True, "replay": True, "adjusted": True},
+    }
+    changes = {
+        "icon:kl_weight=0": {"stages": {"likelihood", "nce"}},
+        "icon:likelihood_epochs=0": {"stages": {"kl", "nce"}},
+        "icon:flow_blocks=0:kl_weight=0": {"stages": {"nce"}, "network": (0, 32, "DotHead")},
+        "icon:nce_head=false": {
+            **{"stages": set(), "scores": scores - {"nce"}, "network": None, "replay": False, "adjusted": False}
+        },
+        "icon:likelihood_head=false": {"scores": scores - {"class_likelihood", "pooled_likelihood"}},
+        "icon:centre_head=false": {"scores": scores - {"nearest_centres", "class_mean"}},
+        "icon:statistical_replay=false:memory=2000": {"replay": False, "exemplars": 240},
+        "icon:clusters=1": {"clusters": 1},
+        "icon:similarity=cosine": {"network": (1, 32, "CosineHead")},
+        "icon:latent_dim=24": {"network": (1, 24, "DotHead")},
+        "icon:input_map=false": {"input map": False},
+        "icon:adjust_logits=false": {"adjusted": False},
+        "icon:fit_head_weights=false": {"weights fitted": False},
+        "icon:memory=2000": {"exemplars": 240},
+        "icon:zero_shot_head=false": {"scores": scores - {"zero_shot"}},
+    }
+    for variant, changed in changes.items():
+        assert parts(variant) == default | changed, variant
+    assert [method["method"] for method in icon.json(*command, "--ablation")["methods"]] == ["icon", *changes]
 
 
 def test_a_grid_never_opens_the_test_split(icon, hard):
@@ -94,6 +145,13 @@ def test_bad_sweeps(icon, cache, flags, cause):
 def test_synthetic(icon):
     flags = [f"--set={pair}" for pair in ("points=200", "tasks=2", "min_steps=5", "epochs=1", "kl_epochs=1")]
     result = icon.json("synthetic", "--seeds", 2, *flags)
-    assert result["with_kl"]["forgetting"]["values"] != result["without_kl"]["forgetting"]["values"]
+    for arm, with_kl in (("without_kl", False), ("with_kl", True)):
+        metrics = [simulate(SyntheticSettings(**result["settings"]), seed, with_kl).metrics for seed in (1, 2)]
+        for name, spread in result[arm].items():
+            values = [one[name] for one in metrics]
+            assert spread["values"] == values
+            assert (spread["mean"], spread["std"]) == pytest.approx((np.mean(values), np.std(values, ddof=1)))
+        for one in metrics:
+            assert one["forgetting"] == pytest.approx(one["ata_nats"] - one["pta_nats"], abs=1e-4)
     assert Path(result["figure"]).read_bytes().startswith(b"\x89PNG")
     assert "Cross RMSE" in icon("synthetic", "--seeds", 1, *flags)

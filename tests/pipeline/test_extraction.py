@@ -9,7 +9,9 @@ import zarr
 
 from icon_pipeline import open_cache
 from icon_pipeline.backbones import load_backbone
+from icon_pipeline.encoding import onednn
 from icon_pipeline.encoding.encoder import Encoder
+from icon_pipeline.encoding.levelling import LevelledLinear, levelled
 from samples import COLOURS, CPU, flip_a_bit, picture, write_tiny_clip
 
 IMAGES = [np.asarray(picture(colour, size=(32, 32))) for colour in COLOURS.values()]
@@ -77,14 +79,51 @@ def test_a_class_with_no_readable_image(icon, extract, photos):
 
 
 @pytest.mark.parametrize(("precision", "merged"), [("fp32", 0), ("bf16", 0), ("fp32", 2), ("int8", 2)])
-def test_reduced_paths_are_close_and_ignore_their_neighbours(clip, precision, merged):
-    backbone = load_backbone(clip)
+@pytest.mark.parametrize("model", ["clip", "siglip"])
+def test_reduced_paths_are_close_and_ignore_their_neighbours(request, model, precision, merged):
+    backbone = load_backbone(request.getfixturevalue(model))
     encoder = Encoder(backbone, CPU, precision, merged)
     together, alone = encoder(IMAGES), torch.cat([encoder([image]) for image in IMAGES])
     assert together.dtype == torch.float32
     torch.testing.assert_close(together, alone, atol=0.05 if precision == "bf16" else 1e-5, rtol=0)
     assert encoder.fidelity(IMAGES).min_cosine > 0.99
     assert torch.equal(together, Encoder(backbone, CPU)(IMAGES)) == encoder.is_exact
+
+
+def test_levelling_changes_no_feature(siglip):
+    vit, images = load_backbone(siglip).vit, torch.randn(2, 3, 32, 32)
+    level = levelled(vit, 32)
+    assert sum(isinstance(module, LevelledLinear) for module in level.modules()) == 4
+    torch.testing.assert_close(level(images), vit(images), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this PyTorch has no oneDNN")
+def test_packing_works_on_this_pytorch_and_is_skipped_without_its_operators(siglip, monkeypatch):
+    vit, images = load_backbone(siglip).vit, torch.randn(2, 3, 32, 32)
+    packed = onednn.packed(vit)
+    assert not any(type(module) is torch.nn.Linear for module in packed.modules())
+    torch.testing.assert_close(packed(images), vit(images), atol=1e-4, rtol=1e-4)
+    monkeypatch.setattr(torch.ops.mkldnn, "_linear_pointwise", None)
+    assert onednn.packed(vit) is vit
+
+
+@pytest.mark.parametrize("precision", ["auto", "fp16"])
+def test_a_cpu_continues_an_fp16_cache_in_fp32(icon, extract, precision):
+    icon(*extract, "--out", "exact.zarr")
+    icon(*extract, "--precision", "fp16", "--batch-size", 4)
+    Path("photos.zarr/train/features/done/0.json").unlink()
+    assert icon.json(*extract, "--precision", precision)["settings"]["precision"] == "fp16"
+    assert "in fp32 on cpu" in icon.err
+    exact, continued = (open_cache(path).load("train").features for path in ("exact.zarr", "photos.zarr"))
+    assert np.array_equal(continued[:8], exact[:8]) and not np.array_equal(continued[8:], exact[8:])
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [("--batch-size 0", "--batch-size = 0"), ("--test-share 1", "less than 1"), ("--workers 2", "Add --ray")],
+)
+def test_bad_options_are_named_as_flags(icon, extract, flags, cause):
+    assert cause in icon.fails(*extract, *flags.split())
 
 
 def test_fidelity_is_recorded_or_stops_the_job(icon, extract):
@@ -117,3 +156,12 @@ def test_cuda_matches_the_cpu(icon, extract, flags):
     icon(*extract, "--device", "cuda", "--precision", *flags.split())
     found = torch.from_numpy(open_cache("photos.zarr").load("train").features).float()
     assert torch.cosine_similarity(found, exact).min() > 0.99
+
+
+@pytest.mark.cuda
+def test_fp32_on_cuda_is_exact_and_leaves_the_callers_settings(clip, monkeypatch):
+    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+    backbone = load_backbone(clip)
+    found = Encoder(backbone, torch.device("cuda"))(IMAGES * 64)[:4].cpu()
+    torch.testing.assert_close(found, Encoder(backbone, CPU)(IMAGES), atol=1e-5, rtol=0)
+    assert torch.backends.cuda.matmul.fp32_precision == "tf32"

@@ -7,9 +7,10 @@ import numpy as np
 import onnxruntime
 import pytest
 
+from icon_core.methods import BUILT_IN
 from icon_pipeline import IconClassifier, open_cache
 from icon_pipeline.runs.store import Run
-from samples import COLOURS, blobs, write_classes, write_tiny_clip
+from samples import COLOURS, blobs, small_settings, write_classes, write_tiny_clip
 
 PINK = {"pink": (250, 120, 200)}
 
@@ -43,6 +44,20 @@ def test_other_weights_are_refused(icon, extract):
     icon("train", "--cache", "photos.zarr", "--method", "ncm", "--out", "run")
     write_tiny_clip(Path("own"), seed=1)
     assert "weights_hash" in icon.fails("predict", "run", "photos/test")
+
+
+def test_a_moved_backbone_can_be_named_again(icon, extract, siglip):
+    icon(*extract, "--backbone", write_tiny_clip(Path("here")))
+    icon("train", "--cache", "photos.zarr", "--tasks", 2, "--out", "run")
+    expected = icon.json("predict", "run", "photos/test")
+    moved = "--backbone", f"open_clip:local-dir:{shutil.move('here', 'there')}"
+    assert "If it has moved" in icon.fails("predict", "run", "photos/test")
+    assert "weights_hash" in icon.fails("predict", "run", "photos/test", "--backbone", siglip)
+    assert icon.json("predict", "run", "photos/test", *moved) == expected
+    icon("learn", "run", "--dataset", write_classes(Path("new"), 3, PINK), "--out", "model", *moved)
+    assert icon.json("predict", "model", "new")[0]["label"] == "pink"
+    icon(*extract, *moved, "--dataset", write_classes(Path("more"), 3, {"grey": (99, 99, 99)}), "--out", "more.zarr")
+    assert icon.json("learn", "run", "--cache", "more.zarr", "--out", "other")["added"] == {"grey": 2}
 
 
 def test_imported_features_predict_once_their_backbone_is_named(icon, extract, make_cache, clip):
@@ -87,10 +102,11 @@ def test_learning_later_equals_one_run(icon, cache, method):
     assert np.array_equal(whole, continued)
 
 
-@pytest.mark.parametrize("method", ["icon", "lda"])
+@pytest.mark.parametrize("method", BUILT_IN)
 def test_onnx_matches_pytorch(icon, make_cache, method):
     arrays = blobs(noise=1.5)
-    icon("train", "--cache", make_cache(arrays), "--method", method, "--tasks", 2, "--order", "listed", "--out", "run")
+    flags = ["--method", method, *(f"--set={key}={value}" for key, value in small_settings(method).items())]
+    icon("train", "--cache", make_cache(arrays), *flags, "--tasks", 2, "--order", "listed", "--out", "run")
     session = onnxruntime.InferenceSession(icon.json("export", "run", "--out", "model.icon", "--onnx")["onnx"])
     assert json.loads(session.get_modelmeta().custom_metadata_map["class_names"]) == list("012345")
     for features in (arrays["test/features"], arrays["test/features"][:1]):

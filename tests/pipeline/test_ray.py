@@ -3,17 +3,19 @@ import signal
 from pathlib import Path
 
 import numpy as np
+import ray
 
 from icon_pipeline import open_cache
 from icon_pipeline.ingest import extract as extraction
-from icon_pipeline.ingest.ray_session import connected
+from icon_pipeline.ingest import ray_session
 
 
 def test_two_workers_match_one_process_though_one_is_killed(icon, extract, monkeypatch):
+    extract = [*extract, "--fast", "--image-size", 16]  # the workers must load the tuned backbone
     icon(*extract, "--chunk-size", 2)
     report, killed = extraction._report_unreadable, []
 
-    with connected("local") as ray:
+    with ray_session.connected("local"):
         (node,) = ray.nodes()
         assert node["NodeManagerAddress"] == "127.0.0.1"
         assert "dashboard" not in ray._private.worker._global_node.all_processes
@@ -33,3 +35,12 @@ def test_two_workers_match_one_process_though_one_is_killed(icon, extract, monke
     for split in ("train", "test"):
         alone, spread = (open_cache(path).load(split).features for path in ("photos.zarr", "ray.zarr"))
         np.testing.assert_allclose(spread, alone, rtol=2e-3, atol=1e-4)
+
+
+def test_a_ray_without_the_private_method_starts_with_a_warning(monkeypatch, capsys):
+    started = []
+    monkeypatch.setattr(ray, "init", lambda address, **options: started.append(address))  # no real Ray is started
+    monkeypatch.setattr(ray_session, "API_SERVER", "ray._private.node.Node.renamed")
+    with ray_session.connected("local"):
+        assert started == ["local"]
+    assert "metadata addresses" in capsys.readouterr().err

@@ -8,6 +8,7 @@ from PIL import Image
 from icon_core.stability.fitting import OBJECTIVES
 from icon_pipeline import open_cache
 from icon_pipeline.encoding.views import View
+from icon_pipeline.runs import training
 from icon_pipeline.runs.store import Run, load_model
 from samples import CPU, picture, write_classes
 
@@ -71,6 +72,17 @@ def test_only_stable_map_leaves_the_learner_as_it_is(icon, run, objective):
     same = all(torch.equal(tensor, after.state()[name]) for name, tensor in before.state().items())
     assert same == after.uses_texts == (objective == "stable-map")
     assert icon.json("evaluate")["stabilized"]["objective"] == objective
+
+
+def test_stable_map_trains_nothing_and_scores_the_last_step_again(icon, run, monkeypatch):
+    monkeypatch.setattr(training, "run_tasks", None)
+    stable = icon.json("stabilize", run, "--out", "stable")
+    plain, mapped = (Run(path).history() for path in (run, Path("stable")))
+    assert mapped.tally.correct[:-1] == plain.tally.correct[:-1]
+    rows = torch.from_numpy(open_cache("photos.zarr").load("test").features)[mapped.arrays["rows"]]
+    torch.testing.assert_close(mapped.arrays["confidences"], load_model(Path("stable"), CPU).top(rows)[0][:, 0])
+    assert not torch.equal(mapped.arrays["confidences"], plain.arrays["confidences"])
+    assert icon.json("stabilize", run, "--out", "stable") == stable and "Reusing" in icon.err
 
 
 def test_the_map_travels_with_the_model(icon, run):

@@ -33,7 +33,7 @@ def demo(
 
     chosen = choose_device(device)
     claim_folder(out, "demo")
-    note(f"1/4 Extracting features of 1,797 handwritten digits with {backbone}.")
+    note(f"1/4 Extracting features of 1,797 handwritten digits with {backbone}, at {IMAGE_SIZE} px for speed.")
     options = ExtractOptions(backbone=backbone, weights=weights, image_size=IMAGE_SIZE, device=device)
     cache = extract_features("digits", out / "digits.zarr", options).cache
     note(f"2/4 Learning the ten digits in {TASKS} tasks.")

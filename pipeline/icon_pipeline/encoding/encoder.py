@@ -139,5 +139,5 @@ class _Compiled:
                     raise IconError(f"{problem}\nDrop --compile.") from error
                 note(f"{problem} Going on without it.")
                 self.has_failed = True
-        features = self.network(images)
-        return features
+        uncompiled: Tensor = self.network(images)
+        return uncompiled

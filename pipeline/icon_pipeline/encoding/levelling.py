@@ -36,7 +36,7 @@ class LevelledLinear(nn.Module):
 
 @torch.no_grad()
 def levelled(vit: ViT, size: int) -> ViT:
-    """The large channels are the same for any image, so seeded patterns find them, and no dataset changes the result."""
+    """The same channels are large for any image, so seeded patterns find them, and no dataset has a say."""
     random = torch.Generator().manual_seed(0)
     noise = [torch.randn(1, 3, side, side, generator=random) / 2 for side in PATTERN_SIDES]
     patterns = torch.cat([F.interpolate(coarse, size=size, mode="bicubic") for coarse in noise])

@@ -98,7 +98,8 @@ class Extraction:
 
     def _begin(self, out: Path) -> Cache:
         options, train, precision = self.options, self.dataset.train, self.settings.precision
-        if options.fast and options.precision == "auto" and self.rows >= QUANTISE_FROM_ROWS:
+        # With Ray this processor says nothing of the workers', and int8 would keep them off their GPUs.
+        if options.fast and options.precision == "auto" and self.rows >= QUANTISE_FROM_ROWS and not options.ray:
             precision = fastest_precision(self.device)
         self._announce(precision)
         classes, teaching = self._class_columns(), None

@@ -30,7 +30,7 @@ LEAST_COSINE_OF_SMALL_IMAGES, LEAST_COSINE = 0.95, 0.975
 SAMPLE_SHARE, SMALLEST_SAMPLE, LARGEST_SAMPLE = 1 / 8, 800, 4000
 HELD_OUT_IMAGES, GLANCE_IMAGES = 128, 32
 FEWEST_STEPS = 100
-RATE = 0.002  # for the fewest steps. It falls with the root of their number
+RATE, ERROR_FOR_FULL_RATE = 0.002, 0.15
 STEP_COST = 2.3  # of an image in a step, in forward passes
 TEACHER_CHUNK = 128
 
@@ -52,6 +52,9 @@ class Examples:
             raise IconError(f"An image can no longer be read ({reasons[0]}). Repeat the command.")
         return [result for result in decoded if not isinstance(result, str)]
 
+    def loss(self, features: Tensor, rows: Tensor) -> Tensor:
+        return teaching_loss(features, self.targets[rows].to(features.device))
+
     def fidelity(self, encoder: Encoder) -> Fidelity:
         return fidelity_between(encoder.in_batches(self.pixels(encoder.backbone)), self.targets)
 
@@ -66,8 +69,7 @@ def teach(
     sample_count = min(max(SMALLEST_SAMPLE, round(SAMPLE_SHARE * rows)), LARGEST_SAMPLE, len(order) - held_out_count)
     drawn = [training_images[row] for row in order[: held_out_count + sample_count]]
     steps = max(FEWEST_STEPS, sample_count // Schedule.batch_size)
-    schedule = Schedule(steps, options.seed, RATE * math.sqrt(FEWEST_STEPS / steps))
-    costs = Costs(teacher.own_size, rows, len(drawn), schedule)
+    costs = Costs(teacher.own_size, rows, len(drawn), steps * Schedule.batch_size)
     costs.warn_if_no_saving(sizes[:1], sizes[0])
 
     held_out = _examples("held-out", drawn[:held_out_count], Encoder(teacher, tuner.device), tuner)
@@ -82,12 +84,9 @@ def teach(
         start, untaught_error = _best_start(teacher, size, held_out.first(GLANCE_IMAGES), tuner.device)
         if 1 - error_left * untaught_error < least:
             continue  # teaching mends no greater share of the error here than it did at a smaller size
-        update = tuner.tune(
-            start,
-            sample.pixels(start),
-            lambda found, at: teaching_loss(found, sample.targets[at].to(found.device)),
-            schedule,
-        )
+        # A longer fit, or one that has less far to go, ends closer with smaller steps.
+        rate = RATE * math.sqrt(FEWEST_STEPS / steps * min(1, max(untaught_error, 0) / ERROR_FOR_FULL_RATE))
+        update = tuner.tune(start, sample.pixels(start), sample.loss, Schedule(steps, options.seed, rate))
         student = teacher.tuned(update, size)
         fidelity = held_out.fidelity(Encoder(student, tuner.device))
         tried.append(SizeTried(size=size, fidelity=fidelity))
@@ -114,12 +113,11 @@ class Costs:
     own_size: int
     rows: int
     teacher_images: int
-    schedule: Schedule
+    images_stepped: int  # at each size that is tuned
     has_warned: bool = False
 
     def warn_if_no_saving(self, tuned_sizes: Sequence[int], chosen_size: int) -> None:
-        images_stepped = self.schedule.steps * self.schedule.batch_size
-        tuning = sum(STEP_COST * images_stepped * (size / self.own_size) ** 2 for size in tuned_sizes)
+        tuning = sum(STEP_COST * self.images_stepped * (size / self.own_size) ** 2 for size in tuned_sizes)
         cost, saving = self.teacher_images + tuning, self.rows * (1 - (chosen_size / self.own_size) ** 2)
         if cost > saving and not self.has_warned:
             self.has_warned = True
@@ -134,7 +132,7 @@ def _sizes(teacher: Backbone, wanted: int | None) -> list[int]:
     if wanted and not patch <= wanted < own:
         raise IconError(f"With --fast, --image-size must be at least a patch, {patch}, and under the backbone's {own}.")
     sizes = {patch * math.ceil(share * (own // patch)) for share in SHARES_OF_THE_SIDE}
-    return [wanted] if wanted else sorted(size for size in sizes if size < own) or [patch]
+    return [wanted] if wanted else sorted(size for size in sizes if size < own)
 
 
 def _quick_teacher(teacher: Backbone, held_out: Examples, tuner: Tuner) -> Encoder:

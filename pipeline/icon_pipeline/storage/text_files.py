@@ -1,5 +1,6 @@
 """Text as people save it."""
 
+import codecs
 import io
 from pathlib import Path
 
@@ -8,14 +9,17 @@ from bs4.dammit import UnicodeDammit
 from icon_core.errors import IconError
 
 ENCODINGS = ["utf-8", "utf-16le", "utf-16be", "windows-1252"]
+EMPTY_FILES = (b"", codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
 
 def read_text(path: Path) -> str:
     """A text file in UTF-8, Windows-1252 or, with its byte-order mark, UTF-16. Every line ending becomes \\n."""
     if not path.is_file():
         raise IconError(f"There is no file at {path}.")
+    if (raw := path.read_bytes()) in EMPTY_FILES:
+        return ""
     # It tries these in order. A detector that weighs likelihoods takes some short UTF-8 files for Windows-1252.
-    decoded = UnicodeDammit(path.read_bytes(), user_encodings=["utf-8", "windows-1252"])
+    decoded = UnicodeDammit(raw, user_encodings=["utf-8", "windows-1252"])
     text = decoded.unicode_markup or ""
     if decoded.original_encoding not in ENCODINGS or decoded.contains_replacement_characters or "\0" in text:
         raise IconError(f"{path} is not a text file in a known encoding. Save it as UTF-8 text.")
