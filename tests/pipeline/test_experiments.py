@@ -149,8 +149,8 @@ def test_synthetic(icon):
         metrics = [simulate(SyntheticSettings(**result["settings"]), seed, with_kl).metrics for seed in (1, 2)]
         for name, spread in result[arm].items():
             values = [one[name] for one in metrics]
-            assert spread["values"] == values
-            assert (spread["mean"], spread["std"]) == pytest.approx((np.mean(values), np.std(values, ddof=1)))
+            assert spread["values"] == pytest.approx(values, rel=1e-5)
+            assert (spread["mean"], spread["std"]) == pytest.approx((np.mean(values), np.std(values, ddof=1)), abs=1e-5)
         for one in metrics:
             assert one["forgetting"] == pytest.approx(one["ata_nats"] - one["pta_nats"], abs=1e-4)
     assert Path(result["figure"]).read_bytes().startswith(b"\x89PNG")

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import timm
 import torch
+import transformers
 from PIL import Image
 from safetensors.torch import save_file
 
@@ -17,7 +18,7 @@ from icon_pipeline.ingest import calibration, fast, tuning
 from icon_pipeline.ingest import extract as extraction
 from icon_pipeline.runs.store import Run
 from icon_pipeline.schema.features import Fidelity
-from samples import flip_a_bit, picture, write_classes
+from samples import EYE, flip_a_bit, picture, write_classes
 
 
 @pytest.fixture(autouse=True)
@@ -27,11 +28,18 @@ def few_steps(monkeypatch):
 
 @pytest.fixture(params=["open_clip", "hf", "timm"])
 def backbone_flags(request):
+    torch.manual_seed(0)
     if request.param == "timm":
-        torch.manual_seed(0)
         save_file(timm.create_model("test_vit").state_dict(), "vit.safetensors")
         return "--backbone", "timm:test_vit", "--weights", "vit.safetensors"
-    return "--backbone", request.getfixturevalue("clip" if request.param == "open_clip" else "siglip")
+    if request.param == "hf":
+        for part in (
+            transformers.Dinov2Model(transformers.Dinov2Config(**EYE)),
+            transformers.ViTImageProcessor(size=32),
+        ):
+            part.save_pretrained("dino")
+        return "--backbone", "hf:dino"
+    return "--backbone", request.getfixturevalue("clip")
 
 
 def features(path, split="test"):

@@ -3,7 +3,6 @@ import signal
 from pathlib import Path
 
 import numpy as np
-import ray
 
 from icon_pipeline import open_cache
 from icon_pipeline.ingest import extract as extraction
@@ -15,7 +14,7 @@ def test_two_workers_match_one_process_though_one_is_killed(icon, extract, monke
     icon(*extract, "--chunk-size", 2)
     report, killed = extraction._report_unreadable, []
 
-    with ray_session.connected("local"):
+    with ray_session.connected("local") as ray:
         (node,) = ray.nodes()
         assert node["NodeManagerAddress"] == "127.0.0.1"
         assert "dashboard" not in ray._private.worker._global_node.all_processes
@@ -37,10 +36,16 @@ def test_two_workers_match_one_process_though_one_is_killed(icon, extract, monke
         np.testing.assert_allclose(spread, alone, rtol=2e-3, atol=1e-4)
 
 
-def test_a_ray_without_the_private_method_starts_with_a_warning(monkeypatch, capsys):
-    started = []
-    monkeypatch.setattr(ray, "init", lambda address, **options: started.append(address))  # no real Ray is started
-    monkeypatch.setattr(ray_session, "API_SERVER", "ray._private.node.Node.renamed")
+def test_an_imported_ray_is_kept_local_and_a_changed_one_starts_with_a_warning(monkeypatch, capsys):
+    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+    import ray
+    from ray._private import ray_constants
+
+    started = []  # no real Ray is started
+    monkeypatch.setattr(ray, "init", lambda address, **options: started.append(ray_constants.ENABLE_RAY_CLUSTER))
+    monkeypatch.setattr(ray_constants, "ENABLE_RAY_CLUSTER", True)
     with ray_session.connected("local"):
-        assert started == ["local"]
-    assert "metadata addresses" in capsys.readouterr().err
+        assert (started, capsys.readouterr().err) == ([False], "")
+    monkeypatch.setitem(ray_session.KEPT_LOCAL, "ray._private.node.Node.renamed", None)
+    with ray_session.connected("local"):
+        assert started == [False, False] and "metadata addresses" in capsys.readouterr().err

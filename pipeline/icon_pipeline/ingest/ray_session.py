@@ -1,16 +1,20 @@
 """Connecting to Ray. This file alone touches Ray's private parts."""
 
 import os
-import pkgutil
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest import mock
 
 from icon_core.errors import IconError
 from icon_pipeline.environment.terminal import note
 
-API_SERVER = "ray._private.node.Node.start_api_server"
+KEPT_LOCAL = {
+    # Even with the dashboard and usage statistics off, this server asks cloud metadata addresses where it runs.
+    "ray._private.node.Node.start_api_server": lambda *arguments, **options: None,
+    # Read from the environment when Ray is imported, which the calling program may already have done.
+    "ray._private.ray_constants.ENABLE_RAY_CLUSTER": False,
+}
 
 
 @contextmanager
@@ -27,14 +31,8 @@ def connected(address: str) -> Iterator[Any]:
     quiet = {"log_to_driver": False, "logging_level": "error"}
     try:
         if address == "local":
-            with _without_api_server():
-                ray.init(
-                    "local",
-                    include_dashboard=False,
-                    _node_ip_address="127.0.0.1",
-                    object_store_memory=2**28,
-                    **quiet,
-                )
+            with _kept_local():
+                ray.init("local", include_dashboard=False, object_store_memory=2**28, **quiet)
         else:
             ray.init(address, **quiet)
     except (ConnectionError, ValueError, RuntimeError) as error:
@@ -45,13 +43,12 @@ def connected(address: str) -> Iterator[Any]:
         ray.shutdown()
 
 
-def _without_api_server() -> AbstractContextManager[object]:
-    """Even with the dashboard and usage statistics off, Ray starts an API server that asks cloud metadata
-    addresses which provider it runs on. Nothing here needs that server.
-    """
-    try:
-        pkgutil.resolve_name(API_SERVER)
-    except (ImportError, AttributeError):
-        note("Warning: this release of Ray may ask cloud metadata addresses which provider it runs on.")
-        return nullcontext()
-    return mock.patch(API_SERVER)
+@contextmanager
+def _kept_local() -> Iterator[None]:
+    with ExitStack() as patches:
+        for name, value in KEPT_LOCAL.items():
+            try:
+                patches.enter_context(mock.patch(name, value))
+            except (ImportError, AttributeError):
+                note("Warning: this release of Ray may listen beyond loopback, or ask cloud metadata addresses.")
+        yield
