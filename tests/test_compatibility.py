@@ -13,6 +13,9 @@ import surface
 from icon_core.methods import BUILT_IN, METHODS
 from icon_core.methods.baselines.closed_form import Lda, LdaSettings
 from icon_pipeline import IconClassifier, open_cache, run_scenario
+from icon_pipeline.backbones import load_recorded_backbone
+from icon_pipeline.encoding import int8
+from icon_pipeline.encoding.encoder import Encoder
 from icon_pipeline.runs import training
 from icon_pipeline.runs.store import Run
 from icon_pipeline.storage.migrations import MODEL, RUN
@@ -143,6 +146,15 @@ def test_a_stored_hash_still_verifies_its_backbone(icon, expected):
     assert {entry["label"] for entry in icon.json("predict", "icon.icon", "photos/blue")} == {"blue"}
     icon(*surface.EXTRACT.split(), "--out", "new.zarr")
     assert icon.json("learn", "icon.icon", "--cache", "new.zarr", "--out", "more.icon")["updated"]["blue"] == 6
+
+
+def test_int8_features_of_format_1_go_on_without_levelling(monkeypatch):
+    unpack("v1")
+    monkeypatch.setattr(int8, "levelled", None)
+    for source in (open_cache("cache.zarr").feature_source, IconClassifier.load("lda.icon")._model.source):
+        backbone = load_recorded_backbone(source.backbone, {}, None)
+        encoder = Encoder.continuing(source.changed(precision="int8"), backbone, torch.device("cpu"))
+        assert 0.99 < encoder.fidelity([np.zeros((32, 32, 3), np.uint8)]).mean_cosine < 1
 
 
 def test_a_tuned_backbone(icon):

@@ -93,6 +93,7 @@ class Cache(Group):
             backbone=settings.backbone,
             precision=settings.precision,
             merge_tokens=settings.merge_tokens,
+            int8_levelling=settings.int8_levelling,
             text=settings.text,
             weights_file=header.weights_file,
             teaching=header.teaching if self.has("update") else None,

@@ -47,10 +47,8 @@ def predict(
     if as_json:
         show_json(entries)
     elif as_csv:
-        print(
-            grids.as_csv([dict(zip(("path", "rank", "label", "probability"), row, strict=True)) for row in rows]),
-            end="",
-        )
+        columns = "path", "rank", "label", "probability"
+        print(grids.as_csv([dict(zip(columns, row, strict=True)) for row in rows]), end="")
     else:
         cells = [[path if rank == 1 else "", label or "–", number(p, 3)] for path, rank, label, p in rows]
         show_grid(grids.Grid(["Image", "Label", "Probability"], {"": cells}, text_columns=(0, 1)))

@@ -53,14 +53,13 @@ def train(
     if tensorboard:
         require("tensorboard", "--tensorboard")
     opened = Cache(cache)
+    chosen = make_config(values, opened.exemplars)
     with closing(Board()) as board:
         # From the start, so that after a failure `icon evaluate` does not show an older run.
         watchers: list[Watcher] = [lambda run, _: run.mark_latest()]
         if tensorboard:
             watchers.append(board)
-        run = Trainer(opened, choose_device(device), watchers=watchers).train(
-            make_config(values, opened.exemplars), out
-        )
+        run = Trainer(opened, choose_device(device), watchers=watchers).train(chosen, out)
     if as_json:
         show_json(run.results())
     else:

@@ -3,7 +3,7 @@
 import copy
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import torch
 import torch.nn.functional as F
@@ -13,10 +13,10 @@ from icon_core.errors import IconError
 from icon_pipeline.backbones.base import Backbone
 from icon_pipeline.encoding.onednn import packed
 from icon_pipeline.encoding.pixels import Pixels, Uploader
-from icon_pipeline.encoding.precision import computing_in
+from icon_pipeline.encoding.precision import computing_in, precision_to_continue
 from icon_pipeline.environment.failures import cause_of
 from icon_pipeline.environment.terminal import note
-from icon_pipeline.schema.features import Fidelity
+from icon_pipeline.schema.features import FeatureSource, Fidelity
 
 Network = Callable[[Tensor], Tensor]
 Compiling = Literal["never", "if possible", "always"]
@@ -34,14 +34,24 @@ class Encoder:
         precision: str = "fp32",
         merge_tokens: int = 0,
         compiling: Compiling = "never",
+        int8_levelling: bool = True,
     ) -> None:
         self.backbone, self.device, self.precision, self.merge_tokens = backbone, device, precision, merge_tokens
         self.batch_size = CUDA_BATCH if device.type == "cuda" else 4
         self._largest_that_fits: int | None = None
         self._upload = Uploader(backbone.preprocessing, device)
-        self._network = self._build(compiling)
+        self._network = self._build(compiling, int8_levelling)
 
-    def _build(self, compiling: Compiling) -> Network:
+    @classmethod
+    def continuing(
+        cls, source: FeatureSource, backbone: Backbone, device: torch.device, compiling: Compiling = "never"
+    ) -> Self:
+        """For more features like stored ones. Those in int8 are made on the CPU, whatever `device` is."""
+        device = torch.device("cpu") if source.precision == "int8" else device
+        precision = precision_to_continue(source.precision, device)
+        return cls(backbone, device, precision, source.merge_tokens, compiling, source.int8_levelling)
+
+    def _build(self, compiling: Compiling, int8_levelling: bool) -> Network:
         backbone = self.backbone
         network: nn.Module = backbone.vit or backbone.network
         if self.merge_tokens:
@@ -50,7 +60,8 @@ class Encoder:
         if self.precision == "int8":
             from icon_pipeline.encoding.int8 import Int8Network
 
-            return Int8Network(network, backbone.blank_images(), [backbone.identity.as_json(), self.merge_tokens])
+            identity = [backbone.identity.as_json(), self.merge_tokens]
+            return Int8Network(network, backbone.blank_images(), identity, int8_levelling)
         if self.device.type == "cuda":
             network = copy.deepcopy(network).to(self.device)
         if compiling != "never":

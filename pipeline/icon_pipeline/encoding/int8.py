@@ -28,12 +28,14 @@ LEAST_GAIN = 1.4
 class Int8Network:
     """Runs each image alone, one on each core: the runtime takes one activation scale for a whole batch."""
 
-    def __init__(self, network: nn.Module, example: Tensor, identity: object) -> None:
-        key = digest(identity, GRAPH_REVISION, onnxruntime.__version__)
+    def __init__(self, network: nn.Module, example: Tensor, identity: object, levelling: bool) -> None:
+        key = digest(identity, levelling, GRAPH_REVISION, onnxruntime.__version__)
         path = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "icon" / f"int8-{key}.onnx"
         if not path.exists():
             note(f"Quantising the backbone, once, into {path}.")
             with explained("quantise this backbone", "Use --precision fp32."), replacing(path) as scratch:
+                if levelling and isinstance(network, ViT):
+                    network = levelled(network, example.shape[-1])
                 _quantise(network, example, scratch)
         with explained(f"open {path}", "Delete that file, and it will be made again."):
             self.session = _one_thread_session(path)
@@ -71,8 +73,6 @@ def _one_thread_session(graph: Path | bytes) -> onnxruntime.InferenceSession:
 
 
 def _quantise(network: nn.Module, example: Tensor, target: Path) -> None:
-    if isinstance(network, ViT):
-        network = levelled(network, example.shape[-1])
     graph = export_graph(network, example, "images", "features")
     del graph.graph.value_info[:]  # the quantiser infers shapes again, and trips over recorded ones
     with tempfile.TemporaryDirectory() as folder:

@@ -72,5 +72,5 @@ def computing_in(precision: str, device: torch.device) -> Iterator[None]:
 
 
 def _cpu_has_bf16() -> bool:
-    capabilities = getattr(torch.cpu, "get_capabilities", dict)()  # older releases do not say, and get fp32
-    return bool(capabilities.get("avx512_bf16"))
+    # Older releases do not say, and get fp32.
+    return hasattr(torch.cpu, "get_capabilities") and bool(torch.cpu.get_capabilities().get("avx512_bf16"))

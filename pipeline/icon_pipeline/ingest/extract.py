@@ -5,6 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
+
 from icon_core.errors import IconError, some
 from icon_pipeline.backbones import load_backbone
 from icon_pipeline.backbones.base import Backbone
@@ -26,7 +28,7 @@ from icon_pipeline.config.extraction import ExtractOptions
 from icon_pipeline.datasets import load_dataset
 from icon_pipeline.datasets.base import ImageDataset
 from icon_pipeline.encoding.encoder import Compiling, Encoder
-from icon_pipeline.encoding.precision import FLOATING, choose_precision, fastest_precision, precision_to_continue
+from icon_pipeline.encoding.precision import FLOATING, choose_precision, fastest_precision
 from icon_pipeline.encoding.streaming import Job, encode_jobs
 from icon_pipeline.environment.devices import choose_device, device_name
 from icon_pipeline.environment.extras import require
@@ -101,7 +103,7 @@ class Extraction:
         # With Ray this processor says nothing of the workers', and int8 would keep them off their GPUs.
         if options.fast and options.precision == "auto" and self.rows >= QUANTISE_FROM_ROWS and not options.ray:
             precision = fastest_precision(self.device)
-        self._announce(precision)
+        self._announce(precision, self.device)
         classes, teaching = self._class_columns(), None
         if options.fast:
             key = digest(self.settings.as_json(), precision, options.seed, self.rows)
@@ -127,7 +129,8 @@ class Extraction:
         )
 
     def _checked_encoder(self, precision: str) -> tuple[Encoder, Fidelity | None]:
-        encoder = self._encoder(precision, self.rows)
+        compiling = "never" if self.options.ray else self._compiling(self.rows)
+        encoder = Encoder(self.backbone, self.device, precision, self.options.merge_tokens, compiling)
         try:
             return encoder, checked_fidelity(encoder, self.dataset.train, self.options.min_fidelity)
         except Unfaithful:
@@ -178,21 +181,14 @@ class Extraction:
         return rows
 
     def _encoder_for(self, cache: Cache, rows: int) -> Encoder:
-        if self.encoder is None:
-            if cache.header.settings.precision == "int8":  # which --fast may have chosen on a machine with no GPU
-                self.device = choose_device("cpu")
-            precision = precision_to_continue(cache.header.settings.precision, self.device)
-            self._announce(precision)
-            self.encoder = self._encoder(precision, rows)
-        recorded = cache.header.batch_size or self.encoder.batch_size
+        encoder = self.encoder
+        if encoder is None:
+            encoder = Encoder.continuing(cache.feature_source, self.backbone, self.device, self._compiling(rows))
+            self._announce(encoder.precision, encoder.device)
         # A batch size that was tuned for another precision was tuned on another kind of device.
-        suits = self.encoder.precision == cache.header.settings.precision
-        self.encoder.batch_size = self.options.batch_size or (recorded if suits else self.encoder.batch_size)
-        return self.encoder
-
-    def _encoder(self, precision: str, rows: int) -> Encoder:
-        compiling = "never" if self.options.ray else self._compiling(rows)
-        return Encoder(self.backbone, self.device, precision, self.options.merge_tokens, compiling)
+        recorded = cache.header.batch_size if encoder.precision == cache.header.settings.precision else None
+        encoder.batch_size = self.options.batch_size or recorded or encoder.batch_size
+        return encoder
 
     def _compiling(self, rows: int) -> Compiling:
         if self.options.compile is not None:
@@ -204,8 +200,8 @@ class Extraction:
         embeddings = embed_classes(self.backbone, text, self.dataset.prompt_names) if text else None
         return class_columns(self.dataset.class_names, embeddings)
 
-    def _announce(self, precision: str) -> None:
-        note(f"Running {self.backbone.spec} in {precision} on {device_name(self.device)}.")
+    def _announce(self, precision: str, device: torch.device) -> None:
+        note(f"Running {self.backbone.spec} in {precision} on {device_name(device)}.")
 
 
 def _write_here(

@@ -39,11 +39,10 @@ class Worker:
         cache = Cache(self.path)
         # Loaded here and not in __init__, where Ray would bury the error in a report of the actor's death.
         if self.encoder is None:
-            settings, device = cache.header.settings, choose_device(self.device)
-            assert settings.backbone
-            backbone = load_recorded_backbone(settings.backbone, cache.backbone_update, self.weights)
-            precision = precision_to_continue(settings.precision, device)
-            self.encoder = Encoder(backbone, device, precision, settings.merge_tokens, self.compiling)
+            source = cache.feature_source
+            assert source.backbone
+            backbone = load_recorded_backbone(source.backbone, cache.backbone_update, self.weights)
+            self.encoder = Encoder.continuing(source, backbone, choose_device(self.device), self.compiling)
             self.encoder.batch_size = self.batch_size
         (chunk,) = encode_jobs([job], self.encoder, cache.dimensions)
         if len(chunk.left_out) == len(job.images) > 1 and not Path(str(job.images[0])).parent.exists():

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from icon_core.errors import IconError, some
@@ -12,7 +11,6 @@ from icon_pipeline.backbones import load_recorded_backbone
 from icon_pipeline.backbones.base import Backbone
 from icon_pipeline.datasets.images import RawImage
 from icon_pipeline.encoding.encoder import Encoder
-from icon_pipeline.encoding.precision import precision_to_continue
 from icon_pipeline.encoding.streaming import Job, encode_jobs
 from icon_pipeline.environment.devices import device_name
 from icon_pipeline.environment.terminal import note, progress
@@ -46,11 +44,9 @@ def encode_images(
     model: Model, backbone: Backbone, images: Sequence[RawImage], names: Sequence[str], strict: bool
 ) -> tuple[NDArray[np.float16], dict[int, str]]:
     """The features of the readable images, and why each of the others is not."""
-    source = model.source
-    assert source
-    device = torch.device("cpu") if source.precision == "int8" else model.device
-    encoder = Encoder(backbone, device, precision_to_continue(source.precision, device), source.merge_tokens)
-    note(f"Running {backbone.spec} in {encoder.precision} on {device_name(device)}.")
+    assert model.source
+    encoder = Encoder.continuing(model.source, backbone, model.device)
+    note(f"Running {backbone.spec} in {encoder.precision} on {device_name(encoder.device)}.")
     jobs = (
         Job("the images", index, images[start : start + CHUNK_ROWS])
         for index, start in enumerate(range(0, len(images), CHUNK_ROWS))

@@ -16,10 +16,12 @@ class CacheSettings(Frozen):
     backbone: BackboneIdentity | None
     precision: str
     merge_tokens: int
+    int8_levelling: bool = True  # format 1 had none, and its features go on as they began
     text: TextSettings | None
 
     def conflicts(self, wanted: "CacheSettings") -> list[str]:
-        return self.differences(wanted.changed(backbone=wanted.backbone and wanted.backbone.as_known_to(self.backbone)))
+        backbone = wanted.backbone and wanted.backbone.as_known_to(self.backbone)
+        return self.differences(wanted.changed(backbone=backbone, int8_levelling=self.int8_levelling))
 
 
 class CacheHeader(Frozen):

@@ -74,6 +74,7 @@ class FeatureSource(Frozen):
     backbone: BackboneIdentity | None
     precision: str
     merge_tokens: int
+    int8_levelling: bool = True
     text: TextSettings | None
     weights_file: str | None
     teaching: Teaching | None  # of a backbone that has an update

@@ -51,6 +51,7 @@ class Format:
 
 def _cache_1_to_2(header: Json, _: Tensors) -> None:
     _backbone_1_to_2(header["settings"]["backbone"])
+    header["settings"]["int8_levelling"] = False
     header["settings"]["dataset"].setdefault("per_class", None)
     for key in ("exemplars", "fidelity", "batch_size", "own_size_fidelity", "teaching"):
         header.setdefault(key, None)
@@ -68,7 +69,7 @@ def _model_1_to_2(header: Json, tensors: Tensors) -> None:
     _settings_1_to_2(header["method"], settings)
     if header["source"]:
         _backbone_1_to_2(header["source"]["backbone"])
-        header["source"]["teaching"] = None
+        header["source"] |= {"teaching": None, "int8_levelling": False}
     else:
         header["source"] = None
     if header["method"] == "icon":  # its heads' weights stood in this order, and had no names
