@@ -12,7 +12,7 @@ BINS = 10
 
 
 @dataclass(frozen=True)
-class Group:
+class Subset:
     """Some of the test rows. With none, it has no accuracy."""
 
     rows: int
@@ -21,15 +21,15 @@ class Group:
 
 
 @dataclass(frozen=True)
-class Level(Group):
+class Level(Subset):
     value: float
 
 
 @dataclass(frozen=True)
 class Breakdown:
     by_value: list[Level]
-    seen: Group  # central values
-    unseen: Group  # extreme values
+    seen: Subset  # central values
+    unseen: Subset  # extreme values
     drop: float | None
 
 
@@ -52,17 +52,17 @@ def extreme_edges(values: Floats) -> NDArray[np.bool_]:
 def breakdown(values: Floats, hits: NDArray[np.bool_], true_scores: Floats, extreme: NDArray[np.bool_]) -> Breakdown:
     """`true_scores` is each row's probability of its true class. Many distinct values are put in bins."""
 
-    def group(rows: NDArray[np.bool_]) -> Group:
+    def subset(rows: NDArray[np.bool_]) -> Subset:
         if not rows.any():
-            return Group(0, None, None)
-        return Group(int(rows.sum()), 100 * float(hits[rows].mean()), float(true_scores[rows].mean()))
+            return Subset(0, None, None)
+        return Subset(int(rows.sum()), 100 * float(hits[rows].mean()), float(true_scores[rows].mean()))
 
     levels = values
     if len(np.unique(values)) > MOST_DISTINCT_VALUES:
         width = np.ptp(values) / BINS
         levels = values.min() + width * (np.minimum((values - values.min()) // width, BINS - 1) + 0.5)
-    by_value = [Level(**vars(group(levels == level)), value=float(level)) for level in np.unique(levels)]
-    seen, unseen = group(~extreme), group(extreme)
+    by_value = [Level(**vars(subset(levels == level)), value=float(level)) for level in np.unique(levels)]
+    seen, unseen = subset(~extreme), subset(extreme)
     drop = None if seen.accuracy is None or unseen.accuracy is None else seen.accuracy - unseen.accuracy
     return Breakdown(by_value, seen, unseen, drop)
 
