@@ -45,10 +45,12 @@ class Classifier(torch.nn.Module):
         texts: Tensor | None = None,
         record: Recorder = lambda entry: None,
         shared: SharedWork | None = None,
+        tuned_on: Tensor | None = None,
     ) -> None:
         features = self.as_learned(features)
         texts = None if texts is None else F.normalize(texts[:classes].to(self.device).float(), dim=1)
-        task = Task(self.tasks_learned, features, labels.to(self.device), classes, texts, record, shared)
+        tuned_on = None if tuned_on is None else tuned_on.to(self.device)
+        task = Task(self.tasks_learned, features, labels.to(self.device), classes, texts, record, shared, tuned_on)
         # A seed for each task is what lets a resumed run end like an undisturbed one.
         with seeded(self.seed, 1 + self.tasks_learned):
             self.learner.train().learn(task)

@@ -65,6 +65,8 @@ class Task:
         texts: Unit embeddings of those classes' names, (classes, text dimensions), if there are any.
         record: Takes a dict for the run's log, such as `{"stage": "fit", "loss": 0.3}`.
         shared: In a sweep, a dict in which trials may keep work that they have in common. Otherwise None.
+        tuned_on: Bool, (rows,), or None: the rows that `--adapt` fitted the backbone on. They are easier than new
+            images, so choose no setting by how they score.
 
     Example:
         >>> import torch
@@ -80,6 +82,7 @@ class Task:
     texts: Tensor | None = None
     record: Recorder = lambda entry: None
     shared: SharedWork | None = None
+    tuned_on: Tensor | None = None
 
 
 class Learner(nn.Module):

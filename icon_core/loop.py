@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -25,6 +25,7 @@ class Benchmark:
     test_features: Tensor
     test_labels: Tensor
     texts: Tensor | None
+    tuned_on: Tensor | None = field(default=None, kw_only=True)  # of the training rows
 
     def tested_rows(self, step: int) -> Indices:
         """The test rows of the tasks up to `step`, in task order."""
@@ -90,6 +91,7 @@ def run_tasks(
                 benchmark.texts,
                 record,
                 shared,
+                None if benchmark.tuned_on is None else benchmark.tuned_on[rows],
             )
         if classifier.device.type == "cuda":
             torch.cuda.synchronize(classifier.device)

@@ -10,6 +10,8 @@ from icon_core.errors import IconError
 
 Indices = NDArray[np.int64]
 
+DEFAULT_SEED, DEFAULT_TASKS = 1993, 10
+
 
 @dataclass(frozen=True)
 class Scenario:
@@ -78,12 +80,16 @@ def by_task_column(
     return Scenario(list(arrived), seen, train_rows, rows(*test))
 
 
-def hold_out(groups: Indices, share: float, seed: int) -> NDArray[np.bool_]:
-    """Marks `share` of each group's rows: at least one where there are two, and never all of them."""
+def hold_out(groups: Indices, share: float, seed: int, barred: NDArray[np.bool_] | None = None) -> NDArray[np.bool_]:
+    """Marks `share` of each group's rows: at least one where there are two, and never all of them.
+
+    No `barred` row is marked, even if the others are too few.
+    """
     held = np.zeros(len(groups), dtype=bool)
     order = np.argsort(groups, kind="stable")
     labels, starts = np.unique(groups[order], return_index=True)
     for label, rows in zip(labels, np.split(order, starts[1:]), strict=False):
         count = min(max(1, round(share * len(rows))), len(rows) - 1) if share else 0
-        held[np.random.default_rng([seed, label]).permutation(rows)[:count]] = True
+        drawn = np.random.default_rng([seed, label]).permutation(rows)
+        held[(drawn if barred is None else drawn[~barred[drawn]])[:count]] = True
     return held

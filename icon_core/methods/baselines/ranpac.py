@@ -69,7 +69,10 @@ class Ranpac(Learner):
         """The authors' rule, the least squared error on a fifth of the task, solved in the small dual form."""
         rows = torch.randperm(len(task.labels), device=task.labels.device)[:ROWS_FOR_TUNING]
         fit = len(rows) * 4 // 5
-        if not fit:
+        if task.tuned_on is not None:
+            rows = rows[task.tuned_on[rows].argsort(descending=True, stable=True)]
+            fit = max(fit, int(task.tuned_on[rows].sum()))
+        if fit in (0, len(rows)):
             return 1.0
         hidden, targets = (
             self.expand(task.features[rows]),

@@ -91,7 +91,7 @@ class Icon(FlowLearner):
             self.texts = task.texts.clone()
         features, labels = self.input_map(raw), task.labels
         seed = int(torch.randint(2**31, ()))
-        held = self._held_out(labels, task.classes)
+        held = self._held_out(task)
         known = len(self.mixtures.sizes)
         kept = replace(task, features=features[~held], labels=labels[~held])
 
@@ -130,12 +130,14 @@ class Icon(FlowLearner):
         features = self.input_map(raw)
         return {name: values for head in self.heads for name, values in head.scores(features, raw).items()}
 
-    def _held_out(self, labels: Tensor, classes: int) -> Tensor:
+    def _held_out(self, task: Task) -> Tensor:
         """An equal few rows of each class, where it can spare them."""
+        labels = task.labels
         most = min(HELD_OUT_A_CLASS, max(1, BANK_ROWS // len(labels.unique())))
         quota = (labels.bincount() * HELD_OUT_SHARE + 0.3).long().clamp_max(most)
-        ranks = ranks_within_class(labels, torch.rand(len(labels), device=labels.device))
-        return (ranks < quota[labels]) & (self.settings.fit_head_weights and classes > 1)
+        barred = torch.zeros_like(labels, dtype=torch.bool) if task.tuned_on is None else task.tuned_on
+        ranks = ranks_within_class(labels, torch.rand(len(labels), device=labels.device) + barred)
+        return (ranks < quota[labels]) & ~barred & (self.settings.fit_head_weights and task.classes > 1)
 
     def _add_statistics(self, task: Task, seed: int, part: str) -> None:
         """The statistics do not depend on the network, so a sweep computes them once for all its trials."""

@@ -7,7 +7,7 @@ from typing import Any
 from icon_pipeline.cache.reader import Cache
 from icon_pipeline.config.extraction import extract_options
 from icon_pipeline.config.keys import make_config
-from icon_pipeline.config.parsing import split_list
+from icon_pipeline.config.parsing import read_class_list, split_list
 from icon_pipeline.environment.devices import choose_device
 from icon_pipeline.ingest import extract as extraction
 from icon_pipeline.runs.training import Trainer
@@ -24,7 +24,7 @@ def extract(dataset: AnyPath, out: AnyPath | None = None, **options: Any) -> Cac
         out: The cache's folder. By default `data/NAME.zarr`.
         **options: The command's flags, with underscores: `backbone="timm:resnet18.a1_in1k"`, `per_class=10`,
             `fast=True`. `prompts` stands for both `--prompt` and `--prompts`: one template, a list of them, or
-            the `Path` of a file of them. `shifts` may be a list.
+            the `Path` of a file of them. `shifts` and `adapt_classes` may be lists.
 
     Returns:
         The finished cache.
@@ -36,6 +36,8 @@ def extract(dataset: AnyPath, out: AnyPath | None = None, **options: Any) -> Cac
     """
     if isinstance(options.get("shifts"), str):
         options["shifts"] = split_list(options["shifts"])
+    if isinstance(options.get("adapt_classes"), str):
+        options["adapt_classes"] = read_class_list(options["adapt_classes"])
     if isinstance(prompts := options.get("prompts"), str | os.PathLike):
         options["prompts"] = [prompts] if isinstance(prompts, str) else read_lines(Path(prompts))
     return extraction.extract_features(os.fspath(dataset), Path(out) if out else None, extract_options(options)).cache

@@ -64,8 +64,6 @@ def load_backbone(
 
 def at_size(backbone: Backbone, size: int) -> Backbone:
     """The same untuned backbone for images of another size."""
-    if size == backbone.preprocessing.size:
-        return backbone
     return load_backbone(backbone.spec, backbone.weights, size, backbone.identity.activation)
 
 
@@ -74,15 +72,20 @@ def load_recorded_backbone(
 ) -> Backbone:
     """The backbone that made some stored features, from `spec` if it has moved. Refuses any other."""
     spec = spec or identity.spec
-    size = identity.preprocessing.size
-    backbone = load_backbone(spec, weights, None if update else size, identity.activation)
-    if update and backbone.identity.weights_hash == identity.weights_hash:
-        backbone = backbone.tuned(update, size)
+    backbone = load_backbone(spec, weights, None if update else identity.preprocessing.size, identity.activation)
+    backbone = with_recorded_update(backbone, identity, update)
     if changed := identity.conflicts(backbone.identity):
         raise IconError(
             f"This {spec} is not the one that made the features ({'; '.join(changed)}). "
             "Give the original weights with --weights, or their folder with --backbone."
         )
+    return backbone
+
+
+def with_recorded_update(backbone: Backbone, identity: BackboneIdentity, update: Update) -> Backbone:
+    """Other weights are left as they are, for the caller to refuse by name."""
+    if update and backbone.identity.weights_hash == identity.weights_hash:
+        return backbone.tuned(update, identity.preprocessing.size)
     return backbone
 
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from icon_core.errors import IconError
 from icon_pipeline.backbones.registry import TextTower
-from icon_pipeline.backbones.updates import Update, with_update
+from icon_pipeline.backbones.updates import Update, combined, with_update
 from icon_pipeline.backbones.vit import ViT
 from icon_pipeline.schema.features import BackboneIdentity, Preprocessing
 from icon_pipeline.storage.tensor_files import tensors_digest
@@ -43,6 +43,7 @@ class Backbone:
     def tuned(self, update: Update, size: int) -> "Backbone":
         """With `update` folded into its weights. The update brings its own positions, for images of `size`."""
         vit = with_update(self.required_vit("A tuned backbone"), update)
+        update = combined(self.update, update)
         identity = self.identity.changed(
             preprocessing=self.preprocessing.changed(size=size), update=tensors_digest(update)
         )

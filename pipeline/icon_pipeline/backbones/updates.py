@@ -1,12 +1,13 @@
 """A tuned backbone is the original and an update: a few small tensors, named by their places in our ViT."""
 
+import torch
 from torch import Tensor, nn
 
 from icon_core.tuning.low_rank import LowRankLinear, folded, with_replaced
 from icon_pipeline.backbones.vit import Stem, ViT
 
 Update = dict[str, Tensor]
-"""`PLACE.down` and `PLACE.up` for each linear layer, and `offsets`, which replaces the stem's."""
+"""`PLACE.down` and `PLACE.up` for linear layers, and `offsets`, which replaces the stem's."""
 
 
 def linear_layers(vit: ViT) -> dict[str, nn.Linear]:
@@ -21,16 +22,27 @@ def linear_layers(vit: ViT) -> dict[str, nn.Linear]:
     }
 
 
-def tunable(vit: ViT, rank: int) -> tuple[ViT, dict[str, nn.Parameter]]:
+def tunable(vit: ViT, rank: int, attention_only: bool = False) -> tuple[ViT, dict[str, nn.Parameter]]:
     """A copy that computes the same at first, and the parameters in it that make an update."""
-    stem = Stem(vit.stem.filters, vit.stem.offsets.clone())
-    stem.offsets.requires_grad_()
-    parameters = {"offsets": stem.offsets}
-    replacements: dict[nn.Module, nn.Module] = {vit.stem: stem}
+    parameters, replacements = dict[str, nn.Parameter](), dict[nn.Module, nn.Module]()
+    if not attention_only:
+        replacements[vit.stem] = stem = Stem(vit.stem.filters, vit.stem.offsets.clone())
+        stem.offsets.requires_grad_()
+        parameters["offsets"] = stem.offsets
     for place, layer in linear_layers(vit).items():
+        if attention_only and not place.endswith(".0"):
+            continue
         replacements[layer] = low_rank = LowRankLinear(layer, rank)
         parameters |= {f"{place}.down": low_rank.down, f"{place}.up": low_rank.up}
     return with_replaced(vit, replacements), parameters
+
+
+def combined(first: Update, second: Update) -> Update:
+    """One update that does what `second` does after `first`. The ranks add up."""
+    both = first | second
+    for name in first.keys() & second.keys() - {"offsets"}:
+        both[name] = torch.cat([first[name], second[name]], dim=int(name.endswith(".up")))
+    return both
 
 
 def with_update(vit: ViT, update: Update) -> ViT:

@@ -20,7 +20,7 @@ DIMENSION_NAMES = {
     "factors": ("row", "factor"),
     "update": ("byte",),
 }
-FILL_VALUES = {"f": np.nan, "u": 0}
+FILL_VALUES = {"f": np.nan, "u": 0, "b": False}
 Columns = Mapping[str, NDArray[Any]]
 
 

@@ -37,6 +37,7 @@ class Rows:
     tasks: list[str] | None = None
     factors: dict[str, NDArray[np.float64]] = field(default_factory=dict)
     source_rows: NDArray[np.int64] | None = None  # of views: the stored row that each one shows
+    tuned_on: NDArray[np.bool_] | None = None  # whether `--adapt` fitted the backbone on it
 
 
 def is_cache(path: Path) -> bool:
@@ -96,7 +97,8 @@ class Cache(Group):
             int8_levelling=settings.int8_levelling,
             text=settings.text,
             weights_file=header.weights_file,
-            teaching=header.teaching if self.has("update") else None,
+            teaching=header.teaching if header.teaching and header.teaching.fidelity else None,
+            adaptation=header.adaptation if header.adaptation and header.adaptation.images else None,
         )
 
     @property
@@ -124,6 +126,7 @@ class Cache(Group):
             table.column("task")[kept].tolist() if table.has("task") else None,
             dict(zip(factor_names, table.column("factors")[kept].T, strict=True)) if factor_names else {},
             table.column("source_row")[kept] if table.has("source_row") else None,
+            table.column("tuned_on")[kept] if table.has("tuned_on") else None,
         )
 
     def fingerprint(self, names: Sequence[str] = SPLITS) -> str:

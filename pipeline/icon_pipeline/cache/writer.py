@@ -43,6 +43,11 @@ class Layout:
             columns["factors"] = np.stack(list(factors.values()), axis=1)
         return cls(columns, {"factor_names": list(factors or ())})
 
+    def with_tuned_on(self, rows: NDArray[np.int64]) -> "Layout":
+        """Marks the rows that the backbone is fitted on."""
+        marked = np.isin(np.arange(len(self.columns["labels"])), rows)
+        return Layout({**self.columns, "tuned_on": marked}, self.attributes)
+
 
 def class_columns(names: Sequence[str], text_embeddings: NDArray[Any] | None) -> Columns:
     texts = {} if text_embeddings is None else {"text_embeddings": text_embeddings.astype(np.float32)}

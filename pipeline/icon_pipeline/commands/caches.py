@@ -35,8 +35,10 @@ def extract(
     per_class: Annotated[int | None, Option(help="Only the first N images of each class in each split.")] = None,
     class_list: Annotated[str, Option(help="For imagenet100: first100, pycil or cmc.")] = DEFAULTS.class_list,
     test_share: Annotated[float, Option(help="The share held out where there is no test split.")] = DEFAULTS.test_share,
-    seed: Annotated[int, Option(help="Seeds that split, the views and --fast.")] = DEFAULTS.seed,
+    seed: Annotated[int, Option(help="Seeds that split, the views, --fast and --adapt.")] = DEFAULTS.seed,
     strict: Strict = False,
+    adapt: Annotated[bool, Option("--adapt", help="First tune a ViT on the first task's training images.")] = False,
+    adapt_classes: Annotated[str | None, Option(help="Adapt on these classes instead: a list, a file, or all.")] = None,
     fast: Annotated[bool, _speed("First teach a ViT to give its features from smaller images.", "--fast")] = False,
     precision: Annotated[str, _speed("auto, fp32, fp16, bf16 or int8.")] = DEFAULTS.precision,
     merge_tokens: Annotated[int, _speed("Tokens that a ViT merges in each block: faster, and less exact.")] = 0,
@@ -57,13 +59,14 @@ def extract(
 ) -> None:
     """Run a backbone over a dataset once, and cache the features. Repeat it to resume or repair."""
     given = {name: value for name, value in locals().items() if name in ExtractOptions.model_fields}
-    from icon_pipeline.config.parsing import split_list
+    from icon_pipeline.config.parsing import read_class_list, split_list
     from icon_pipeline.ingest.extract import extract_features
     from icon_pipeline.storage.text_files import read_lines
 
     given |= {
         "prompts": [*(prompt or ()), *(read_lines(prompts) if prompts else ())],
         "shifts": split_list(shifts),
+        "adapt_classes": None if adapt_classes is None else read_class_list(adapt_classes),
         "compile": compiled,
     }
     done = extract_features(dataset, out, extract_options(given))

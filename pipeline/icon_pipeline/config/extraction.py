@@ -28,6 +28,9 @@ class ExtractOptions(Frozen):
     text_encoder: str | None = None
     prompts: tuple[str, ...] = ()
 
+    adapt: bool = False
+    adapt_classes: tuple[str, ...] | None = Field(default=None, min_length=1)
+
     fast: bool = False
     precision: str = "auto"
     merge_tokens: NonNegativeInt = 0
@@ -43,6 +46,10 @@ class ExtractOptions(Frozen):
     shifts: tuple[str, ...] = ()
     view_per_class: PositiveInt | None = None
     shift_per_class: PositiveInt | None = None
+
+    @property
+    def adapts(self) -> bool:
+        return self.adapt or self.adapt_classes is not None
 
     @model_validator(mode="after")
     def _limits_have_something_to_limit(self) -> Self:

@@ -9,6 +9,7 @@ from pydantic import ConfigDict, Field, field_validator
 from icon_core.errors import IconError, some, unknown
 from icon_core.learner import Settings
 from icon_core.methods import METHODS, method_named
+from icon_core.scenarios.tasks import DEFAULT_SEED
 from icon_pipeline.config.parsing import split_list
 from icon_pipeline.config.validation import validated
 from icon_pipeline.schema.runs import ConfigValues
@@ -20,7 +21,7 @@ class ScenarioConfig(Settings):
     model_config = ConfigDict(coerce_numbers_to_str=True)
 
     method: str = "icon"
-    seed: int = Field(default=1993, ge=0, lt=2**32)
+    seed: int = Field(default=DEFAULT_SEED, ge=0, lt=2**32)
     tasks: int | None = Field(default=None, ge=1)
     first_task: int | None = Field(default=None, ge=1)
     task_sizes: list[Annotated[int, Field(ge=1)]] | None = None

@@ -1,6 +1,7 @@
 """From an image to a backbone's input."""
 
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from icon_pipeline.datasets.images import RawImage, UnreadableImage, flatten, read_image
 from icon_pipeline.encoding.views import View
+from icon_pipeline.environment.devices import cpu_count
 from icon_pipeline.schema.features import Preprocessing
 
 Pixels = NDArray[np.uint8]
@@ -41,6 +43,11 @@ def decode(raw: RawImage, preprocessing: Preprocessing, view: View | None = None
         return str(error)
     fitted = partial(fit, preprocessing=preprocessing)
     return np.asarray(view.apply(image, fitted) if view else fitted(flatten(image)))
+
+
+def decode_all(images: Sequence[RawImage], preprocessing: Preprocessing) -> list[Pixels | str]:
+    with ThreadPoolExecutor(cpu_count()) as pool:
+        return list(pool.map(partial(decode, preprocessing=preprocessing), images))
 
 
 class Uploader:

@@ -62,7 +62,7 @@ def own_size_fidelity(backbone: Backbone, split: ImageSplit, device: torch.devic
     if features.shape != exact.shape:  # of a network that does not pool
         return None
     fidelity = fidelity_between(features, exact)
-    remedy = " Add --fast to teach it that size." if backbone.vit and size < own else ""
+    remedy = " Add --fast to teach it that size, or --adapt." if backbone.vit and size < own else ""
     note(
         f"Warning: {backbone.spec} was made for {own} px. At {size} px its features have a mean cosine of "
         f"{fidelity.mean_cosine:.3f} to those, and may be far less accurate.{remedy}"

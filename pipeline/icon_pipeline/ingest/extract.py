@@ -20,7 +20,6 @@ from icon_pipeline.cache.writer import (
     existing_cache,
     prepare_table,
     publish_left_out,
-    refuse_changes,
     require_same,
     update_columns,
 )
@@ -34,8 +33,9 @@ from icon_pipeline.environment.devices import choose_device, device_name
 from icon_pipeline.environment.extras import require
 from icon_pipeline.environment.terminal import note, progress
 from icon_pipeline.ingest.calibration import Unfaithful, checked_fidelity, own_size_fidelity, sample_pixels
-from icon_pipeline.ingest.fast import teach
+from icon_pipeline.ingest.first_task import first_task
 from icon_pipeline.ingest.plans import Plan, split_plans, view_plans
+from icon_pipeline.ingest.preparing import Preparation
 from icon_pipeline.ingest.ray_workers import write_with_ray
 from icon_pipeline.ingest.tuning import Tuner, Workbench
 from icon_pipeline.schema.caches import CacheHeader, CacheSettings, DatasetIdentity
@@ -75,7 +75,9 @@ class Extraction:
     def __init__(self, dataset: ImageDataset, backbone: Backbone, options: ExtractOptions) -> None:
         self.dataset = dataset.first(options.per_class) if options.per_class else dataset
         self.backbone, self.options, self.device = backbone, options, choose_device(options.device)
-        self.plans = split_plans(self.dataset) | dict(view_plans(self.dataset, options))
+        self.first_task = first_task(self.dataset, options) if options.adapts else None
+        self.preparation = Preparation(options, self.first_task)
+        self.plans = split_plans(self.dataset, self.first_task) | dict(view_plans(self.dataset, options))
         self.rows = sum(len(plan.layout.columns["labels"]) for plan in self.plans.values())
         self.settings = CacheSettings(
             dataset=DatasetIdentity(fingerprint=self.dataset.fingerprint(), per_class=options.per_class),
@@ -84,33 +86,33 @@ class Extraction:
             merge_tokens=options.merge_tokens,
             text=text_settings(backbone, options.text_encoder, options.prompts),
         )
-        self.encoder: Encoder | None = None
 
     def fill(self, out: Path) -> Extracted:
         """Creates, resumes, repairs or extends the cache at `out`."""
         with sole_writer(out):
+            encoder = None
             if cache := existing_cache(out):
                 self._take_up(cache)
             else:
-                cache = self._begin(out)
+                cache, encoder = self._begin(out)
             Workbench(out).clear()
-            rows_written = self._write_pending(cache)
+            rows_written = self._write_pending(cache, encoder)
             publish_left_out(cache)
         return Extracted(cache, rows_written)
 
-    def _begin(self, out: Path) -> Cache:
+    def _begin(self, out: Path) -> tuple[Cache, Encoder]:
         options, train, precision = self.options, self.dataset.train, self.settings.precision
         # With Ray this processor says nothing of the workers', and int8 would keep them off their GPUs.
         if options.fast and options.precision == "auto" and self.rows >= QUANTISE_FROM_ROWS and not options.ray:
             precision = fastest_precision(self.device)
         self._announce(precision, self.device)
-        classes, teaching = self._class_columns(), None
-        if options.fast:
-            key = digest(self.settings.as_json(), precision, options.seed, self.rows)
-            tuner = Tuner(self.device, precision, Workbench(out, key))
-            self.backbone, teaching = teach(self.backbone, train.images, self.rows, options, tuner)
+        classes, adaptation = self._class_columns(), self.first_task.record if self.first_task else None
+        aligned = self.settings.text and self.settings.text.aligned
+        texts = torch.from_numpy(classes["text_embeddings"]) if aligned else None
+        key = digest(self.settings.as_json(), precision, options.seed, self.rows, options.fast, repr(adaptation))
+        tuner = Tuner(self.device, precision, Workbench(out, key))
+        self.backbone, teaching = self.preparation.tune(self.backbone, train, texts, self.rows, tuner)
         encoder, fidelity = self._checked_encoder(precision)
-        self.encoder = encoder
         (image,) = sample_pixels(train, self.backbone, 1)
         header = CacheHeader(
             settings=self.settings.changed(backbone=self.backbone.identity, precision=encoder.precision),
@@ -118,15 +120,15 @@ class Extraction:
             weights_file=str(self.backbone.weights) if self.backbone.weights else None,
             exemplars=self.dataset.exemplars,
             teaching=teaching,
+            adaptation=adaptation,
             own_size_fidelity=own_size_fidelity(self.backbone, train, self.device),
             fidelity=fidelity,
             dimensions=encoder([image]).shape[1],
             batch_size=options.batch_size or min(encoder.fastest_batch_size(image, self.rows), options.chunk_size),
         )
         layouts = {name: self.plans[name].layout for name in SPLITS}
-        return create_cache(
-            out, header, {**classes, **update_columns(self.backbone.update)}, layouts, options.chunk_size
-        )
+        columns = {**classes, **update_columns(self.backbone.update)}
+        return create_cache(out, header, columns, layouts, options.chunk_size), encoder
 
     def _checked_encoder(self, precision: str) -> tuple[Encoder, Fidelity | None]:
         compiling = "never" if self.options.ray else self._compiling(self.rows)
@@ -141,15 +143,8 @@ class Extraction:
 
     def _take_up(self, cache: Cache) -> None:
         """Checks that the cache is the one that is asked for, and takes from it what the first command chose."""
-        options, stored, teaching = self.options, cache.header.settings, cache.header.teaching
-        if options.fast != bool(teaching):
-            refuse_changes(cache.path, [f"fast: {bool(teaching)} → {options.fast}"])
-        if teaching:
-            wanted = teaching.changed(size=options.image_size or teaching.size, seed=options.seed)
-            refuse_changes(cache.path, teaching.differences(wanted))
-            same_weights = stored.backbone and stored.backbone.weights_hash == self.backbone.identity.weights_hash
-            if cache.backbone_update and same_weights:
-                self.backbone = self.backbone.tuned(cache.backbone_update, teaching.size)
+        options, stored = self.options, cache.header.settings
+        self.backbone = self.preparation.recover(self.backbone, cache)
         wanted_settings = self.settings.changed(backbone=self.backbone.identity)
         if options.precision == "auto" and (stored.precision in FLOATING or options.fast):
             wanted_settings = wanted_settings.changed(precision=stored.precision)
@@ -157,7 +152,7 @@ class Extraction:
         if cache.damaged_columns():
             cache.repair_columns(self._class_columns())
 
-    def _write_pending(self, cache: Cache) -> int:
+    def _write_pending(self, cache: Cache, encoder: Encoder | None) -> int:
         options, plans, chunk_rows = self.options, self.plans, cache.table("train").chunk_rows
         pending = {name: prepare_table(cache, name, plan.layout, chunk_rows) for name, plan in plans.items()}
         tables = {name: cache.table(name) for name in plans}
@@ -173,15 +168,14 @@ class Extraction:
             if options.ray:
                 written = write_with_ray(jobs, cache, options, self._compiling(rows), advance)
             else:
-                written = _write_here(jobs, self._encoder_for(cache, rows), tables, advance)
+                written = _write_here(jobs, self._encoder_for(cache, rows, encoder), tables, advance)
             for name, chunk, left_out in written:
                 if name in SPLITS:
                     by_row = {chunk * chunk_rows + position: why for position, why in left_out.items()}
                     _report_unreadable(plans[name], by_row, options.strict)
         return rows
 
-    def _encoder_for(self, cache: Cache, rows: int) -> Encoder:
-        encoder = self.encoder
+    def _encoder_for(self, cache: Cache, rows: int, encoder: Encoder | None) -> Encoder:
         if encoder is None:
             encoder = Encoder.continuing(cache.feature_source, self.backbone, self.device, self._compiling(rows))
             self._announce(encoder.precision, encoder.device)

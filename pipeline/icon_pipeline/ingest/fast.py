@@ -2,9 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 import torch
@@ -16,9 +14,8 @@ from icon_pipeline.backbones.base import Backbone
 from icon_pipeline.config.extraction import ExtractOptions
 from icon_pipeline.datasets.images import RawImage, read_image
 from icon_pipeline.encoding.encoder import Encoder, fidelity_between
-from icon_pipeline.encoding.pixels import Pixels, decode
+from icon_pipeline.encoding.pixels import Pixels, decode_all
 from icon_pipeline.encoding.streaming import Job, encode_jobs
-from icon_pipeline.environment.devices import cpu_count
 from icon_pipeline.environment.terminal import note, progress
 from icon_pipeline.ingest.calibration import MIN_FIDELITY
 from icon_pipeline.ingest.tuning import Schedule, Tuner
@@ -46,8 +43,7 @@ class Examples:
         return Examples(self.images[:count], self.targets[:count])
 
     def pixels(self, backbone: Backbone) -> list[Pixels]:
-        with ThreadPoolExecutor(cpu_count()) as pool:
-            decoded = list(pool.map(partial(decode, preprocessing=backbone.preprocessing), self.images))
+        decoded = decode_all(self.images, backbone.preprocessing)
         if reasons := [result for result in decoded if isinstance(result, str)]:
             raise IconError(f"An image can no longer be read ({reasons[0]}). Repeat the command.")
         return [result for result in decoded if not isinstance(result, str)]
@@ -86,7 +82,7 @@ def teach(
             continue  # teaching mends no greater share of the error here than it did at a smaller size
         # A longer fit, or one that has less far to go, ends closer with smaller steps.
         rate = RATE * math.sqrt(FEWEST_STEPS / steps * min(1, max(untaught_error, 0) / ERROR_FOR_FULL_RATE))
-        update = tuner.tune(start, sample.pixels(start), sample.loss, Schedule(steps, options.seed, rate))
+        update = tuner.tune(start, sample.pixels(start), sample.loss, Schedule(steps, options.seed, rate), "Teaching")
         student = teacher.tuned(update, size)
         fidelity = held_out.fidelity(Encoder(student, tuner.device))
         tried.append(SizeTried(size=size, fidelity=fidelity))

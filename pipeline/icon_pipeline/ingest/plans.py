@@ -15,6 +15,7 @@ from icon_pipeline.datasets.base import ImageDataset, ImageSplit, first_rows
 from icon_pipeline.datasets.images import RawImage, UnreadableImage, read_image
 from icon_pipeline.encoding.streaming import Job
 from icon_pipeline.encoding.views import AUGMENT, FACTORS, View
+from icon_pipeline.ingest.first_task import FirstTask
 
 
 @dataclass(frozen=True)
@@ -38,11 +39,11 @@ class Plan:
         return Job(table, index, [self.split.images[row] for row in rows], views)
 
 
-def split_plans(dataset: ImageDataset) -> dict[str, Plan]:
-    return {
-        name: Plan(split, Layout.of_split(split.labels, split.ids, split.tasks, split.factors))
-        for name, split in dataset.splits.items()
-    }
+def split_plans(dataset: ImageDataset, first_task: FirstTask | None) -> dict[str, Plan]:
+    layouts = {name: Layout.of_split(s.labels, s.ids, s.tasks, s.factors) for name, s in dataset.splits.items()}
+    if first_task and first_task.record.images:
+        layouts["train"] = layouts["train"].with_tuned_on(first_task.rows)
+    return {name: Plan(split, layouts[name]) for name, split in dataset.splits.items()}
 
 
 def view_plans(dataset: ImageDataset, options: ExtractOptions) -> Iterator[tuple[str, Plan]]:

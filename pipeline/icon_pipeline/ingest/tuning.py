@@ -35,6 +35,8 @@ class Schedule:
     rate: float
     rank: int = 8
     batch_size: int = 8
+    attention_only: bool = False  # the queries, keys and values, and no other layer or position
+    flips: bool = False
 
 
 class Workbench:
@@ -67,32 +69,40 @@ class Tuner:
     precision: str  # of the extraction. A GPU tunes in bf16 if that is it, and otherwise in fp16
     workbench: Workbench
 
-    def tune(self, backbone: Backbone, images: Sequence[Pixels], loss: Loss, schedule: Schedule) -> Update:
-        """The update, in float16 as it is stored, that takes `backbone` toward a lower `loss` on `images`."""
+    def tune(self, backbone: Backbone, images: Sequence[Pixels], loss: Loss, schedule: Schedule, verb: str) -> Update:
+        """The update, in float16 as it is stored, that takes `backbone` toward a lower `loss` on `images`.
+
+        `verb` names the work, on the progress bar and on the workbench.
+        """
         vit = backbone.required_vit("Tuning")
         with seeded(schedule.seed):
             if self.device.type == "cuda":
                 vit = copy.deepcopy(vit)  # moving it would move the weights that it shares
-            network, parameters = tunable(vit, schedule.rank)
+            network, parameters = tunable(vit, schedule.rank, schedule.attention_only)
             batches = _batches(len(images), schedule)
+            flipped = (torch.rand(batches.shape) < 0.5) & schedule.flips
         network.to(self.device)
         fitting, size = Fitting(parameters, schedule.steps, schedule.rate), backbone.preprocessing.size
-        if state := self.workbench.load(f"steps-{size}"):
+        if state := self.workbench.load(f"{verb}-{size}"):
             fitting.load_state(state)
 
         upload, saved_at = Uploader(backbone.preprocessing, self.device), time.monotonic()
         mixed = "fp32" if self.device.type == "cpu" else "bf16" if self.precision == "bf16" else "fp16"
-        with progress(f"Tuning at {size} px", schedule.steps, "steps", fitting.steps_done) as advance:
-            for rows in batches[fitting.steps_done :]:
+        with progress(f"{verb} at {size} px", schedule.steps, "steps", fitting.steps_done) as advance:
+            for step in range(fitting.steps_done, schedule.steps):
+                rows = batches[step]
+                pairs = zip(rows, flipped[step], strict=True)
+                pixels = upload([images[row][:, ::-1] if flip else images[row] for row, flip in pairs])
                 with torch.enable_grad():
                     with computing_in(mixed, self.device):
-                        features = network(upload([images[row] for row in rows]))
+                        features = network(pixels)
                     fitting.step(loss(features, rows))
                 if time.monotonic() - saved_at > SECONDS_BETWEEN_CHECKPOINTS or fitting.steps_done == schedule.steps:
-                    self.workbench.save(f"steps-{size}", fitting.state())
+                    self.workbench.save(f"{verb}-{size}", fitting.state())
                     saved_at = time.monotonic()
                 advance(1)
-        return {name: parameter.detach().half().cpu() for name, parameter in parameters.items()}
+        update = {"offsets": vit.stem.offsets} | parameters
+        return {name: tensor.detach().half().cpu().contiguous() for name, tensor in update.items()}
 
 
 def _batches(images: int, schedule: Schedule) -> Tensor:

@@ -24,6 +24,7 @@ class Lesson:
     labels: NDArray[np.int64]  # positions in `names`
     names: list[str]
     texts: Tensor | None = None  # one row for each name
+    tuned_on: Tensor | None = None  # as in `Task`
 
 
 def lesson_from_cache(model: Model, path: Path) -> Lesson:
@@ -42,6 +43,7 @@ def lesson_from_cache(model: Model, path: Path) -> Lesson:
         train.labels,
         cache.class_names,
         torch.from_numpy(texts) if texts is not None and _texts_fit(model, cache) else None,
+        None if train.tuned_on is None else torch.from_numpy(train.tuned_on),
     )
 
 

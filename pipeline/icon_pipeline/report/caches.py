@@ -17,6 +17,11 @@ def cache_facts(summary: CacheSummary) -> dict[str, str]:
         )
     elif teaching:
         facts["Taught"] = "no: every smaller size lost too much"
+    if adaptation := summary.adaptation:
+        facts["Adapted"] = "no: too few images"
+        if adaptation.images:
+            task = f" in {adaptation.task}" if adaptation.task is not None else ""
+            facts["Adapted"] = f"on {adaptation.images:,} training images of {some(adaptation.classes)}{task}"
     if summary.own_size_fidelity:
         facts["Backbone"] += f", cosine {summary.own_size_fidelity.mean_cosine:.4f} to its own size"
     facts["Features"] = f"{summary.dimensions} dimensions, {settings.precision}"

@@ -1,6 +1,8 @@
 """From a cache and a config to tasks in memory."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
+from itertools import takewhile
 
 import numpy as np
 import torch
@@ -9,13 +11,12 @@ from icon_core.errors import IconError, some
 from icon_core.learner import FeatureSpace
 from icon_core.loop import Benchmark
 from icon_core.scenarios import tasks as scenarios
-from icon_core.scenarios.tasks import Indices, Scenario
+from icon_core.scenarios.tasks import DEFAULT_TASKS, Indices, Scenario
 from icon_pipeline.cache.reader import SPLITS, Cache, Rows
 from icon_pipeline.config.classes import find_classes
 from icon_pipeline.config.keys import ScenarioConfig
 from icon_pipeline.datasets.protocols import CIFAR100_NAMES, CONTINUAL_CLIP_ORDER
 
-DEFAULT_TASKS = 10
 VALIDATION_SEED = 0  # one split for every class order and method, so that their results pair up
 
 
@@ -42,9 +43,11 @@ def load_benchmark(cache: Cache, config: ScenarioConfig, device: torch.device) -
     test = train if config.validation else cache.load("test")
     train_labels, test_labels = train.labels, test.labels
     if config.validation:
-        held = scenarios.hold_out(train.labels, config.validation, VALIDATION_SEED)
+        held = scenarios.hold_out(train.labels, config.validation, VALIDATION_SEED, barred=train.tuned_on)
         train_labels, test_labels = np.where(held, -1, train.labels), np.where(held, train.labels, -1)
-    order = class_order(config, cache.class_names)
+    adaptation = cache.feature_source.adaptation
+    adapted = {cache.class_names.index(name) for name in adaptation.classes} if adaptation else set[int]()
+    order = class_order(config, cache.class_names, adapted)
     if empty := np.setdiff1d(order, train_labels).tolist():
         raise IconError(
             f"{cache.path} has no training rows of {some(cache.class_names[c] for c in empty)}. "
@@ -60,7 +63,8 @@ def load_benchmark(cache: Cache, config: ScenarioConfig, device: torch.device) -
             )
         scenario = scenarios.by_task_column(order, task_names, (train_labels, train.tasks), (test_labels, test.tasks))
     else:
-        scenario = scenarios.by_class(order, _sizes(config, len(order)), train_labels, test_labels)
+        leading = len(list(takewhile(adapted.__contains__, order)))
+        scenario = scenarios.by_class(order, _sizes(config, len(order), leading), train_labels, test_labels)
 
     train_features = torch.from_numpy(train.features).to(device)
     texts = cache.text_embeddings
@@ -75,17 +79,21 @@ def load_benchmark(cache: Cache, config: ScenarioConfig, device: torch.device) -
         task_names,
         train,
         test,
+        tuned_on=None if train.tuned_on is None else torch.from_numpy(train.tuned_on),
     )
 
 
-def class_order(config: ScenarioConfig, names: list[str]) -> list[int]:
+def class_order(config: ScenarioConfig, names: list[str], adapted: Collection[int] = ()) -> list[int]:
+    """A seeded order begins with the classes that the backbone was `adapted` on. Any other is kept as it is."""
     labels = find_classes(config.classes, names) if config.classes else list(range(len(names)))
     order = config.order or ("listed" if config.classes else "seeded")
     if order == "continual-clip":
         if names != CIFAR100_NAMES:
             raise IconError("The order continual-clip is for CIFAR-100, and this cache has other classes.")
         return [label for label in CONTINUAL_CLIP_ORDER if label in labels]
-    return scenarios.seeded_order(labels, config.seed) if order == "seeded" else labels
+    if order == "listed":
+        return labels
+    return sorted(scenarios.seeded_order(labels, config.seed), key=lambda label: label not in adapted)
 
 
 def _splits_by_column(config: ScenarioConfig, train: Rows) -> bool:
@@ -97,13 +105,20 @@ def _splits_by_column(config: ScenarioConfig, train: Rows) -> bool:
     return train.tasks is not None and config.split_by != "class" and not sized
 
 
-def _sizes(config: ScenarioConfig, classes: int) -> list[int]:
+def _sizes(config: ScenarioConfig, classes: int, leading: int) -> list[int]:
+    """The first task grows to hold the `leading` classes, where the config leaves room for that."""
     if config.task_sizes:
         if config.first_task or config.tasks not in (None, len(config.task_sizes)):
             raise IconError("task_sizes sets every task. Drop tasks and first_task.")
         return config.task_sizes
-    most = max(1, classes + 1 - (config.first_task or 1))
-    return scenarios.task_sizes(classes, config.tasks or min(DEFAULT_TASKS, most), config.first_task)
+
+    def sizes(first_task: int | None) -> list[int]:
+        most = max(1, classes + 1 - (first_task or 1))
+        return scenarios.task_sizes(classes, config.tasks or min(DEFAULT_TASKS, most), first_task)
+
+    usual = sizes(config.first_task)
+    can_grow = not config.first_task and (config.tasks or 1) - 1 <= classes - leading
+    return sizes(leading) if can_grow and leading > usual[0] else usual
 
 
 def _positions(scenario: Scenario, labels: Indices, device: torch.device) -> torch.Tensor:

@@ -20,7 +20,7 @@ from icon_pipeline.models.model import CHECKPOINT, Model, is_checkpoint
 from icon_pipeline.runs.benchmarks import splits_read
 from icon_pipeline.runs.history import History, Tally
 from icon_pipeline.schema.models import ModelHeader
-from icon_pipeline.schema.runs import ConfigValues, Recipe, Results, RunHeader
+from icon_pipeline.schema.runs import AdaptationInRun, ConfigValues, Recipe, Results, RunHeader
 from icon_pipeline.storage.atomic import write_file
 from icon_pipeline.storage.digests import digest
 from icon_pipeline.storage.json_files import read_json, write_json
@@ -122,6 +122,7 @@ class Run:
             task_names=tally.task_names,
             stabilized=model.stabilized,
             teaching=model.source.teaching if model.source else None,
+            adaptation=_adaptation_in_run(model, tally),
             config=self.config_as_written,
         )
 
@@ -174,6 +175,18 @@ def load_model(path: Path, device: torch.device) -> Model:
     if not path.exists():
         raise IconError(f"There is no model or run at {path}.")
     return Model.load(path, device)
+
+
+def _adaptation_in_run(model: ModelHeader, tally: Tally) -> AdaptationInRun | None:
+    adaptation = model.source and model.source.adaptation
+    if not adaptation:
+        return None
+    if tally.task_names:  # such tasks may share classes
+        later = tally.task_names[1:]
+        saw_later = adaptation.task in later if adaptation.task is not None else bool(later)
+    else:
+        saw_later = not set(adaptation.classes).isdisjoint(model.class_names[tally.classes_seen[0] :])
+    return AdaptationInRun(**dict(adaptation), continual=not saw_later)
 
 
 def _versions() -> dict[str, str]:

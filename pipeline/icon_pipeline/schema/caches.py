@@ -1,6 +1,6 @@
 """What a cache says of itself."""
 
-from icon_pipeline.schema.features import BackboneIdentity, Fidelity, Teaching, TextSettings
+from icon_pipeline.schema.features import Adaptation, BackboneIdentity, Fidelity, Teaching, TextSettings
 from icon_pipeline.schema.frozen import Frozen
 
 
@@ -34,6 +34,7 @@ class CacheHeader(Frozen):
     fidelity: Fidelity | None = None  # of a reduced precision or of merged tokens, to fp32
     own_size_fidelity: Fidelity | None = None  # of an untuned backbone far from its own image size
     teaching: Teaching | None = None
+    adaptation: Adaptation | None = None
 
 
 class TableSummary(Frozen):

@@ -59,13 +59,22 @@ class Teaching(Frozen):
 
     own_size: int
     size: int  # the one that was chosen; `own_size` if no smaller one was good enough, and nothing was tuned
-    images: int  # unlabelled, drawn from the whole training split
+    images: int  # unlabelled, drawn from the whole training split, or with `--adapt` from its images
     seed: int
     tried: list[SizeTried]
 
     @property
     def fidelity(self) -> Fidelity | None:
         return next((attempt.fidelity for attempt in self.tried if attempt.size == self.size), None)
+
+
+class Adaptation(Frozen):
+    """What `--adapt` fitted a backbone's update on."""
+
+    classes: list[str]
+    task: str | None  # where a task column chose the images, its value
+    images: int  # 0 if there were too few, and nothing was tuned
+    seed: int
 
 
 class FeatureSource(Frozen):
@@ -77,4 +86,5 @@ class FeatureSource(Frozen):
     int8_levelling: bool = True
     text: TextSettings | None
     weights_file: str | None
-    teaching: Teaching | None  # of a backbone that has an update
+    teaching: Teaching | None  # if it tuned the backbone
+    adaptation: Adaptation | None  # likewise

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from icon_core.scenarios.metrics import Counts
 from icon_core.stability.breakdown import Breakdown, ShiftBreakdown
-from icon_pipeline.schema.features import BackboneIdentity, Teaching
+from icon_pipeline.schema.features import Adaptation, BackboneIdentity, Teaching
 from icon_pipeline.schema.frozen import Frozen
 
 ConfigValues = dict[str, Any]
@@ -55,6 +55,10 @@ class Stabilization(Frozen):
     after: dict[str, float]
 
 
+class AdaptationInRun(Adaptation):
+    continual: bool  # whether no later task has any of its images
+
+
 class Results(Frozen):
     """What `icon train` prints. Accuracies are in percent, and None where there are no test rows."""
 
@@ -80,6 +84,7 @@ class Results(Frozen):
     task_names: list[str] | None
     stabilized: Stabilization | None
     teaching: Teaching | None
+    adaptation: AdaptationInRun | None
     config: ConfigValues
 
     @property
@@ -99,7 +104,9 @@ class Results(Frozen):
     @property
     def feature_caveats(self) -> list[str]:
         """Those that hold for every method on these features."""
-        if not self.teaching or len(self.task_classes) == 1:
+        if self.adaptation and not self.adaptation.continual:
+            return ["--adapt tuned the backbone on labelled images of later tasks, so this is not a continual result."]
+        if self.adaptation or not self.teaching or len(self.task_classes) == 1:
             return []
         return [f"The backbone saw unlabelled images of later tasks: --fast taught it on {self.teaching.images:,}."]
 

@@ -91,6 +91,15 @@ def _comparison_1_to_2(header: Json, _: Tensors) -> None:
     header["caveats"] = []
 
 
+def _cache_2_to_3(header: Json, _: Tensors) -> None:
+    header["adaptation"] = None
+
+
+def _model_2_to_3(header: Json, tensors: Tensors) -> None:
+    if header["source"]:
+        header["source"]["adaptation"] = None
+
+
 def _backbone_1_to_2(identity: Json | None) -> None:
     if identity:
         identity |= {"all_weights_hash": None, "update": None}
@@ -101,8 +110,8 @@ def _settings_1_to_2(method: str, settings: Json) -> None:
         settings["latent_dim"] = "all"
 
 
-CACHE = Format("icon-cache", [_cache_1_to_2])
+CACHE = Format("icon-cache", [_cache_1_to_2, _cache_2_to_3])
 RUN = Format("icon-run", [_run_1_to_2])
-MODEL = Format("icon-model", [_model_1_to_2])  # also of a run's checkpoint
+MODEL = Format("icon-model", [_model_1_to_2, _model_2_to_3])  # also of a run's checkpoint
 COMPARISON = Format("icon-comparison", [_comparison_1_to_2])
 TUNING_PROGRESS = Format("icon-tuning")

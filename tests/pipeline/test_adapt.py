@@ -1,0 +1,198 @@
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import samples
+from icon_core.methods.icon.head_weights import HeadWeights
+from icon_core.tuning.fitting import Fitting
+from icon_pipeline import extract as extract_in_python
+from icon_pipeline import open_cache, run_scenario
+from icon_pipeline.backbones import load_backbone
+from icon_pipeline.backbones.updates import tunable
+from icon_pipeline.ingest import adapt, fast, first_task, tuning
+from icon_pipeline.runs.store import Run
+from samples import COLOURS, flip_a_bit, picture, write_classes
+
+FIRST = ["blue", "red"]  # of the four colours, in the default order
+
+
+@pytest.fixture(autouse=True)
+def few_images(monkeypatch):
+    monkeypatch.setattr(first_task, "FEWEST_IMAGES", 6)
+    monkeypatch.setattr(fast, "FEWEST_STEPS", 10)
+
+
+def update_of(summary):
+    return summary["settings"]["backbone"]["update"]
+
+
+def train(**config):
+    return run_scenario("photos.zarr", **{"method": "ncm"} | config)
+
+
+@pytest.mark.parametrize("flags", ["", "--text-encoder none", "--fast --image-size 16"])
+def test_no_later_or_test_image_reaches_the_update(icon, extract, photos, flags):
+    def update(out, *more):
+        return update_of(icon.json(*extract, "--adapt", *flags.split(), "--out", out, *more))
+
+    first = update("first")
+    assert first and update("seeded", "--seed", 1) != first
+    for path in photos.glob("*/*/*"):
+        if path.parts[1] == "test" or path.parent.name not in FIRST:
+            picture((0, 0, 0)).save(path)
+    (photos / "train/green").rename(photos / "train/grey")
+    (photos / "test/green").rename(photos / "test/grey")
+    assert update("replaced") == first
+    for path in (photos / "train" / FIRST[0]).iterdir():
+        picture((0, 0, 0)).save(path)
+    assert update("changed") != first
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_unseen_images_come_to_their_class_texts(icon, extract, monkeypatch, device):
+    monkeypatch.setattr(adapt, "EPOCHS", 30)
+    monkeypatch.setattr(adapt, "RATE", 0.01)  # these weights are random, and have far to go
+
+    def zero_shot(out, *flags):
+        icon(*extract, "--device", device, "--out", out, *flags)
+        return run_scenario(out, method="zero-shot", tasks=1)["last_accuracy"]
+
+    assert zero_shot("frozen") <= 50
+    assert zero_shot("adapted", "--adapt-classes", "all") == 100
+
+
+def test_a_second_update_adds_to_the_first(siglip):
+    backbone, images = load_backbone(siglip), torch.randn(2, 3, 32, 32)
+    original = backbone
+    for attention_only in (False, True):
+        network, parameters = tunable(backbone.vit, 2, attention_only)
+        for parameter in parameters.values():
+            torch.nn.init.normal_(parameter, std=0.2)
+        backbone = backbone.tuned({"offsets": backbone.vit.stem.offsets} | parameters, 32)
+    torch.testing.assert_close(original.tuned(backbone.update, 32).vit(images), network(images), atol=1e-4, rtol=1e-4)
+    assert original.tuned(backbone.update, 32).identity == backbone.identity
+
+
+def test_the_first_task_is_the_one_that_train_takes(icon, extract, photos):
+    shades = {f"shade {level:02}": (8 * level,) * 3 for level in range(27)}
+    write_classes(photos / "train", 3, shades)
+    icon(*extract, "--out", "frozen")
+    classes = icon.json(*extract, "--adapt")["adaptation"]["classes"]
+    usual = run_scenario("frozen", method="ncm")["task_classes"]
+    assert set(classes) == set(usual[0]) and train()["task_classes"] == usual
+
+
+def test_adapted_classes_come_first_or_the_result_says_so(icon, extract):
+    assert "on 12 training images of green, red" in icon(*extract, "--adapt-classes", "red,green")
+    results = [train(seed=seed) for seed in range(6)]
+    assert all(set(found["task_classes"][0]) == {"red", "green"} for found in results)
+    assert len({tuple(found["class_order"][2:]) for found in results}) == 2
+    continual = [{}, {"tasks": 3}, {"first_task": 3}, {"tasks": 1}, {"classes": "red,blue,yellow"}]
+    assert all(train(**config)["adaptation"]["continual"] for config in continual)
+    later = [{"tasks": 4}, {"first_task": 1}, {"task_sizes": [1, 3]}, {"order": "listed"}]
+    assert not any(train(**config)["adaptation"]["continual"] for config in later)
+
+    table = "compare", "--cache", "photos.zarr", "--methods", "ncm,lda", "--orders", 2
+    assert "not a continual" not in icon(*table)
+    assert "not a continual result" in icon(*table, "--tasks", 4)
+    assert "not a continual result" in icon("train", "--cache", "photos.zarr", "--method", "ncm", "--tasks", 4)
+
+
+def test_all_classes_make_one_task(icon, extract, clip):
+    extract_in_python("photos", "photos.zarr", backbone=clip, adapt_classes="all")
+    assert [sorted(task) for task in train()["task_classes"]] == [sorted(COLOURS)]
+    assert not train(tasks=2)["adaptation"]["continual"]
+
+
+def test_a_task_column_chooses_the_images(icon, extract, photos):
+    files = sorted(photos.glob("*/*/*"), reverse=True)
+    rows = [f"{path},{path.parent.name},{path.parts[1]},{'day' if int(path.stem) % 2 else 'night'}" for path in files]
+    Path("list.csv").write_text("\n".join(["path,label,split,task", *rows]))
+    assert icon.json(*extract, "--dataset", "list.csv", "--adapt")["adaptation"]["task"] == "day"
+    rows = open_cache("photos.zarr").load("train")
+    assert set(np.array(rows.tasks)[rows.tuned_on]) == {"day"}
+    assert train()["adaptation"]["continual"] and not train(tasks=2)["adaptation"]["continual"]
+
+
+def test_fitted_rows_are_never_validated_on(icon, extract):
+    icon(*extract, "--adapt")
+    rows = open_cache("photos.zarr").load("train")
+    assert rows.tuned_on.sum() == 12
+    validated = Run(Path(train(validation=0.5)["run"])).history().arrays["rows"].numpy()
+    assert len(validated) == 2 * 2 + 2 * 4 and not rows.tuned_on[validated].any()
+
+
+def test_fitted_rows_never_weigh_the_heads(monkeypatch):
+    data, deposited = samples.benchmark(), []
+    monkeypatch.setattr(HeadWeights, "deposit", lambda self, scores, labels: deposited.append(labels))
+    tuned_on = (data.train_labels < 2) | ((data.train_labels == 2) & (torch.arange(240) % 40 > 2))
+    samples.classifier("icon").learn(data.train_features, data.train_labels, 6, data.texts, tuned_on=tuned_on)
+    assert deposited[0].bincount().tolist() == [0, 0, 3, 10, 10, 10]
+
+
+def test_fitted_rows_never_choose_a_ridge():
+    data, ridges = samples.benchmark(), []
+    for tuned_on in (None, torch.ones(240, dtype=torch.bool)):
+        learner = samples.classifier("ranpac")
+        learner.learn(data.train_features, data.train_labels, 6, record=ridges.append, tuned_on=tuned_on)
+    assert ridges[0]["ridge"] != ridges[1]["ridge"] == 1
+
+
+@pytest.mark.parametrize("flags", ["", "--image-size 24 --precision int8", "--fast --image-size 16"])
+def test_a_model_carries_the_update(icon, extract, siglip, flags):
+    command = *extract, "--backbone", siglip, "--adapt", *flags.split()
+    icon(*command)
+    assert icon.json(*command)["rows_written"] == 0
+    assert "later tasks" not in icon("train", "--cache", "photos.zarr", "--out", "run")
+    icon("export", "run", "--out", "model")
+    shutil.rmtree("photos.zarr")
+    shutil.rmtree("photos/train")
+    run, entries = Run(Path("run")), icon.json("predict", "model", "photos/test")
+    arrays, names = run.history().arrays, run.results().class_order
+    assert [entries[row]["label"] for row in arrays["rows"]] == [names[label] for label in arrays["predictions"]]
+    assert [entries[row]["probability"] for row in arrays["rows"]] == pytest.approx(arrays["confidences"], abs=0.02)
+    icon("learn", "model", "--dataset", write_classes(Path("new"), 4, {"pink": (250, 120, 200)}), "--out", "model")
+    assert icon.json("predict", "model", "new")[0]["label"] == "pink"
+
+
+@pytest.mark.parametrize("flags", ["--adapt --per-class 3", "--adapt-classes red"])
+def test_too_few_images_leave_the_backbone_alone(icon, extract, flags):
+    summary = icon.json(*extract, *flags.split())
+    assert "too few, so the backbone is not adapted" in icon.err
+    assert (update_of(summary), summary["adaptation"]["images"]) == (None, 0)
+    assert "no: too few images" in icon(*extract, *flags.split())
+    assert train()["adaptation"] is None and len(train()["task_classes"]) == 4
+
+
+def test_other_requests_are_refused_by_name(icon, extract):
+    icon(*extract, "--adapt")
+    assert "adapt: True → False" in icon.fails(*extract)
+    assert "classes: " in icon.fails(*extract, "--adapt-classes", "red,green")
+    assert "size: 32 → 24" in icon.fails(*extract, "--adapt", "--image-size", 24)
+    assert "'reed'" in icon.fails(*extract, "--adapt-classes", "reed,green", "--out", "other")
+    assert "--adapt-classes" in icon.fails(*extract, "--adapt-classes", "", "--out", "other")
+
+
+def test_it_survives_a_bad_image_an_interruption_and_a_damaged_column(icon, extract, photos, monkeypatch):
+    for name in ("001.png", "002.png", "003.png"):
+        (photos / "train" / FIRST[0] / name).write_text("not a picture")
+    command, step, steps = (*extract, "--adapt", "--fast", "--image-size", 16), Fitting.step, []
+    expected = icon.json(*command, "--out", "calm")
+
+    def interrupted_once(fitting, loss):
+        steps.append(fitting.steps_done)
+        if len(steps) == 14:
+            raise KeyboardInterrupt
+        step(fitting, loss)
+
+    monkeypatch.setattr(Fitting, "step", interrupted_once)
+    monkeypatch.setattr(tuning, "SECONDS_BETWEEN_CHECKPOINTS", 0)
+    icon.run(130, command)
+    assert update_of(icon.json(*command)) == update_of(expected)
+    assert steps[:16] == [*range(10), 0, 1, 2, 3, 3, 4]
+    flip_a_bit(Path("photos.zarr/train/tuned_on/c/0"))
+    icon(*command)
+    assert open_cache("photos.zarr").fingerprint() == open_cache("calm").fingerprint()
