@@ -1,10 +1,12 @@
 """Drives one learner: seeds it, hands it tasks, and scores rows in bounded batches."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from icon_core.errors import Diverged, IconError
+from icon_core.errors import Diverged, IconError, some
 from icon_core.learner import (
     ROWS_SCORED_AT_ONCE,
     FeatureSpace,
@@ -14,6 +16,7 @@ from icon_core.learner import (
     State,
     Task,
     assign_state,
+    plain_torch,
     seeded,
 )
 from icon_core.methods import method_named
@@ -23,7 +26,9 @@ MAP_PREFIX = "feature_map:"
 
 
 class Classifier(torch.nn.Module):
-    """A learner, behind the feature map of `icon stabilize` if it has one. Calling it gives probabilities."""
+    """A learner, behind the feature map of `icon stabilize` if it has one. Calling it gives probabilities,
+    and novelty if the learner has it.
+    """
 
     def __init__(self, method: str, settings: Settings, space: FeatureSpace, seed: int, device: torch.device) -> None:
         super().__init__()
@@ -31,12 +36,11 @@ class Classifier(torch.nn.Module):
         if kind.needs_aligned_text and not space.text_aligned:
             raise IconError(f"{method} needs class texts in the same space as the images, as CLIP gives them.")
         self.method, self.seed, self.device = method, seed, device
-        with seeded(seed):
+        with plain_torch(device), seeded(seed):
             self.learner = kind(settings, space).to(device).eval()
         self.feature_map: FeatureMap | None = None
         self.tasks_learned = 0
 
-    @torch.no_grad()
     def learn(
         self,
         features: Tensor,
@@ -47,15 +51,43 @@ class Classifier(torch.nn.Module):
         shared: SharedWork | None = None,
         tuned_on: Tensor | None = None,
     ) -> None:
-        features = self.as_learned(features)
-        texts = None if texts is None else F.normalize(texts[:classes].to(self.device).float(), dim=1)
-        tuned_on = None if tuned_on is None else tuned_on.to(self.device)
-        task = Task(self.tasks_learned, features, labels.to(self.device), classes, texts, record, shared, tuned_on)
         # A seed for each task is what lets a resumed run end like an undisturbed one.
-        with seeded(self.seed, 1 + self.tasks_learned):
+        with plain_torch(self.device), seeded(self.seed, 1 + self.tasks_learned):
+            # The copy is an ordinary tensor even if the caller's was made in inference mode.
+            features, labels = self.as_learned(features), labels.to(self.device, copy=True)
+            texts = None if texts is None else F.normalize(texts[:classes].to(self.device).float(), dim=1)
+            tuned_on = None if tuned_on is None else tuned_on.to(self.device)
+            task = Task(self.tasks_learned, features, labels, classes, texts, record, shared, tuned_on)
             self.learner.train().learn(task)
             self.learner.eval().prepare()
         self.tasks_learned += 1
+
+    def regroup(self, places: Tensor) -> None:
+        """Class c becomes class `places[c]`. Classes of one place are joined, and those of -1 are dropped."""
+        used = places[places >= 0].unique()
+        if not len(used) or len(used) != used[-1] + 1:
+            raise IconError("At least one class must stay, and the new places must run from 0 without a gap.")
+        self._change(lambda: self.learner.regroup(places.to(self.device)), "drop or join classes")
+
+    def append(self, other: "Classifier") -> None:
+        """Adds the classes of `other` after its own, from their states alone."""
+        own, theirs = (
+            {"method": one.method, "features": one.learner.space, **dict(one.learner.settings)} for one in (self, other)
+        )
+        if differing := [f"{key} ({own[key]}, {theirs.get(key)})" for key in own if own[key] != theirs.get(key)]:
+            raise IconError(f"Learners that differ cannot be merged, and these differ in {some(differing, 3)}.")
+        if self.feature_map is not None or other.feature_map is not None:
+            raise IconError("A learner behind a feature map of icon stabilize cannot be merged.")
+        self._change(lambda: self.learner.append(other.learner), "be merged")
+        self.tasks_learned += other.tasks_learned
+
+    def _change(self, change: Callable[[], None], what: str) -> None:
+        with plain_torch(self.device), seeded(self.seed, 1 + self.tasks_learned):
+            try:
+                change()
+            except NotImplementedError:
+                raise IconError(f"{self.method} cannot {what}. icon, lda and ncm can.") from None
+            self.learner.eval().prepare()
 
     def as_learned(self, features: Tensor) -> Tensor:
         """The features as the learner sees them in training."""
@@ -67,8 +99,10 @@ class Classifier(torch.nn.Module):
         features = features.to(self.device).float()
         return features if self.feature_map is None else self.feature_map(features)
 
-    def forward(self, features: Tensor) -> Tensor:
-        return self.learner.score(self.mapped(features)).softmax(1)
+    def forward(self, features: Tensor) -> tuple[Tensor, ...]:
+        mapped = self.mapped(features)
+        probabilities, novelty = self.learner.score(mapped).softmax(1), self.learner.novelty(mapped)
+        return (probabilities,) if novelty is None else (probabilities, novelty)
 
     @torch.no_grad()
     def top(self, features: Tensor, count: int = 1, among: int | None = None) -> tuple[Tensor, Tensor]:
@@ -87,8 +121,15 @@ class Classifier(torch.nn.Module):
             [self._checked_scores(batch).softmax(1).cpu() for batch in features.split(ROWS_SCORED_AT_ONCE)]
         )
 
+    def novelty(self, features: Tensor) -> Tensor | None:
+        """For each row, on the CPU: the share of the known classes' own images that look more familiar."""
+        with plain_torch(self.device):
+            parts = [self.learner.novelty(self.mapped(batch)) for batch in features.split(ROWS_SCORED_AT_ONCE)]
+        return None if parts[0] is None else torch.cat([part for part in parts if part is not None]).cpu()
+
     def _checked_scores(self, features: Tensor) -> Tensor:
-        scores = self.learner.score(self.mapped(features))
+        with plain_torch(self.device):
+            scores = self.learner.score(self.mapped(features))
         if scores.isnan().any() or scores.isposinf().any():
             raise Diverged(f"{self.method} gave scores that are not numbers. If it is trained by gradient, lower lr.")
         return scores

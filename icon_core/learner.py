@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -102,6 +102,7 @@ class Learner(nn.Module):
         uses_texts: Whether it reads `Task.texts`. If so, it cannot learn a class that has no text.
         upper_bound: Whether it keeps or sees more than a continual learner may.
         sees_future: Whether it is to be given all tasks at the first step.
+        checks_itself: Whether `learn` raises if it has diverged. If not, a few rows are scored after it.
         calibrated: Whether the softmax of its scores is fitted to held-out rows.
 
     Example:
@@ -128,6 +129,7 @@ class Learner(nn.Module):
     needs_aligned_text: ClassVar[bool] = False
     upper_bound: ClassVar[bool] = False
     sees_future: ClassVar[bool] = False
+    checks_itself: ClassVar[bool] = False
     calibrated: ClassVar[bool] = False
 
     def __init__(self, settings: Any, space: FeatureSpace) -> None:
@@ -145,6 +147,18 @@ class Learner(nn.Module):
 
     def prepare(self) -> None:
         """Derives whatever `score` needs beyond the state. Called after `learn` and after loading."""
+
+    def novelty(self, features: Tensor) -> Tensor | None:
+        """For each row, the share of the known classes' own images that look more familiar, if the method can say."""
+        return None
+
+    def regroup(self, places: Tensor) -> None:
+        """Class c becomes class `places[c]`. Classes of one place are joined, and those of -1 are dropped. Optional."""
+        raise NotImplementedError
+
+    def append(self, other: Self) -> None:
+        """Adds, after its own, the classes of a learner with the same settings, features and device. Optional."""
+        raise NotImplementedError
 
     def latents(self, features: Tensor, partial: bool) -> Tensor | None:
         """The latest task's PTA latents (`partial`) or the ATA latents, for methods that have them."""
@@ -180,6 +194,20 @@ def state_bytes(state: State) -> int:
 def grown(tensor: Tensor, rows: int) -> Tensor:
     """A copy of `tensor` with zero rows added up to `rows`."""
     return torch.cat([tensor, tensor.new_zeros(rows - len(tensor), *tensor.shape[1:])])
+
+
+def first_members(places: Tensor) -> Tensor:
+    """For each place of `Learner.regroup`, the first class that goes to it."""
+    classes = torch.arange(len(places), device=places.device)
+    first = places.new_full((int(places.max()) + 1,), len(places))
+    return first.scatter_reduce(0, places[places >= 0], classes[places >= 0], "amin")
+
+
+@contextmanager
+def plain_torch(device: torch.device) -> Iterator[None]:
+    """Without gradients, and without the autocast or inference mode that a caller may have on."""
+    with torch.inference_mode(False), torch.no_grad(), torch.autocast(device.type, enabled=False):
+        yield
 
 
 @contextmanager

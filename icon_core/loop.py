@@ -12,6 +12,7 @@ from torch import Tensor
 from icon_core.classifier import Classifier
 from icon_core.learner import Recorder, SharedWork
 from icon_core.optimisation import GradientSettings
+from icon_core.scenarios.metrics import auroc
 from icon_core.scenarios.tasks import Indices, Scenario
 
 
@@ -51,6 +52,7 @@ class Step:
     index: int
     seconds: float  # of training alone
     predictions: Predictions
+    novelty_auroc: float | None
 
 
 def predict_tested(classifier: Classifier, benchmark: Benchmark, step: int) -> Predictions:
@@ -64,6 +66,17 @@ def predict_tested(classifier: Classifier, benchmark: Benchmark, step: int) -> P
     ends = np.cumsum([len(task) for task in scenario.test_rows[:step]], dtype=int)
     correct = [int(hits.sum()) for hits in np.split(predictions == labels, ends)]
     return Predictions(labels, predictions, confidences, correct)
+
+
+def novelty_auroc(classifier: Classifier, benchmark: Benchmark, step: int) -> float | None:
+    """How well novelty tells the test rows of the classes not yet seen from those tested so far."""
+    scenario, known = benchmark.scenario, benchmark.tested_rows(step)
+    rows = np.concatenate(scenario.test_rows)
+    unknown = rows[benchmark.test_labels[rows].cpu().numpy() >= scenario.classes_seen[step]]
+    if not len(known) or not len(unknown):
+        return None
+    novelty = classifier.novelty(benchmark.test_features[np.concatenate([known, unknown])])
+    return None if novelty is None else auroc(*np.split(novelty.double().numpy(), [len(known)]))
 
 
 def run_tasks(
@@ -96,4 +109,6 @@ def run_tasks(
         if classifier.device.type == "cuda":
             torch.cuda.synchronize(classifier.device)
         seconds = time.perf_counter() - start
-        yield Step(step, seconds, predict_tested(classifier, benchmark, step))
+        yield Step(
+            step, seconds, predict_tested(classifier, benchmark, step), novelty_auroc(classifier, benchmark, step)
+        )

@@ -11,7 +11,7 @@ import torch
 
 import surface
 from icon_core.methods import BUILT_IN, METHODS
-from icon_core.methods.baselines.closed_form import Lda, LdaSettings
+from icon_core.methods.baselines.lda import Lda, LdaSettings
 from icon_pipeline import IconClassifier, open_cache, run_scenario
 from icon_pipeline.backbones import load_recorded_backbone
 from icon_pipeline.encoding import int8
@@ -100,7 +100,7 @@ def test_train_and_stabilize_report_a_finished_run_as_it_was(icon, expected, no_
     assert holds(
         icon.json("train", "--cache", "cache.zarr", *assignments("run"), "--out", "run"), stored("run/results.json")
     )
-    assert "Reusing run" in icon.err and "Warning" not in icon.err
+    assert "Reusing run" in icon.err and ("Warning" in icon.err) == (Run(Path("run")).recipe.code.revision == 1)
     assert holds(icon.json("stabilize", "run", "--out", "stabilized"), stored("stabilized/results.json"))
     assert content_of("run") | content_of("stabilized") == before
 
@@ -108,14 +108,29 @@ def test_train_and_stabilize_report_a_finished_run_as_it_was(icon, expected, no_
 @pytest.mark.parametrize("method", BUILT_IN)
 def test_a_stopped_run_resumes(icon, expected, method):
     (run,) = Path("stopped").glob(f"cache-{method}-{'?' * 8}")
+    is_revised = Run(run).recipe.code.revision < METHODS[method].revision
     shutil.move(run, "runs")
-    results = icon.json("train", "--cache", "cache.zarr", *assignments(f"runs/{run.name}"))
+    named = ["--out", f"runs/{run.name}"] if is_revised else []
+    results = icon.json("train", "--cache", "cache.zarr", *assignments(f"runs/{run.name}"), *named)
     assert f"Resuming runs/{run.name} after task 1 of 2" in icon.err
     assert results["counts"] == stored("stopped/finished.json")[method]
     assert icon.json("evaluate", "--cache", "cache.zarr")["check"]["differing"] == 0
 
 
-def test_comparison(icon, expected, no_training):
+def test_a_run_of_an_earlier_revision_is_not_passed_off_as_todays():
+    unpack("v1")
+    (old,) = Path("runs").glob("cache-lda-*")
+    assert run_scenario("cache.zarr", method="lda", tasks=2)["run"] != str(old)
+
+
+@pytest.fixture
+def recorded_revisions(expected, monkeypatch):
+    """As if no method had been revised since, so that a run is found again by its recipe."""
+    for run in map(Run, [Path("run"), *Path("runs").glob("cache-*")]):
+        monkeypatch.setattr(METHODS[run.scenario.method], "revision", run.recipe.code.revision)
+
+
+def test_comparison(icon, recorded_revisions, no_training):
     icon("report", "comparison")
     assert "Last − ncm" in Path("report.html").read_text()
     before = stored("comparison/comparison.json")
@@ -123,7 +138,7 @@ def test_comparison(icon, expected, no_training):
     assert holds(icon.json("compare", "--cache", "cache.zarr", *flags.split())["methods"], before["methods"])
 
 
-def test_sweep(icon, expected, no_training):
+def test_sweep(icon, recorded_revisions, no_training):
     before = stored("sweep/sweep.json")
     flags = "--tasks 2 --trials 3 --jobs 1 --set head_width=8 --set flow_width=4 --set clusters=2 --out sweep"
     assert holds(icon.json("sweep", "--cache", "cache.zarr", *flags.split()), before)
@@ -164,7 +179,7 @@ def test_a_tuned_backbone(icon):
     assert [entry["probability"] for entry in found] == pytest.approx(expected, abs=1e-3)
 
 
-def test_a_migration_adds_a_setting_and_a_buffer(expected, monkeypatch):
+def test_a_migration_adds_a_setting_and_a_buffer(expected, recorded_revisions, monkeypatch):
     class NextSettings(LdaSettings):
         sharpness: float = 2.0
 

@@ -6,7 +6,8 @@ from typing import TypeVar
 
 from icon_core.errors import IconError, unknown
 from icon_core.learner import Learner
-from icon_core.methods.baselines.closed_form import ClassMeans, Fecam, Lda, ZeroShot
+from icon_core.methods.baselines.closed_form import ClassMeans, Fecam, ZeroShot
+from icon_core.methods.baselines.lda import Lda
 from icon_core.methods.baselines.networks import Adapter, Finetune, Joint, Replay
 from icon_core.methods.baselines.ranpac import Ranpac
 from icon_core.methods.icon.default import Icon

@@ -1,4 +1,4 @@
-"""A bounded memory of exemplars, shared equally among the classes."""
+"""Rows drawn class by class: those that are held out, and a bounded memory of exemplars."""
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +11,13 @@ def ranks_within_class(labels: Tensor, priorities: Tensor) -> Tensor:
     ranks = torch.empty_like(labels)
     ranks[order] = torch.arange(len(labels), device=labels.device) - torch.searchsorted(labels[order], labels[order])
     return ranks
+
+
+def hold_out_rows(labels: Tensor, quota: Tensor, tuned_on: Tensor | None) -> Tensor:
+    """Marks `quota[c]` random rows of each class c, or fewer if the backbone was tuned on too many."""
+    barred = torch.zeros_like(labels, dtype=torch.bool) if tuned_on is None else tuned_on
+    ranks = ranks_within_class(labels, torch.rand(len(labels), device=labels.device) + barred)
+    return (ranks < quota[labels]) & ~barred
 
 
 class Memory(nn.Module):
@@ -36,6 +43,10 @@ class Memory(nn.Module):
         kept = (ranks_within_class(labels, priorities) + priorities.double()).argsort(stable=True)[: self.capacity]
         self.rows = torch.cat([self.rows, rows.clamp(-65_504, 65_504).half()])[kept]
         self.labels, self.priorities = labels[kept], priorities[kept]
+
+    def regroup(self, places: Tensor) -> None:
+        labels = places[self.labels]
+        self.rows, self.labels, self.priorities = (t[labels >= 0] for t in (self.rows, labels, self.priorities))
 
     def joined_with(self, features: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         """The given rows, followed by the exemplars."""

@@ -1,4 +1,4 @@
-"""Continual-learning metrics, in percent, all derived from one matrix of counts."""
+"""Continual-learning metrics. The accuracies are in percent, and all derived from one matrix of counts."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -72,6 +72,13 @@ def calibration_error(confidences: Floats, correct: NDArray[np.bool_], bins: int
     """The expected calibration error over equal-width bins of the top probability (Guo et al., 2017)."""
     which = np.minimum((confidences * bins).astype(int), bins - 1)
     return float(100 * np.abs(np.bincount(which, confidences - correct)).sum() / len(confidences))
+
+
+def auroc(known: Floats, unknown: Floats) -> float:
+    """The chance that a row of an unknown class has the higher novelty than one of a known class. A tie is half."""
+    ordered = np.sort(known)
+    below, not_above = (np.searchsorted(ordered, unknown, side) for side in ("left", "right"))
+    return float((below + not_above).mean() / 2 / len(known))
 
 
 def row_shares(hits: Sequence[NDArray[np.bool_]], rows: int) -> Floats:

@@ -9,23 +9,33 @@ SMALLEST_TOTAL_VARIANCE = 0.01
 
 
 class InputMap(nn.Module):
-    """L2-normalises, centres, rotates to the principal axes and scales to unit mean variance."""
+    """L2-normalises, centres, scales to unit mean variance, and may rotate to the principal axes."""
 
     centre: Tensor
-    axes: Tensor
+    axes: Tensor  # a matrix, or without a rotation one number
 
     def __init__(self, dimensions: int) -> None:
         super().__init__()
         self.register_buffer("centre", torch.zeros(dimensions))
-        self.register_buffer("axes", torch.eye(dimensions) * dimensions**0.5)
+        self.register_buffer("axes", torch.tensor(dimensions**0.5))
 
-    def fit(self, features: Tensor) -> None:
+    def fit(self, features: Tensor, rotate: bool = True) -> None:
         unit = F.normalize(features, dim=1)
         self.centre = unit.mean(0)
         unit -= self.centre
-        variances, axes = torch.linalg.eigh((unit.T @ unit).double() / len(unit))
-        scale = (len(axes) / variances.sum().clamp_min(SMALLEST_TOTAL_VARIANCE)).sqrt()
-        self.axes = (axes.flip(1) * scale).float().contiguous()
+        variance = unit.square().sum(1).mean().clamp_min(SMALLEST_TOTAL_VARIANCE)
+        self.axes = (unit.shape[1] / variance).sqrt()
+        if rotate:
+            principal = torch.linalg.eigh((unit.T @ unit).double() / len(unit)).eigenvectors.flip(1)
+            self.axes = (principal * self.axes).float().contiguous()
 
     def forward(self, features: Tensor) -> Tensor:
-        return (F.normalize(features, dim=1) - self.centre) @ self.axes
+        centred = F.normalize(features, dim=1) - self.centre
+        return centred @ self.axes if self.axes.ndim else centred * self.axes
+
+    def to_space_of(self, other: "InputMap") -> tuple[Tensor, Tensor]:
+        """A and b such that `other(x)` is `self(x) @ A + b`."""
+        own, theirs = (
+            one.axes if one.axes.ndim else torch.diag(one.axes.expand(len(one.centre))) for one in (self, other)
+        )
+        return own.T @ theirs / own[:, 0].square().sum(), (self.centre - other.centre) @ theirs

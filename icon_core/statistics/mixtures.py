@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from icon_core.learner import grown
-from icon_core.statistics.moments import ClassMoments, with_ridge
+from icon_core.learner import first_members, grown
+from icon_core.statistics.moments import ShrunkMoments, with_ridge
 
 ROWS_A_CLUSTER = 8  # on average, at least
 SMALLEST_CLUSTER = 3  # so that a centre is never one image's features
@@ -30,8 +30,7 @@ class ClassMixtures(nn.Module):
 
     def __init__(self, dimensions: int, clusters: int, rank: int, ridge: float) -> None:
         super().__init__()
-        self.ridge = ridge
-        self.moments = ClassMoments(dimensions)
+        self.moments = ShrunkMoments(dimensions, ridge)
         self.register_buffer("centres", torch.zeros(0, clusters, dimensions, dtype=torch.float16))
         self.register_buffer("sizes", torch.zeros(0, clusters))
         self.register_buffer("directions", torch.zeros(0, min(rank, dimensions), dimensions, dtype=torch.float16))
@@ -41,39 +40,53 @@ class ClassMixtures(nn.Module):
         self.moments.add(features, labels, classes)
         self.centres, self.sizes = grown(self.centres, classes), grown(self.sizes, classes)
         self.directions, self.remainder = grown(self.directions, classes), self.remainder.clone()
-        whitener = self.whitener()
         for label in labels.unique().tolist():
-            self._add_to_class(label, features[labels == label], whitener)
+            self._fit_class(label, [label], features[labels == label])
 
-    def _add_to_class(self, label: int, rows: Tensor, whitener: Tensor) -> None:
-        """Earlier centres count as weighted rows, which is how a class that is met again merges in."""
-        used = self.sizes[label] > 0
-        points = torch.cat([self.centres[label, used].float(), rows])
-        weights = torch.cat([self.sizes[label, used], rows.new_ones(len(rows))])
-        centres, sizes, nearest = k_means(points, weights, self.sizes.shape[1])
-        earlier = self.directions[label].float() * self.sizes[label].sum().sqrt()
-        spread = torch.cat([earlier, (points - centres[nearest]) * weights.sqrt()[:, None]])
+    def append(self, other: "ClassMixtures") -> None:
+        self.moments.append(other.moments)
+        self.centres, self.sizes = torch.cat([self.centres, other.centres]), torch.cat([self.sizes, other.sizes])
+        self.directions = torch.cat([self.directions, other.directions])
+        self.remainder = self.remainder + other.remainder
+
+    def regroup(self, places: Tensor) -> None:
+        """As `Learner.regroup`."""
+        self.remainder = self.remainder * self.moments.counts[places >= 0].sum() / self.moments.counts.sum()
+        self.moments.regroup(places)
+        self.centres, self.sizes, self.directions = self.centres.clone(), self.sizes.clone(), self.directions.clone()
+        first = first_members(places)
+        for place in (places[places >= 0].bincount() > 1).nonzero()[:, 0].tolist():
+            self._fit_class(int(first[place]), (places == place).nonzero()[:, 0].tolist(), self.remainder[:0])
+        self.centres, self.sizes, self.directions = self.centres[first], self.sizes[first], self.directions[first]
+
+    def move(self, matrix: Tensor, offset: Tensor) -> None:
+        """To the statistics of `x @ matrix + offset`."""
+        self.moments.means = self.moments.means @ matrix + offset
+        self.moments.scatter, self.remainder = (
+            matrix.T @ own @ matrix for own in (self.moments.scatter, self.remainder)
+        )
+        self.centres = (self.centres.float() @ matrix + offset).half()
+        self.directions = (self.directions.float() @ matrix).half()
+
+    def _fit_class(self, label: int, members: list[int], rows: Tensor) -> None:
+        """From new rows and the classes `members`, whose centres count as weighted rows."""
+        used, clusters = self.sizes[members] > 0, self.sizes.shape[1]
+        points = torch.cat([self.centres[members][used].float(), rows])
+        weights = torch.cat([self.sizes[members][used], rows.new_ones(len(rows))])
+        centres, sizes, nearest = k_means(points, weights, clusters)
+        earlier = (self.directions[members].float() * self.sizes[members].sum(1).sqrt()[:, None, None]).flatten(0, 1)
+        spread = torch.cat([earlier[earlier.any(1)], (points - centres[nearest]) * weights.sqrt()[:, None]])
         # Directions are ranked against the pooled covariance: what all classes share needs no copy in each.
-        mixing = leading_row_mixes(spread @ whitener, self.directions.shape[1])
-        directions = mixing @ spread
-        rest = spread - mixing.T @ directions
-        self.remainder.addmm_(rest.T, rest)
-        self.centres[label], self.sizes[label] = grown(centres, len(used)), grown(sizes, len(used))
-        self.directions[label] = directions / weights.sum().sqrt()
-
-    def shrunk_covariance(self) -> Tensor:
-        """The pooled covariance, with a ridge that grows as rows get few."""
-        covariance = self.moments.covariance
-        variance = float(covariance.diagonal().mean())
-        scarcity = min(len(covariance) / self.moments.degrees_of_freedom, 4.0)
-        return with_ridge(covariance, (variance if variance > 1e-4 else 1.0) * (self.ridge + scarcity))
-
-    def whitener(self) -> Tensor:
-        """W such that x W has the identity for its shrunk pooled covariance."""
-        lower = torch.linalg.cholesky(self.shrunk_covariance())
-        identity = torch.eye(len(lower), dtype=lower.dtype, device=lower.device)
-        inverse: Tensor = torch.linalg.solve_triangular(lower, identity, upper=False)
-        return inverse.T.float()
+        rank = self.directions.shape[1]
+        if len(spread) > rank:
+            mixing = leading_row_mixes(spread @ self.moments.whitener(), rank)
+            directions = mixing @ spread
+            rest = spread - mixing.T @ directions
+            self.remainder.addmm_(rest.T, rest)
+        else:
+            directions = torch.linalg.svd(spread, full_matrices=False).U.T @ spread  # so that none is a row
+        self.centres[label], self.sizes[label] = grown(centres, clusters), grown(sizes, clusters)
+        self.directions[label] = grown(directions, rank) / weights.sum().sqrt()
 
     def trust(self) -> Tensor:
         counts = self.moments.counts
@@ -120,22 +133,17 @@ def k_means(points: Tensor, weights: Tensor, most: int) -> tuple[Tensor, Tensor,
     count = max(1, min(most, len(points), int(weights.sum()) // ROWS_A_CLUSTER))
     # Heavy points are earlier centres, and the best places to start from.
     centres = points[(weights + torch.rand_like(weights)).topk(count).indices]
-    for remaining in reversed(range(LLOYD_ROUNDS)):
+    for remaining in reversed(range(LLOYD_ROUNDS + 1)):
         nearest = torch.addmm(centres.square().sum(1), points, centres.T, alpha=-2).argmin(1)
         members = F.one_hot(nearest, len(centres)).T * weights
         sizes = members.sum(1)
         centres = members @ points / sizes.clamp_min(1)[:, None]
+        large = sizes >= min(SMALLEST_CLUSTER, float(sizes.max()))
+        if large.all() and (remaining <= 1 or len(centres) == 1):
+            return centres, sizes, nearest
         if remaining:
-            centres = centres[sizes >= min(SMALLEST_CLUSTER, float(sizes.max()))]
-    large = sizes >= min(SMALLEST_CLUSTER, float(sizes.max()))
-    if not large.all():
-        nearest = torch.where(
-            large[nearest], nearest, torch.cdist(points, centres).masked_fill(~large, torch.inf).argmin(1)
-        )
-        members = F.one_hot(nearest, len(centres)).T * weights
-        sizes = members.sum(1)
-        centres = members @ points / sizes.clamp_min(1)[:, None]
-    return centres, sizes, nearest
+            centres = centres[large]
+    return k_means(points, weights, int(large.sum()))  # rare: the last round left a cluster too small
 
 
 def leading_row_mixes(matrix: Tensor, rank: int) -> Tensor:

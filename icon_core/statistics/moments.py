@@ -6,6 +6,8 @@ from torch import Tensor, nn
 from icon_core.learner import grown
 from icon_core.objectives import group_sums
 
+PANEL_COLUMNS = 256
+
 
 class ClassMoments(nn.Module):
     counts: Tensor
@@ -25,16 +27,70 @@ class ClassMoments(nn.Module):
         means = group_sums(features, labels, classes) / counts.clamp_min(1)[:, None]
         share = counts / (old_counts + counts).clamp_min(1)
         within, between = features - means[labels], (means - old_means) * (old_counts * share).sqrt()[:, None]
-        self.scatter = self.scatter + within.T @ within + between.T @ between
+        self.scatter = torch.addmm(self.scatter, within.T, within).addmm_(between.T, between)
         self.counts, self.means = old_counts + counts, old_means.lerp(means, share[:, None])
+
+    def append(self, other: "ClassMoments") -> None:
+        self.counts, self.means = torch.cat([self.counts, other.counts]), torch.cat([self.means, other.means])
+        self.scatter = self.scatter + other.scatter
+
+    def regroup(self, places: Tensor) -> None:
+        """As `Learner.regroup`. A dropped class cannot be taken out of the pooled covariance, which stays."""
+        kept, classes = places >= 0, int(places.max()) + 1
+        counts, means, covariance = self.counts[kept], self.means[kept], self.covariance
+        self.counts = counts.new_zeros(classes).index_add(0, places[kept], counts)
+        self.means = group_sums(means * counts[:, None], places[kept], classes) / self.counts.clamp_min(1)[:, None]
+        between = (means - self.means[places[kept]]) * counts.sqrt()[:, None]
+        self.scatter = covariance * (counts.sum() - counts.count_nonzero()) + between.T @ between
 
     @property
     def degrees_of_freedom(self) -> int:
         return max(1, int(self.counts.sum() - self.counts.count_nonzero()))
 
     @property
+    def variance(self) -> float:
+        """Within a class, for each dimension."""
+        return float(self.scatter.diagonal().mean()) / self.degrees_of_freedom
+
+    @property
     def covariance(self) -> Tensor:
         return self.scatter / self.degrees_of_freedom
+
+
+class ShrunkMoments(ClassMoments):
+    """With a pooled covariance that can be inverted, however few the rows."""
+
+    def __init__(self, dimensions: int, ridge: float) -> None:
+        super().__init__(dimensions)
+        self.ridge = ridge
+        self._whitened: tuple[Tensor, Tensor] | None = None  # a scatter, and its whitener
+
+    def added_variance(self) -> float:
+        """The ridge of the pooled covariance, which grows as rows get few."""
+        dimensions, variance = len(self.scatter), self.variance
+        scarcity = min(dimensions / self.degrees_of_freedom, 4.0)
+        return (variance if variance > 1e-4 else 1.0) * (self.ridge + scarcity)
+
+    def shrunk_covariance(self) -> Tensor:
+        return with_ridge(self.covariance, self.added_variance())
+
+    def whitener(self) -> Tensor:
+        """W such that x W has the identity for its shrunk pooled covariance."""
+        if self._whitened is None or self._whitened[0] is not self.scatter:
+            shrunk = self.shrunk_covariance()
+            is_well_conditioned = self.added_variance() > 1e-5 * shrunk.trace()
+            lower = torch.linalg.cholesky(shrunk.float() if is_well_conditioned else shrunk).float()
+            self._whitened = self.scatter, _triangular_inverse(lower).T
+        return self._whitened[1]
+
+
+def _triangular_inverse(lower: Tensor) -> Tensor:
+    """By panels, which skips the zeros that one solve would work through."""
+    inverse = torch.eye(len(lower), device=lower.device)
+    for start in range(0, len(lower), PANEL_COLUMNS):
+        panel = inverse[start:, start : start + PANEL_COLUMNS]
+        panel.copy_(torch.linalg.solve_triangular(lower[start:, start:], panel, upper=False))
+    return inverse
 
 
 def with_ridge(matrix: Tensor, ridge: float) -> Tensor:

@@ -11,7 +11,7 @@ from sklearn.linear_model import Ridge
 from icon_core.errors import Diverged
 from icon_core.loop import run_tasks
 from icon_core.methods import BUILT_IN, METHODS
-from icon_core.methods.baselines import closed_form, ranpac
+from icon_core.methods.baselines import lda, ranpac
 from samples import benchmark, classifier
 
 CONTINUAL = [name for name in BUILT_IN if not METHODS[name].upper_bound]
@@ -72,7 +72,7 @@ def test_another_seed_gives_another_result_and_the_callers_generator_is_untouche
 
 @pytest.mark.parametrize("method", ["ncm", "lda", "fecam", "ranpac"])
 def test_incremental_equals_batch_also_when_classes_return(method):
-    data, changes = benchmark(), {"ridge": 0.5} if method == "ranpac" else {}
+    data, changes = benchmark(), {"ranpac": {"ridge": 0.5}, "lda": {"shrinkage": 0.2}}.get(method, {})
     batch, stream = classifier(method, **changes), classifier(method, **changes)
     batch.learn(data.train_features, data.train_labels, 6)
     for rows, classes in ((slice(50), 2), (slice(50, 170), 5), (slice(170, None), 6)):
@@ -92,7 +92,16 @@ def test_lda_against_scikit_learn():
 
 def test_shrinkage_against_scikit_learn():
     rows = torch.randn(30, 8, dtype=torch.float64, generator=torch.Generator().manual_seed(0)) * torch.arange(8)
-    assert closed_form.oracle_shrinkage(rows.T.cov(correction=0), 30) == pytest.approx(oas(rows.numpy())[1])
+    assert lda.oracle_shrinkage(rows.T.cov(correction=0), 30) == pytest.approx(oas(rows.numpy())[1])
+
+
+@pytest.mark.parametrize(("spread", "rows", "shrinkages"), [(3, 300, (0.01, 0.3)), (0, 8, (0.5, 0.9))])
+def test_lda_shrinks_as_held_out_rows_ask(spread, rows, shrinkages):
+    """Many rows of lopsided noise need the covariance, and few rows of round noise are better off without."""
+    data = benchmark(classes=30, train=rows, dimensions=64, noise=1.5)
+    data.train_features[:, :4] += spread * 5 * torch.randn(30 * rows, 4, generator=torch.Generator().manual_seed(0))
+    hits = trained("lda", data, dimensions=64)[0].learner.hits
+    assert shrinkages[0] <= lda.SHRINKAGES[hits.amax(0).argmax()] <= shrinkages[1]
 
 
 def test_ranpac_against_scikit_learn(monkeypatch):
@@ -114,8 +123,11 @@ def test_the_kl_stage_brings_the_flows_closer():
 
 def test_replay_from_statistics_is_what_keeps_old_classes():
     bare = {"aligned": False, "likelihood_head": False, "centre_head": False, "memory": 0, "epochs": 20}
-    with_replay, without = (trained("icon", statistical_replay=on, **bare)[1][-1] for on in (True, False))
-    assert with_replay.predictions.correct[0] >= 28 > without.predictions.correct[0]
+    data, found = benchmark(), []
+    for on in (True, False):
+        learner = trained("icon", statistical_replay=on, **bare)[0].learner
+        found.append(learner.network(learner.input_map(data.test_features[:30])).argmax(1) == data.test_labels[:30])
+    assert found[0].sum() >= 28 > found[1].sum()
 
 
 def test_a_loss_that_is_not_a_number_stops_at_its_step():

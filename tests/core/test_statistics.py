@@ -2,11 +2,15 @@ import pytest
 import torch
 import torch.nn.functional as F
 from scipy.stats import multivariate_t
+from torch.distributions import MultivariateNormal
 
-from icon_core.methods.icon.head_weights import BANK_ROWS, HeadWeights, Prior
+from icon_core.methods.icon.head_weights import BANK_ROWS, HeadWeights, Prior, refined
 from icon_core.methods.icon.heads import CentreHead, LikelihoodHead
+from icon_core.methods.icon.two_covariances import EVEN_SHARE, STIFFNESS, TwoCovariances
+from icon_core.statistics.bursts import find_bursts
 from icon_core.statistics.input_map import InputMap
 from icon_core.statistics.mixtures import SMALLEST_CLUSTER, ClassMixtures, leading_row_mixes
+from icon_core.statistics.moments import ShrunkMoments
 
 
 @pytest.fixture
@@ -59,17 +63,17 @@ def test_woodbury_scores_against_scipy(rows):
     head.mean_errors.zero_()
     factors, expected = mixtures.factors(slice(None)).double(), []
     for c in range(3):
-        shape = mixtures.shrunk_covariance() + 0.5 * mixtures.trust()[c] * factors[c].T @ factors[c]
+        shape = mixtures.moments.shrunk_covariance() + 0.5 * mixtures.trust()[c] * factors[c].T @ factors[c]
         expected.append(torch.tensor(multivariate_t(mixtures.moments.means[c], shape, df=1).logpdf(features[:20])))
-    offsets = head.scores(features[:20], None)["class_likelihood"] - torch.stack(expected, 1)
+    offsets = head(features[:20])["class_likelihood"] - torch.stack(expected, 1)
     assert offsets.std() < 1e-3
 
 
 def test_centre_scores_against_a_loop(rows):
     features, labels = rows
     mixtures = mixtures_of(features[:60], labels[:60])  # too few rows to fill every cluster
-    middle, whitener, point = mixtures.moments.means.mean(0), mixtures.whitener(), features[99]
-    scores = CentreHead(mixtures).scores(point[None], None)
+    middle, whitener, point = mixtures.moments.means.mean(0), mixtures.moments.whitener(), features[99]
+    scores = CentreHead(mixtures)(point[None])
     near, like = scores["nearest_centres"], scores["class_mean"]
     for c in range(3):
         cosines = [
@@ -84,19 +88,86 @@ def test_head_weights_find_the_true_ones_in_a_bounded_bank():
     torch.manual_seed(0)
     scores = torch.randn(6000, 10, 2)
     labels = torch.multinomial((2 * scores[..., 0]).softmax(1), 1)[:, 0]
-    weights = HeadWeights({"signal": Prior(0.5, 0.5, kept_when_mostly_old=0.75), "noise": Prior(0.5, 0.5)})
+    weights = HeadWeights({"signal": Prior(0.5, 0.5), "noise": Prior(0.5, 0.5)})
     weights.deposit({"noise": scores[..., 1], "signal": scores[..., 0]}, labels)
     weights.refit()
     assert len(weights.scores["signal"].bank) == BANK_ROWS
     assert weights.weights == pytest.approx({"signal": 2, "noise": 0}, abs=0.1)
-    weights.refit(mostly_old=True)
-    assert weights.weights == pytest.approx({"signal": 1.5, "noise": 0}, abs=0.1)
 
 
-def test_a_weight_that_needs_many_rows_is_held_at_zero_without_them():
-    weights = HeadWeights({"hungry": Prior(0.4, 0.3, needs_many_rows=True), "frugal": Prior(0.5, 0.3)})
-    weights.refit(trust=0.1)
-    assert weights.weights == pytest.approx({"hungry": 0.04, "frugal": 0.5})
+def test_a_fixed_weight_stays_and_the_others_make_up_for_it():
+    torch.manual_seed(0)
+    signal = torch.randn(4000, 10)
+    weights = HeadWeights({"fixed": Prior(0.5, 0), "free": Prior(0, 1)})
+    weights.deposit({"fixed": signal, "free": signal}, torch.multinomial((2 * signal).softmax(1), 1)[:, 0])
+    weights.refit()
+    assert weights.weights == {"fixed": 0.5, "free": pytest.approx(1.5, abs=0.1)}
+
+
+def test_a_finer_score_chooses_among_the_trusted_classes_alone():
+    torch.manual_seed(0)
+    coarse, fine = torch.randn(2, 7, 5)
+    fine[:, 3:] = 30
+    found = refined(coarse, fine, torch.tensor([1.0, 1, 1, 0, 0]), temperature=1).softmax(1)
+    torch.testing.assert_close(found[:, 3:], coarse.softmax(1)[:, 3:])
+    torch.testing.assert_close(F.normalize(found[:, :3], p=1), fine[:, :3].softmax(1))
+
+
+def test_two_covariances_against_dense_gaussians():
+    torch.manual_seed(0)
+    labels = torch.tensor([0] + [1] * 4 + [2] * 60)
+    features, moments = torch.randn(65, 8) + 2 * torch.randn(3, 8)[labels], ShrunkMoments(8, 0.1)
+    moments.add(features, labels, 3)
+    head, identity = TwoCovariances(moments), torch.eye(8)
+    means, votes = (moments.means - head.middle) @ head.whitener, moments.counts / (moments.counts + 30)
+    between = (means.T * votes) @ means / votes.sum()
+    between = (1 - EVEN_SHARE) * between + EVEN_SHARE * between.trace() / 8 * identity
+    points, stretches, expected = (features[:9] - head.middle) @ head.whitener, torch.linspace(0.2, 3, 3000), []
+    for mean, count in zip(means, moments.counts, strict=True):
+        doubt = (between.inverse() + count * identity).inverse()
+        density = MultivariateNormal(doubt @ (count * mean), identity + (doubt + doubt.T) / 2)
+        prior = 8 * stretches.log() + STIFFNESS * (stretches.log() - stretches.square() / 2)
+        expected.append((density.log_prob(stretches[:, None] * points[:, None]) + prior).amax(1))
+    assert (head(features[:9]) - torch.stack(expected, 1)).std() < 1e-3
+
+
+def test_the_whitener_whitens_across_panels():
+    torch.manual_seed(0)
+    moments = ShrunkMoments(600, 0.1)
+    moments.add(torch.randn(50, 600), torch.arange(50) % 2, 2)
+    whitened = moments.whitener().T @ moments.shrunk_covariance().float() @ moments.whitener()
+    torch.testing.assert_close(whitened, torch.eye(600), atol=1e-4, rtol=0)
+
+
+def test_bursts_are_found_and_nothing_else():
+    torch.manual_seed(0)
+    photos, sizes = torch.randn(9, 64), torch.tensor([1, 3, 1, 5, 1, 1, 2, 1, 4])
+    labels = torch.tensor([0, 0, 0, 0, 1, 1, 1, 1, 2]).repeat_interleave(sizes)  # the last class is one burst
+    features = photos.repeat_interleave(sizes, 0) + 0.1 * torch.randn(19, 64)
+    assert find_bursts(features, labels, 0).tolist() == (sizes.cumsum(0) - sizes).repeat_interleave(sizes).tolist()
+    assert find_bursts(torch.randn(900, 64), torch.arange(900) % 3, 64).tolist() == list(range(900))
+
+
+def test_joined_and_moved_mixtures_are_those_of_the_rows(rows):
+    features, labels = rows
+    matrix, offset = torch.linalg.qr(torch.randn(8, 8)).Q * 2, torch.randn(8)
+    mixtures, expected = mixtures_of(features, labels), ClassMixtures(8, 6, 8, 0.1)
+    mixtures.move(matrix, offset)
+    mixtures.regroup(torch.tensor([1, 0, 1]))
+    expected.add(features @ matrix + offset, 1 - labels % 2, 2)
+    torch.testing.assert_close(mixtures.moments.state_dict(), expected.moments.state_dict(), rtol=1e-3, atol=0.1)
+    own, theirs = (one.factors(slice(None)) for one in (mixtures, expected))
+    assert (own.mT @ own - theirs.mT @ theirs).norm() < 0.05 * (theirs.mT @ theirs).norm()
+
+
+@pytest.mark.parametrize("rotations", [(True, False), (False, True)])
+def test_one_input_map_leads_to_another(rotations):
+    torch.manual_seed(0)
+    features, maps = torch.randn(2, 20, 6) + torch.randn(2, 1, 6), [InputMap(6), InputMap(6)]
+    for mapping, some_features, rotate in zip(maps, features, rotations, strict=True):
+        mapping.fit(some_features, rotate)
+    matrix, offset = maps[0].to_space_of(maps[1])
+    torch.testing.assert_close(maps[0](features[0]) @ matrix + offset, maps[1](features[0]), atol=1e-4, rtol=0)
 
 
 def test_leading_row_mixes_against_the_exact_svd():

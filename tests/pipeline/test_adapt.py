@@ -126,11 +126,16 @@ def test_fitted_rows_are_never_validated_on(icon, extract):
 
 
 def test_fitted_rows_never_weigh_the_heads(monkeypatch):
-    data, deposited = samples.benchmark(), []
+    data, deposited = samples.benchmark(dimensions=64), []
     monkeypatch.setattr(HeadWeights, "deposit", lambda self, scores, labels: deposited.append(labels))
     tuned_on = (data.train_labels < 2) | ((data.train_labels == 2) & (torch.arange(240) % 40 > 2))
-    samples.classifier("icon").learn(data.train_features, data.train_labels, 6, data.texts, tuned_on=tuned_on)
-    assert deposited[0].bincount().tolist() == [0, 0, 3, 10, 10, 10]
+    samples.classifier("icon", 64).learn(data.train_features, data.train_labels, 6, data.texts, tuned_on=tuned_on)
+    *coarse, fine = deposited
+    assert fine.bincount().tolist() == [0, 0, 3, 8, 8, 8]
+    assert torch.cat(coarse).bincount().tolist() == [0, 0, 3, 40, 40, 40]
+    lda = samples.classifier("lda", 64)
+    lda.learn(data.train_features, data.train_labels, 6, tuned_on=tuned_on)
+    assert lda.learner.hits.max() == 3 + 3 * 10
 
 
 def test_fitted_rows_never_choose_a_ridge():

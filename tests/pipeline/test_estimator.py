@@ -1,10 +1,14 @@
+import pickle
+
 import numpy as np
+import pandas
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.exceptions import NotFittedError
-from sklearn.model_selection import cross_val_score
+from sklearn.model_selection import GridSearchCV, cross_val_score
+from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from icon_core import IconError
 from icon_pipeline import IconClassifier
@@ -42,6 +46,86 @@ def test_tensors_and_scikit_learns_tools():
     assert model.fit(X[Y < 2], Y[Y < 2]).classes_.tolist() == [0, 1]
 
 
+@parametrize_with_checks(
+    [IconClassifier(settings=small_settings("icon"))],
+    expected_failed_checks=lambda _: {"check_estimators_dtypes": "it has a row of zeros, which has no direction"},
+)
+def test_scikit_learns_own_checks(estimator, check):
+    check(estimator)
+
+
+def test_columns_must_stay_in_their_order_also_in_a_file():
+    frame = pandas.DataFrame(X, columns=[f"f{index}" for index in range(16)])
+    model = IconClassifier("lda").fit(frame, Y)
+    model.save("model.icon")
+    for one in (model, IconClassifier.load("model.icon"), pickle.loads(pickle.dumps(model))):
+        assert one.score(frame, Y) > 0.95
+        for call in (one.predict, one.predict_proba, lambda rows, one=one: one.partial_fit(rows, Y)):
+            with pytest.raises(IconError, match="same order"):
+                call(frame.iloc[:, ::-1])
+    assert not hasattr(model.fit(X, Y), "feature_names_in_")
+
+
+def test_any_kind_of_random_state():
+    def fitted(random_state):
+        return IconClassifier(settings=small_settings("icon"), random_state=random_state).fit(X, Y).predict_proba(X)
+
+    for make in (np.int64, np.random.default_rng, np.random.RandomState, torch.Generator().manual_seed):
+        assert np.array_equal(fitted(make(1)), fitted(make(1)))
+    assert np.array_equal(fitted(np.int64(1)), fitted(1))
+    assert not np.array_equal(fitted(None), fitted(None))
+    with pytest.raises(IconError, match="random_state"):
+        fitted(-1)
+
+
+@pytest.mark.parametrize("method", ["icon", "replay"])
+@pytest.mark.parametrize("mode", [torch.inference_mode, lambda: torch.autocast("cpu")])
+def test_the_callers_torch_mode_changes_nothing(method, mode):
+    def probabilities():
+        model = IconClassifier(method, settings=small_settings(method))
+        for rows in (Y < 2, Y >= 2):
+            model.partial_fit(torch.tensor(X[rows]), torch.tensor(Y[rows]))
+        return model.predict_proba(torch.tensor(X_TEST))
+
+    with mode():
+        found = probabilities()
+    assert np.array_equal(found, probabilities())
+
+
+def test_set_params_takes_effect():
+    model = IconClassifier("lda", settings={"shrinkage": 0.1}).partial_fit(X[Y < 2], Y[Y < 2])
+    model.set_params(settings__shrinkage=0.9).partial_fit(X[Y >= 2], Y[Y >= 2])
+    expected = IconClassifier("lda", settings={"shrinkage": 0.9}).fit(X, Y)
+    np.testing.assert_allclose(model.predict_proba(X_TEST), expected.predict_proba(X_TEST), atol=1e-4)
+    with pytest.raises(IconError, match="call fit"):
+        model.set_params(method="ncm", settings=None).partial_fit(X, Y)
+    model = IconClassifier(settings=small_settings("icon")).fit(X, Y)
+    with pytest.raises(IconError, match="another clusters"):
+        model.set_params(settings__clusters=2).partial_fit(X, Y)
+    search = GridSearchCV(IconClassifier("lda"), {"settings__shrinkage": [0.01, 1]}, cv=2, scoring="neg_log_loss")
+    assert len(set(search.fit(X, Y).cv_results_["mean_test_score"])) == 2
+
+
+def test_integer_labels_of_an_import_stay_integers_until_a_class_has_a_name(icon, make_cache):
+    icon("train", "--cache", make_cache(DATA), "--method", "lda", "--out", "run")
+    assert IconClassifier.load("run").partial_fit(-X[:3], [-7] * 3).classes_.tolist() == [-7, 0, 1, 2, 3]
+    IconClassifier("lda").fit(X, Y).save("own.icon")
+    named = make_cache({"train/features": -X[:3], "train/labels": np.array(["owl"] * 3)}, "named")
+    for start in ("run", "own.icon"):
+        icon("learn", start, "--cache", named, "--out", "model.icon")
+        assert IconClassifier.load("model.icon").classes_.tolist() == [*"0123", "owl"]
+
+
+def test_novelty():
+    model = IconClassifier(settings=small_settings("icon")).fit(X[Y < 3], Y[Y < 3])
+    novelty = model.novelty(X_TEST)
+    assert novelty[Y_TEST == 3].mean() > 0.95 > 0.7 > novelty[Y_TEST < 3].mean()
+    with pytest.raises(IconError, match="lda gives no novelty"):
+        IconClassifier("lda").fit(X, Y).novelty(X)
+    with pytest.raises(IconError, match="no held-out image"):
+        model.fit(X[::40], Y[::40]).novelty(X)
+
+
 def test_texts():
     texts = dict(enumerate(DATA["text_embeddings"]))
     model = IconClassifier("zero-shot").partial_fit(X[Y < 2], Y[Y < 2], texts=texts)
@@ -54,10 +138,10 @@ def test_texts():
     ("features", "labels", "cause"),
     [
         (X * np.nan, Y, "NaN"),
-        (X[:, :5], Y, "takes 16"),
+        (X[:, :5], Y, "expecting 16"),
         (X, Y[:3], "y has 3"),
         (X, Y.astype(str), "type"),
-        (X[0], Y, "shape"),
+        (X[0], Y, "Expected 2D"),
         ([["a", "b"]], [0], "Cannot read X"),
         ({"a": 1}, [0], "Cannot read X"),
         (X, Y + 0.5, "Cannot read y"),

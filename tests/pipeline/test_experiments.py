@@ -49,11 +49,11 @@ def test_a_tuned_config_leaves_the_other_methods_alone(icon, cache):
 def parts_of(run):
     """What a run of icon was made of, read from its log and its state."""
     learner, log = run.model(CPU).learner, run.log()
-    network, weights = getattr(learner, "network", None), learner.head_weights.weights
+    network, weights = getattr(learner, "network", None), learner.fine_weights.weights
     return {
         "stages": {entry["stage"] for entry in log} & {"likelihood", "kl", "nce"},
         "scores": set(weights),
-        "weights fitted": bool(len(learner.head_weights.filled)),
+        "weights fitted": bool(len(learner.fine_weights.filled)),
         "network": network and (len(network.ata.gin.blocks), network.ata.latent_dim, type(network.head).__name__),
         "clusters": learner.mixtures.centres.shape[1],
         "exemplars": len(learner.memory),
@@ -74,7 +74,7 @@ def test_every_ablation_removes_its_part_and_no_other(icon, make_cache, monkeypa
         return parts_of(Run(Path("t", method["runs"][0]))) | {"replay": bool(replayed), "adjusted": adjusted}
 
     default = parts("icon")
-    scores = {"nce", "class_likelihood", "pooled_likelihood", "nearest_centres", "class_mean", "zero_shot"}
+    scores = {"nce", "class_likelihood", "two_covariances", "nearest_centres", "class_mean", "zero_shot"}
     assert default == {
         **{"stages": {"likelihood", "kl", "nce"}, "scores": scores, "weights fitted": True},
         **{"network": (1, 32, "DotHead"), "clusters": 4, "exemplars": 0},
@@ -87,7 +87,7 @@ def test_every_ablation_removes_its_part_and_no_other(icon, make_cache, monkeypa
         "icon:nce_head=false": {
             **{"stages": set(), "scores": scores - {"nce"}, "network": None, "replay": False, "adjusted": False}
         },
-        "icon:likelihood_head=false": {"scores": scores - {"class_likelihood", "pooled_likelihood"}},
+        "icon:likelihood_head=false": {"scores": scores - {"class_likelihood"}},
         "icon:centre_head=false": {"scores": scores - {"nearest_centres", "class_mean"}},
         "icon:statistical_replay=false:memory=2000": {"replay": False, "exemplars": 240},
         "icon:clusters=1": {"clusters": 1},

@@ -38,6 +38,27 @@ def test_predict_gives_what_evaluate_counted(icon, model):
     assert "no file or folder" in icon.fails("predict", model, "nothing.png")
 
 
+def test_reject_marks_foreign_images(icon, extract, photos):
+    write_classes(photos / "train", 40)
+    icon(*extract)
+    icon("train", "--cache", "photos.zarr", "--tasks", 2, "--out", "run")
+    assert "AUROC" in icon("evaluate") and icon.json("evaluate")["novelty_auroc"] == [pytest.approx(1, abs=0.05), None]
+    Path("broken.png").touch()
+    command = "predict", "run", "photos/test", write_classes(Path("new"), 2, PINK), "broken.png"
+    *known, _, foreign, broken = icon.json(*command, "--reject", 0.05)
+    assert (foreign["unknown"], foreign["novelty"], broken["novelty"]) == (True, 1, None) and foreign[
+        "label"
+    ] in COLOURS
+    assert sum(entry["unknown"] for entry in known) <= 2
+    assert "unknown" not in icon.json(*command)[0] and "Novelty" in icon(*command)
+    assert icon(*command, "--reject", 0.05).splitlines()[-2].endswith("1.000  unknown")
+    assert icon(*command, "--reject", 0.05, "--csv").splitlines()[-2].endswith(",1.0,True")
+    assert "between 0 and 1" in icon.fails(*command, "--reject", 5)
+    icon("train", "--cache", "photos.zarr", "--method", "ncm", "--out", "plain")
+    assert icon.json("predict", "plain", "new")[0]["novelty"] is None
+    assert "ncm gives no novelty" in icon.fails("predict", "plain", "new", "--reject", 0.05)
+
+
 def test_other_weights_are_refused(icon, extract):
     spec = write_tiny_clip(Path("own").resolve())
     icon(*extract, "--backbone", spec)
@@ -112,3 +133,6 @@ def test_onnx_matches_pytorch(icon, make_cache, method):
     for features in (arrays["test/features"], arrays["test/features"][:1]):
         (found,) = session.run(["probabilities"], {"features": features.astype(np.float32)})
         np.testing.assert_allclose(found, IconClassifier.load("model.icon").predict_proba(features), atol=1e-4)
+        if method == "icon":
+            (found,) = session.run(["novelty"], {"features": features.astype(np.float32)})
+            np.testing.assert_allclose(found, IconClassifier.load("model.icon").novelty(features), atol=0.01)

@@ -1,5 +1,7 @@
 """Baselines that need no gradient steps."""
 
+from typing import Self
+
 import torch
 import torch.nn.functional as F
 from pydantic import Field
@@ -10,6 +12,7 @@ from icon_core.objectives import group_sums, nce_logits
 from icon_core.statistics.moments import ClassMoments, with_ridge
 
 CLIP_TEMPERATURE = 0.01
+COSINE_TEMPERATURE = 0.05
 
 
 class ZeroShot(Learner):
@@ -43,46 +46,13 @@ class ClassMeans(Learner):
         self.sums = grown(self.sums, task.classes) + group_sums(task.features, task.labels, task.classes)
 
     def score(self, features: Tensor) -> Tensor:
-        return nce_logits(features, self.sums, temperature=0.05)
+        return nce_logits(features, self.sums, temperature=COSINE_TEMPERATURE)
 
+    def regroup(self, places: Tensor) -> None:
+        self.sums = group_sums(self.sums[places >= 0], places[places >= 0], int(places.max()) + 1)
 
-class LdaSettings(Settings):
-    shrinkage: float | None = Field(default=None, gt=0, le=1)  # None: estimated from the rows
-
-
-class Lda(Learner):
-    """Class means and one pooled covariance, shrunk toward a multiple of the identity. All classes are as likely."""
-
-    defaults = LdaSettings()
-
-    def __init__(self, settings: LdaSettings, space: FeatureSpace) -> None:
-        super().__init__(settings, space)
-        self.moments = ClassMoments(space.dimensions)
-
-    def learn(self, task: Task) -> None:
-        self.moments.add(F.normalize(task.features, dim=1), task.labels, task.classes)
-
-    def prepare(self) -> None:
-        covariance, means = self.moments.covariance.double(), self.moments.means.double()
-        shrinkage = self.settings.shrinkage or oracle_shrinkage(covariance, self.moments.degrees_of_freedom)
-        variance = max(float(covariance.diagonal().mean()), 1e-9)
-        weights = torch.linalg.solve(
-            with_ridge((1 - shrinkage) * covariance, shrinkage * variance), (means - means.mean(0)).T
-        )
-        self.weights, self.biases = (
-            weights.float(),
-            (-0.5 * ((means + means.mean(0)).T * weights).sum(0)).float(),
-        )
-
-    def score(self, features: Tensor) -> Tensor:
-        return torch.addmm(self.biases, F.normalize(features, dim=1), self.weights)
-
-
-def oracle_shrinkage(covariance: Tensor, rows: int) -> float:
-    """The OAS estimate of Chen, Wiesel, Eldar and Hero (2010), which needs the covariance alone."""
-    squares, trace = float(covariance.square().sum()), float(covariance.trace())
-    distance = (rows + 1) * (squares - trace**2 / len(covariance))
-    return min(1.0, (squares + trace**2) / distance) if distance > 0 else 1.0
+    def append(self, other: Self) -> None:
+        self.sums = torch.cat([self.sums, other.sums])
 
 
 class FecamSettings(Settings):

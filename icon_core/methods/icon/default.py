@@ -1,148 +1,270 @@
-"""The default method: ICON's network, replayed from class statistics, beside closed-form heads."""
+"""The default method: a score that any class can have, refined by heads that a class earns with its rows."""
 
 import copy
-import math
-from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Literal
+from functools import cached_property
+from typing import Self
 
 import torch
-from pydantic import Field, model_validator
+import torch.nn.functional as F
 from torch import Tensor
 
-from icon_core.learner import ROWS_SCORED_AT_ONCE, FeatureSpace, Task, assign_state, seeded
-from icon_core.methods.icon.head_weights import BANK_ROWS, HeadWeights, Scores
-from icon_core.methods.icon.heads import CentreHead, Head, LikelihoodHead, NceHead, ZeroShotHead
-from icon_core.methods.icon.network import Batch, LatentDim, NetworkSettings
+from icon_core.errors import Diverged
+from icon_core.learner import ROWS_SCORED_AT_ONCE, FeatureSpace, State, Task, assign_state, first_members, grown, seeded
+from icon_core.methods.icon.head_weights import BANK_ROWS, HeadWeights, Prior, Scores, refined
+from icon_core.methods.icon.heads import CentreHead, Derived, LikelihoodHead
+from icon_core.methods.icon.network import IconNetwork
+from icon_core.methods.icon.novelty import Novelty
 from icon_core.methods.icon.paper import FlowLearner
-from icon_core.methods.memory import Memory, ranks_within_class
+from icon_core.methods.icon.rehearsal import Rehearsal
+from icon_core.methods.icon.settings import IconSettings
+from icon_core.methods.icon.two_covariances import TwoCovariances
+from icon_core.methods.memory import Memory, hold_out_rows, ranks_within_class
+from icon_core.objectives import group_sums, nce_logits
+from icon_core.statistics.bursts import find_bursts
 from icon_core.statistics.mixtures import ClassMixtures
 
-HELD_OUT_SHARE = 0.25
-HELD_OUT_A_CLASS = 30
-EXEMPLAR_SHARE = 0.1  # of the replayed rows
-ANCHORED_SHARE = 0.25  # of the replayed rows, those that the KL is estimated on
+FOLDS, ROWS_CROSS_SCORED, HELD_OUT_A_CLASS = 5, 800, 30
+WIDEST_FOR_ALL_FOLDS = 1024  # each fold inverts a covariance
+ROWS_THAT_MAY_WAIT = 32  # for the network's next training
+ROWS_SAMPLED_A_CLASS = 500  # of an appended learner
+ROWS_FOR_HALF_TRUST, ROWS_FOR_HALF_NCE = 8, 100
+LEVELLING_TEMPERATURE, ZERO_SHOT_TEMPERATURE = 0.3, 0.01
+STAND_IN_WEIGHT = 0.15  # of the two-covariance score, where it stands in for the NCE head's logits
 
-
-class IconSettings(NetworkSettings):
-    epochs: float = Field(default=2, gt=0)
-    min_steps: int = Field(default=10, ge=1)
-    latent_dim: LatentDim = "all"
-    flow_blocks: int = Field(default=1, ge=0, le=64)
-    flow_width: int = Field(default=64, ge=1, le=16_384)
-    posterior_std: float = Field(default=0.05, gt=0)
-    head_width: int = Field(default=768, ge=1, le=65_536)
-    similarity: Literal["cosine", "dot"] = "dot"
-    likelihood_epochs: float = Field(default=0.1, ge=0)
-    kl_epochs: float = Field(default=0.1, ge=0)
-    memory: int = Field(default=0, ge=0)
-    new_share: float = Field(default=0.25, gt=0, lt=1)
-    clusters: int = Field(default=32, ge=1, le=1024)
-    rank: int = Field(default=32, ge=0, le=8192)
-    ridge: float = Field(default=0.3, gt=0)
-    class_weight: float = Field(default=0.4, ge=0)
-    input_map: bool = True
-    statistical_replay: bool = True
-    adjust_logits: bool = True
-    nce_head: bool = True
-    likelihood_head: bool = True
-    centre_head: bool = True
-    zero_shot_head: bool = True
-    fit_head_weights: bool = True
-
-    @model_validator(mode="after")
-    def _has_a_head(self) -> "IconSettings":
-        if not (self.nce_head or self.likelihood_head or self.centre_head):
-            raise ValueError("nce_head, likelihood_head and centre_head cannot all be off")
-        return self
+COARSE_PRIORS = {"two_covariances": Prior(0.12, 0.3, least=0.01), "zero_shot": Prior(0.5, 0.35, least=0)}
+FINE_PRIORS = {
+    "two_covariances": Prior(0, 0.01),
+    # Fixed, since held-out rows are of classes that the network has just been trained on, and would flatter it.
+    "nce": Prior(0.45, 0),
+    "class_likelihood": Prior(0.04, 0.01),
+    "nearest_centres": Prior(0.25, 0.05),
+    "class_mean": Prior(-1.5, 1),
+    "zero_shot": Prior(0.5, 0.35),
+}
+REVISION_1_SCORES = ("nce", "class_likelihood", "pooled_likelihood", "nearest_centres", "class_mean", "zero_shot")
 
 
 class Icon(FlowLearner):
     defaults = IconSettings()
-    calibrated = True
+    revision = 2
+    checks_itself = calibrated = True
     settings: IconSettings
-    network: NceHead
     texts: Tensor
+    rehearsed: Tensor  # each class's rows when the network was last trained
+    revision_1_weights: Tensor  # of a model that was stored by revision 1. It scores as it did until it learns again
 
     def __init__(self, settings: IconSettings, space: FeatureSpace) -> None:
-        super().__init__(settings, space, NceHead(settings, space, fixed_texts=False))
+        super().__init__(settings, space, IconNetwork(settings, space, fixed_texts=False))
         if not settings.nce_head:
             del self.network
         self.mixtures = ClassMixtures(space.dimensions, settings.clusters, settings.rank, settings.ridge)
         self.memory = Memory(settings.memory, space.dimensions)
         self.uses_texts = settings.zero_shot_head and space.text_aligned
         self.register_buffer("texts", torch.zeros(0, space.text_dimensions))
-        switches: dict[type[Head], bool] = {
-            NceHead: settings.nce_head,
-            LikelihoodHead: settings.likelihood_head,
-            CentreHead: settings.centre_head,
-            ZeroShotHead: self.uses_texts,
+        self.register_buffer("rehearsed", torch.zeros(0, dtype=torch.long))
+        self.register_buffer("revision_1_weights", torch.zeros(0))
+        in_use = {
+            "two_covariances": True,
+            "nce": settings.nce_head,
+            "class_likelihood": settings.likelihood_head,
+            "nearest_centres": settings.centre_head,
+            "class_mean": settings.centre_head,
+            "zero_shot": self.uses_texts,
         }
-        self.head_kinds = [kind for kind, on in switches.items() if on]
-        self.head_weights = HeadWeights({name: p for kind in self.head_kinds for name, p in kind.priors.items()})
-        self.heads: list[Head] = []
+        self.coarse_weights = HeadWeights({name: prior for name, prior in COARSE_PRIORS.items() if in_use[name]})
+        self.fine_weights = HeadWeights({name: prior for name, prior in FINE_PRIORS.items() if in_use[name]})
+        self.novelty_scale = Novelty()
 
     def learn(self, task: Task) -> None:
-        """Learns from most of the task, weighs the heads on the rest, and then adds the rest to the statistics."""
-        settings, raw = self.settings, task.features
+        settings, counts = self.settings, self.mixtures.moments.counts
         if task.index == 0 and settings.input_map:
-            self.input_map.fit(raw)
+            # A row of zeros keeps a first task of one or two images from setting a wild scale.
+            has_axes = len(task.labels) >= self.space.dimensions
+            self.input_map.fit(F.pad(task.features, (0, 0, 0, 1)), rotate=has_axes or settings.latent_dim != "all")
         if self.uses_texts and task.texts is not None:
             self.texts = task.texts.clone()
-        features, labels = self.input_map(raw), task.labels
-        seed = int(torch.randint(2**31, ()))
-        held = self._held_out(task)
-        known = len(self.mixtures.sizes)
-        kept = replace(task, features=features[~held], labels=labels[~held])
-
-        self._add_statistics(kept, seed, "kept")
-        if settings.nce_head:
-            self._train_network(kept, known)
-        if held.any():
-            self.prepare()
-            parts = [self._head_scores(rows) for rows in raw[held].split(ROWS_SCORED_AT_ONCE)]
-            scores = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
-            self.head_weights.deposit(scores, labels[held])
-            self._add_statistics(replace(task, features=features[held], labels=labels[held]), seed, "held")
-        if settings.fit_head_weights:
-            self.head_weights.refit(float(self.mixtures.trust().mean()), mostly_old=2 * known > task.classes)
-        self.memory.add(features, labels)
-        weights = self.head_weights.weights
-        task.record({"stage": "heads", "names": list(weights), "weights": list(weights.values())})
-
-    def prepare(self) -> None:
-        builders: dict[type[Head], Callable[[], Head]] = {
-            NceHead: lambda: self.network,
-            LikelihoodHead: lambda: LikelihoodHead(self.mixtures, self.settings.class_weight),
-            CentreHead: lambda: CentreHead(self.mixtures),
-            ZeroShotHead: lambda: ZeroShotHead(self.texts),
-        }
-        self.heads = [builders[kind]() for kind in self.head_kinds]
+        self.revision_1_weights = self.revision_1_weights[:0]
+        task, seed = self._without_bursts(task), int(torch.randint(2**31, ()))
+        rehearsed = int(self.rehearsed.sum())
+        rehearses = int(counts.sum()) + len(task.labels) - rehearsed >= min(ROWS_THAT_MAY_WAIT, rehearsed)
+        self._weigh_coarse_heads(task)
+        mapped = replace(task, features=self.input_map(task.features))
+        if rehearses:
+            held = self._held_out(task)
+            self._add_statistics(_rows(mapped, ~held), seed, "kept")
+            self._rehearse(_rows(mapped, ~held), len(counts))
+            self._weigh_fine_heads(_rows(task, held))
+            self._add_statistics(_rows(mapped, held), seed, "held")
+            self.rehearsed = self.mixtures.moments.counts.clone()
+            if not self.score(task.features[:8]).isfinite().all():
+                raise Diverged("icon gave scores that are not numbers. Lower lr.")
+        else:
+            self._add_statistics(mapped, seed, "all")
+        self.memory.add(mapped.features, task.labels)
+        weights = self.fine_weights.weights
+        coarse = self.coarse_weights.weights
+        task.record({"stage": "heads", "names": list(weights), "weights": list(weights.values()), "coarse": coarse})
 
     def score(self, features: Tensor) -> Tensor:
-        scores: Tensor = self.head_weights(self._head_scores(features))
-        return scores
+        scores = self._coarse_scores(features)
+        if len(self.revision_1_weights):
+            scores |= self._fine_scores(features)
+            pairs = zip(REVISION_1_SCORES, self.revision_1_weights, strict=True)
+            return torch.stack([weight * scores[name] for name, weight in pairs if name in scores]).sum(0)
+        coarse, fine = self.coarse_weights(scores), self.fine_weights(self._all_scores(features, scores))
+        beyond_one = (self.mixtures.moments.counts - 1).clamp_min(0).float() ** 3
+        return refined(coarse, fine, beyond_one / (beyond_one + ROWS_FOR_HALF_TRUST**3), LEVELLING_TEMPERATURE)
+
+    def novelty(self, features: Tensor) -> Tensor | None:
+        if not len(self.novelty_scale.familiarities):
+            return None
+        shares: Tensor = self.novelty_scale(self._coarse_scores(features)["two_covariances"])
+        return shares
+
+    def regroup(self, places: Tensor) -> None:
+        """The network knows a joined class by its first member, and is trusted only for that one's rows."""
+        first, trained = first_members(places), len(self.rehearsed)
+        self.mixtures.regroup(places)
+        self.memory.regroup(places)
+        self.rehearsed = grown(self.rehearsed, len(places))[first]
+        if self.uses_texts:
+            self.texts = self.texts[first]
+        if self.settings.nce_head and trained:
+            vectors = grown(self.network.head.class_vectors.detach(), len(places))
+            self.network.head.class_vectors = torch.nn.Parameter(vectors[first])
+        self._drop_heads()
+
+    def append(self, other: Self) -> None:
+        """The statistics add up. The network learns the other's classes as a task, from samples of them."""
+        known, theirs = len(self.mixtures.sizes), copy.deepcopy(other.mixtures)
+        matrix, offset = other.input_map.to_space_of(self.input_map)
+        theirs.move(matrix, offset)
+        self.mixtures.append(theirs)
+        self.memory.add(other.memory.rows.float() @ matrix + offset, other.memory.labels + known)
+        self.texts, self.revision_1_weights = torch.cat([self.texts, other.texts]), self.revision_1_weights[:0]
+        self.novelty_scale.append(other.novelty_scale)
+        self.coarse_weights.append(other.coarse_weights)
+        self.coarse_weights.refit()
+        self.fine_weights.append(other.fine_weights)
+        self._refit_fine_weights()
+        classes, rows = len(self.mixtures.sizes), int(theirs.moments.counts.clamp_max(ROWS_SAMPLED_A_CLASS).sum())
+        features, labels = next(self.mixtures.batches(torch.arange(known, classes, device=matrix.device), rows))
+        self._rehearse(Task(1, features, labels, classes), known)
+        self._drop_heads()
 
     def latents(self, features: Tensor, partial: bool) -> Tensor | None:
         return super().latents(features, partial) if self.settings.nce_head else None
 
-    def _head_scores(self, raw: Tensor) -> Scores:
+    def load_state(self, state: State) -> None:
+        super().load_state(state)
+        self._drop_heads()
+
+    # Heads are built when they are first asked for, so a small update pays only for the coarse one.
+    @cached_property
+    def _coarse_head(self) -> TwoCovariances:
+        return TwoCovariances(self.mixtures.moments)
+
+    @cached_property
+    def _fine_heads(self) -> list[Derived]:
+        heads: list[Derived] = [CentreHead(self.mixtures)] if self.settings.centre_head else []
+        if self.settings.likelihood_head:
+            heads.append(LikelihoodHead(self.mixtures, self.settings.class_weight))
+        return heads
+
+    def _drop_heads(self) -> None:
+        for name in ("_coarse_head", "_fine_heads"):
+            self.__dict__.pop(name, None)
+
+    def _coarse_scores(self, raw: Tensor, head: TwoCovariances | None = None) -> Scores:
+        zero_shot = {"zero_shot": nce_logits(raw, self.texts, ZERO_SHOT_TEMPERATURE)} if self.uses_texts else {}
+        return {"two_covariances": (head or self._coarse_head)(self.input_map(raw)), **zero_shot}
+
+    def _fine_scores(self, raw: Tensor) -> Scores:
         features = self.input_map(raw)
-        return {name: values for head in self.heads for name, values in head.scores(features, raw).items()}
+        scores = {name: values for head in self._fine_heads for name, values in head(features).items()}
+        if self.settings.nce_head:
+            logits = self.network(features)
+            scores["nce"] = F.pad(logits, (0, len(self.mixtures.sizes) - logits.shape[1]))
+        return scores
+
+    def _all_scores(self, raw: Tensor, coarse: Scores) -> Scores:
+        scores = coarse | self._fine_scores(raw)
+        if self.settings.nce_head:
+            rows = grown(self.rehearsed, len(self.mixtures.sizes))
+            trust, stand_in = rows / (rows + ROWS_FOR_HALF_NCE), STAND_IN_WEIGHT * coarse["two_covariances"]
+            # Where all classes are trusted alike, this is the logits times that trust.
+            scores["nce"] = refined(stand_in, scores["nce"], trust, temperature=1) - (1 - trust.mean()) * stand_in
+        return scores
+
+    def _without_bursts(self, task: Task) -> Task:
+        """Near-duplicates become their mean, as one row."""
+        pooled_variance = self.mixtures.moments.variance * self.space.dimensions
+        leaders, bursts = find_bursts(self.input_map(task.features), task.labels, pooled_variance).unique(
+            return_inverse=True
+        )
+        if len(leaders) == len(bursts):
+            return task
+        tuned_on = None if task.tuned_on is None else bursts[task.tuned_on].bincount(minlength=len(leaders)) > 0
+        sums = group_sums(F.normalize(task.features), bursts, len(leaders))
+        return replace(task, features=sums, labels=task.labels[leaders], tuned_on=tuned_on)
 
     def _held_out(self, task: Task) -> Tensor:
-        """An equal few rows of each class, where it can spare them."""
-        labels = task.labels
-        most = min(HELD_OUT_A_CLASS, max(1, BANK_ROWS // len(labels.unique())))
-        quota = (labels.bincount() * HELD_OUT_SHARE + 0.3).long().clamp_max(most)
-        barred = torch.zeros_like(labels, dtype=torch.bool) if task.tuned_on is None else task.tuned_on
-        ranks = ranks_within_class(labels, torch.rand(len(labels), device=labels.device) + barred)
-        return (ranks < quota[labels]) & ~barred & (self.settings.fit_head_weights and task.classes > 1)
+        """An equal few rows of each class: a fifth at most, or one of three."""
+        counts = task.labels.bincount()
+        most = min(HELD_OUT_A_CLASS, max(1, BANK_ROWS // int(counts.count_nonzero()))) * self.settings.fit_head_weights
+        return hold_out_rows(task.labels, ((counts + 2) // FOLDS).clamp_max(most), task.tuned_on)
+
+    def _rehearse(self, task: Task, known: int) -> None:
+        if self.settings.nce_head:
+            self.latest_pta = [Rehearsal(self.settings, self.network, self.mixtures, self.memory).train(task, known)]
+        self.rehearsed = self.mixtures.moments.counts.clone()
+
+    def _weigh_coarse_heads(self, task: Task) -> None:
+        """Before the task is learned, its rows are scored fold by fold, each by statistics that have all the others."""
+        if not self.settings.fit_head_weights:
+            return
+        moments, labels, features = self.mixtures.moments, task.labels, self.input_map(task.features)
+        ranks = ranks_within_class(labels, torch.rand(len(labels), device=labels.device))
+        sizes = grown(moments.counts, task.classes) + labels.bincount(minlength=task.classes)
+        scorable = (sizes[labels] > 1) & (True if task.tuned_on is None else ~task.tuned_on)
+        by_rank, wanted = ranks.argsort(stable=True), ROWS_CROSS_SCORED
+        for fold in range(FOLDS if self.space.dimensions <= WIDEST_FOR_ALL_FOLDS else 1):
+            left_out = scorable & (ranks % FOLDS == fold)
+            if not len(rows := by_rank[left_out[by_rank]][:wanted]):
+                break
+            head = None
+            if not left_out.all():
+                others = copy.deepcopy(moments)
+                others.add(features[~left_out], labels[~left_out], task.classes)
+                head = TwoCovariances(others)
+            scores = self._coarse_scores(task.features[rows], head)
+            self.coarse_weights.deposit(scores, labels[rows])
+            self.novelty_scale.deposit(scores["two_covariances"], int(sizes.sum()))
+            wanted -= len(rows)
+        self.coarse_weights.refit()
+
+    def _weigh_fine_heads(self, held: Task) -> None:
+        for rows in torch.arange(len(held.labels), device=held.labels.device).split(ROWS_SCORED_AT_ONCE):
+            if len(rows):
+                raw = held.features[rows]
+                self.fine_weights.deposit(self._all_scores(raw, self._coarse_scores(raw)), held.labels[rows])
+        self._refit_fine_weights()
+
+    def _refit_fine_weights(self) -> None:
+        """A coarse weight near 1 says that the classes are as that model has them. The fine score then keeps it."""
+        belief = min(1, self.coarse_weights.weights["two_covariances"]) ** 3
+        self.fine_weights.refit(two_covariances=Prior(belief, FINE_PRIORS["two_covariances"].deviation + belief))
 
     def _add_statistics(self, task: Task, seed: int, part: str) -> None:
         """The statistics do not depend on the network, so a sweep computes them once for all its trials."""
-        names = ("input_map", "fit_head_weights", "clusters", "rank", "ridge")
-        key = ("icon statistics", task.index, part, seed, *(getattr(self.settings, name) for name in names))
+        if not len(task.labels):
+            return
+        self._drop_heads()
+        values = (
+            getattr(self.settings, name) for name in ("input_map", "fit_head_weights", "clusters", "rank", "ridge")
+        )
+        key = ("icon statistics", task.index, part, seed, self.input_map.axes.ndim, *values)
         if task.shared is not None and key in task.shared:
             assign_state(self.mixtures, task.shared[key])
             return
@@ -151,51 +273,6 @@ class Icon(FlowLearner):
         if task.shared is not None:
             task.shared[key] = self.mixtures.state_dict()
 
-    def _train_network(self, task: Task, known: int) -> None:
-        settings, device = self.settings, task.labels.device
-        counts = task.labels.bincount(minlength=task.classes)
-        earlier = torch.arange(known, device=device) if settings.statistical_replay else self.memory.labels.unique()
-        present = int(counts.count_nonzero())
-        # The new task gets its fair share of a batch, or `new_share` if that is more.
-        share = max(settings.new_share, present / (present + len(earlier)))
-        new = max(1, min(round(share * settings.batch_size), settings.batch_size - bool(len(earlier))))
 
-        priors = (counts > 0) * (new / present)
-        priors[earlier] += (settings.batch_size - new) / max(1, len(earlier))
-        log_priors = priors.clamp_min(1e-3).log() if settings.adjust_logits else None
-        batches = self._batches(task, earlier, new)
-        rows = round(len(task.labels) / settings.new_share)
-        self.latest_pta = [self.network.learn(task, batches, rows, log_priors)]
-
-    def _batches(self, task: Task, earlier: Tensor, new: int) -> Iterator[Batch]:
-        """Class-balanced batches. Until it is trained further, the ATA flow is the PTA flow of all earlier tasks."""
-        settings, earlier_pta = self.settings, copy.deepcopy(self.network.ata)
-        old = settings.batch_size - new if len(earlier) else 0
-        stored = old if not settings.statistical_replay else int(EXEMPLAR_SHARE * old) if len(self.memory) else 0
-        streams = [_balanced(task.features, task.labels, new)]
-        if stored:
-            streams.append(_balanced(self.memory.rows.float(), self.memory.labels, stored))
-        if old > stored:
-            streams.append(self.mixtures.batches(earlier, old - stored))
-        anchored = math.ceil(ANCHORED_SHARE * old) if settings.kl_weight else 0
-
-        def batch() -> Batch:
-            with torch.no_grad():
-                features, labels = (torch.cat(parts) for parts in zip(*map(next, streams), strict=True))
-                return Batch(features, labels, new, earlier_pta(features[-anchored:]) if anchored else None)
-
-        return iter(batch, None)
-
-
-def _balanced(features: Tensor, labels: Tensor, size: int) -> Iterator[tuple[Tensor, Tensor]]:
-    """Batches without end in which every class is as likely, and a class's rows take turns."""
-    present, counts = labels.unique(return_counts=True)
-    each = max(len(labels) // len(present), -(-size // len(present)))
-    turns = torch.arange(each, device=labels.device)
-    starts = (counts.cumsum(0) - counts)[:, None]
-    while True:
-        order = torch.randperm(len(labels), device=labels.device)
-        rows = order[labels[order].argsort(stable=True)][starts + turns % counts[:, None]].flatten()
-        rows = rows[torch.randperm(len(rows), device=labels.device)]
-        for batch in rows[: len(rows) // size * size].split(size):
-            yield features[batch], labels[batch]
+def _rows(task: Task, chosen: Tensor) -> Task:
+    return replace(task, features=task.features[chosen], labels=task.labels[chosen], tuned_on=None)

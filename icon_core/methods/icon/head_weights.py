@@ -1,5 +1,6 @@
 """The weights with which several heads' scores add up to calibrated logits."""
 
+import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -18,12 +19,24 @@ Scores = dict[str, Tensor]
 
 
 class Prior(NamedTuple):
-    """The normal prior of one score's weight."""
+    """The normal prior of one score's weight. A deviation of zero fixes it."""
 
     mean: float
     deviation: float
-    needs_many_rows: bool = False  # if so, the weight is held near zero while classes have few
-    kept_when_mostly_old: float = 1.0  # the share of the fitted weight that is used once most classes are old
+    least: float = -math.inf  # or a first few unlucky rows could turn a score upside down
+
+
+def refined(coarse: Tensor, fine: Tensor, trust: Tensor, temperature: float) -> Tensor:
+    """Each class's logit, moved from `coarse` toward `fine` by its `trust`, from 0 to 1.
+
+    `fine` is first levelled, so that the trusted classes stand as high in it as in `coarse`. It thus chooses among
+    them, and never between them and a class that it knows nothing of.
+    """
+
+    def level(logits: Tensor) -> Tensor:
+        return temperature * (logits / temperature + trust.clamp_min(1e-30).log()).logsumexp(1, keepdim=True)
+
+    return coarse + trust * (fine - level(fine) - coarse + level(coarse))
 
 
 class WeighedScore(nn.Module):
@@ -67,31 +80,39 @@ class HeadWeights(nn.Module):
             score.bank = torch.cat([score.bank, F.pad(entries, (0, RIVALS - rivals.shape[1]))])[-BANK_ROWS:].clone()
         self.filled = torch.cat([self.filled, torch.full_like(labels, rivals.shape[1])])[-BANK_ROWS:].clone()
 
-    def refit(self, trust: float = 1.0, mostly_old: bool = False) -> None:
-        """`trust` runs from 0 for classes of few rows to 1, and shrinks the weights that need many."""
+    def append(self, other: "HeadWeights") -> None:
+        """Half of the bank for each, where both could fill it."""
+        own = max(BANK_ROWS // 2, BANK_ROWS - len(other.filled))
+        theirs = BANK_ROWS - min(own, len(self.filled))
+        for name, score in self.scores.items():
+            score.bank = torch.cat([score.bank[-own:], other.scores[name].bank[-theirs:]])
+        self.filled = torch.cat([self.filled[-own:], other.filled[-theirs:]])
+
+    def refit(self, **priors: Prior) -> None:
+        """`priors` take the place of those scores' own."""
         scores = list(self.scores.values())
         bank = torch.stack([score.bank for score in scores], 2).double()
-        scale = bank.new_tensor([s.prior.deviation * (trust if s.prior.needs_many_rows else 1) for s in scores])
-        mean = bank.new_tensor([score.prior.mean / score.prior.deviation for score in scores])
-        for score, weight in zip(scores, scale * self._most_likely_gains(bank * scale, mean), strict=True):
-            score.weight = weight.float() * (score.prior.kept_when_mostly_old if mostly_old else 1)
+        means, deviations, least = bank.new_tensor([priors.get(name, s.prior) for name, s in self.scores.items()]).T
+        gains = self._most_likely_gains(bank * deviations, bank @ means)
+        for score, weight in zip(scores, (means + deviations * gains).maximum(least), strict=True):
+            score.weight = weight.float()
 
-    def _most_likely_gains(self, margins: Tensor, mean: Tensor) -> Tensor:
-        """Damped Newton steps on the log-loss of `margins` (rows, rivals, scores), under a unit normal prior."""
-        absent = torch.arange(RIVALS, device=margins.device) >= self.filled[:, None]
+    def _most_likely_gains(self, margins: Tensor, offsets: Tensor) -> Tensor:
+        """Damped Newton steps on the log-loss of `offsets + margins @ gains`, under a unit normal prior."""
+        offsets = offsets.masked_fill(torch.arange(RIVALS, device=margins.device) >= self.filled[:, None], -torch.inf)
 
         def logits(gains: Tensor) -> Tensor:
-            return (margins @ gains).masked_fill(absent, -torch.inf)
+            return offsets + margins @ gains
 
         def loss(gains: Tensor) -> Tensor:
-            return logits(gains).logsumexp(1).sum() + (gains - mean).square().sum() / 2
+            return logits(gains).logsumexp(1).sum() + gains.square().sum() / 2
 
-        gains = mean
+        gains = margins.new_zeros(margins.shape[2])
         for _ in range(NEWTON_STEPS):
             weighted = logits(gains).softmax(1)[..., None] * margins
             expected = weighted.sum(1)
             hessian = weighted.flatten(0, 1).T @ margins.flatten(0, 1) - expected.T @ expected
-            step = torch.linalg.solve(with_ridge(hessian, 1.0), expected.sum(0) + gains - mean)
+            step = torch.linalg.solve(with_ridge(hessian, 1.0), expected.sum(0) + gains)
             before = loss(gains)
             while loss(gains - step) > before and step.norm() > 1e-9:
                 step = step / 2

@@ -1,36 +1,15 @@
-"""The default method's heads. Each gives one or two named scores, and carries the prior of each one's weight."""
-
-from typing import ClassVar, Protocol
+"""The closed-form heads that need a class to have many rows. Each gives two named scores."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from icon_core.methods.icon.head_weights import Prior, Scores
-from icon_core.methods.icon.network import IconNetwork
-from icon_core.objectives import nce_logits
+from icon_core.methods.icon.head_weights import Scores
 from icon_core.statistics.mixtures import ClassMixtures
 
 CLASSES_AT_ONCE = 128
 CENTRE_SHARPNESS = 40.0
 NO_CENTRE = -1e4  # as a log share; finite, so that it survives any arithmetic
-ZERO_SHOT_TEMPERATURE = 0.01
-
-
-class Head(Protocol):
-    priors: ClassVar[dict[str, Prior]]
-
-    def scores(self, features: Tensor, raw: Tensor) -> Scores:
-        """`features` have been through the input map, and `raw` are the same rows before it."""
-
-
-class NceHead(IconNetwork):
-    # Held-out rows are always of the newest task, so the bank never sees this head draw an old class's row
-    # toward a new class, and rates it too highly once most classes are old. The cut is chosen on validation rows.
-    priors: ClassVar = {"nce": Prior(0.4, 0.35, needs_many_rows=True, kept_when_mostly_old=0.75)}
-
-    def scores(self, features: Tensor, raw: Tensor) -> Scores:
-        return {"nce": self(features)}
 
 
 class Derived(nn.Module):
@@ -41,22 +20,9 @@ class Derived(nn.Module):
             self.register_buffer(name, tensor, persistent=False)
 
 
-class ZeroShotHead(Derived):
-    priors: ClassVar = {"zero_shot": Prior(0.5, 0.35)}
-    texts: Tensor
-
-    def __init__(self, texts: Tensor) -> None:
-        super().__init__()
-        self.keep(texts=texts)
-
-    def scores(self, features: Tensor, raw: Tensor) -> Scores:
-        return {"zero_shot": nce_logits(raw, self.texts, ZERO_SHOT_TEMPERATURE)}
-
-
 class LikelihoodHead(Derived):
     """Each class as a heavy-tailed Gaussian: the pooled covariance plus `class_weight` times its own part."""
 
-    priors: ClassVar = {"class_likelihood": Prior(0.035, 0.03), "pooled_likelihood": Prior(0.01, 0.01)}
     whitener: Tensor
     means: Tensor
     axes: Tensor
@@ -66,12 +32,14 @@ class LikelihoodHead(Derived):
 
     def __init__(self, mixtures: ClassMixtures, class_weight: float) -> None:
         super().__init__()
-        whitener, counts = mixtures.whitener(), mixtures.moments.counts
+        whitener, counts = mixtures.moments.whitener(), mixtures.moments.counts
         means, weights = mixtures.moments.means @ whitener, class_weight * mixtures.trust()
+        # Small classes leave most of their clusters and directions empty.
+        used = torch.cat([mixtures.sizes.any(0), mixtures.directions.any(2).any(0)])
         blocks, log_determinants = [], []
         for start in range(0, len(means), CLASSES_AT_ONCE):
             block = slice(start, start + CLASSES_AT_ONCE)
-            factors = mixtures.factors(block) @ whitener * weights[block, None, None].sqrt()
+            factors = mixtures.factors(block)[:, used] @ whitener * weights[block, None, None].sqrt()
             # Woodbury: (I + FᵀF)⁻¹ = I − AᵀA, where A = L⁻¹F and LLᵀ = I + FFᵀ.
             inner = factors.double() @ factors.double().mT + torch.eye(factors.shape[1], device=means.device)
             lower = torch.linalg.cholesky(inner).float()
@@ -85,10 +53,11 @@ class LikelihoodHead(Derived):
             offsets=(axes @ means[..., None])[..., 0],
             log_determinants=torch.cat(log_determinants),
             # The squared distance to a mean of n rows is too long by this much on average.
-            mean_errors=(mixtures.moments.covariance @ whitener * whitener).sum() / counts.clamp_min(1),
+            mean_errors=(len(whitener) - mixtures.moments.added_variance() * whitener.square().sum())
+            / counts.clamp_min(1),
         )
 
-    def scores(self, features: Tensor, raw: Tensor) -> Scores:
+    def forward(self, features: Tensor) -> Scores:
         """Log-likelihoods (rows, classes), up to a constant: under each class's covariance, and the pooled one."""
         points = features @ self.whitener
         pooled = points.square().sum(1, keepdim=True) - 2 * points @ self.means.T + self.means.square().sum(1)
@@ -112,10 +81,6 @@ class CentreHead(Derived):
     being like the class in general.
     """
 
-    priors: ClassVar = {
-        "nearest_centres": Prior(0.15, 0.15, needs_many_rows=True),
-        "class_mean": Prior(0.0, 2.0, needs_many_rows=True),
-    }
     middle: Tensor
     whitener: Tensor
     centres: Tensor
@@ -124,16 +89,17 @@ class CentreHead(Derived):
 
     def __init__(self, mixtures: ClassMixtures) -> None:
         super().__init__()
-        middle, whitener = mixtures.moments.means.mean(0), mixtures.whitener()
+        middle, whitener, used = mixtures.moments.means.mean(0), mixtures.moments.whitener(), mixtures.sizes.any(0)
+        shares = mixtures.sizes[:, used] / mixtures.moments.counts[:, None].clamp_min(1)
         self.keep(
             middle=middle,
             whitener=whitener,
-            centres=CENTRE_SHARPNESS * F.normalize((mixtures.centres - middle) @ whitener, dim=2),
-            log_shares=(mixtures.sizes / mixtures.moments.counts[:, None].clamp_min(1)).log().clamp_min(NO_CENTRE),
+            centres=CENTRE_SHARPNESS * F.normalize((mixtures.centres[:, used] - middle) @ whitener, dim=2),
+            log_shares=shares.log().clamp_min(NO_CENTRE),
             means=F.normalize(mixtures.moments.means - middle, dim=1),
         )
 
-    def scores(self, features: Tensor, raw: Tensor) -> Scores:
+    def forward(self, features: Tensor) -> Scores:
         points = F.normalize((features - self.middle) @ self.whitener, dim=1)
         near = [
             _products(points, centres).add_(shares).logsumexp(2)

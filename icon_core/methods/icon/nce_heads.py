@@ -24,13 +24,14 @@ class CosineHead(nn.Module):
         self.class_vectors = nn.Parameter(torch.zeros(0, size))
 
     def add_classes(self, task: Task, encode: Encode) -> None:
-        """A learned vector starts in the direction in which its class's rows already lie."""
+        """A learned vector starts in the direction in which its class's rows already lie, if the task has any."""
         if self.fixed and task.texts is not None:
             self.class_vectors = nn.Parameter(task.texts.clone())
             return
         known, vectors = len(self.class_vectors), grown(self.class_vectors.detach(), task.classes)
         embeddings = torch.cat([F.normalize(self.mlp(encode(batch)), dim=1) for batch in task.features.split(8192)])
-        vectors[known:] = F.normalize(group_sums(embeddings, task.labels, task.classes)[known:], dim=1)
+        sums = group_sums(embeddings, task.labels, task.classes)[known:]
+        vectors[known:] = F.normalize(torch.where(sums.any(1, keepdim=True), sums, embeddings.mean(0)), dim=1)
         self.class_vectors = nn.Parameter(vectors)
 
     def forward(self, latents: Tensor) -> Tensor:

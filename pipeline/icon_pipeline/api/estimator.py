@@ -1,34 +1,29 @@
 """A continual classifier with scikit-learn's conventions."""
 
 import copy
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from numpy.typing import NDArray
 from sklearn.base import BaseEstimator, ClassifierMixin
-from sklearn.utils.multiclass import check_classification_targets
-from sklearn.utils.validation import check_is_fitted, column_or_1d
+from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor
 
 from icon_core.errors import IconError, some
-from icon_core.learner import FeatureSpace
-from icon_core.limits import check_limit
+from icon_core.learner import FeatureSpace, Settings, plain_torch, seeded
 from icon_core.methods import method_named
+from icon_pipeline.api.arrays import LABEL_TYPES, labels_of, read_features, read_labels, read_seed, read_texts, reading
 from icon_pipeline.config.validation import validated
 from icon_pipeline.environment.devices import choose_device
-from icon_pipeline.environment.failures import cause_of
 from icon_pipeline.models.learning import learn_task
 from icon_pipeline.models.lessons import Lesson
 from icon_pipeline.models.model import Model
 from icon_pipeline.runs.store import load_model
-from icon_pipeline.schema.chunks import unstorable_rows
 
-LABEL_TYPES = {"i": "int", "u": "int", "f": "float", "b": "bool"}
+NESTED = "settings__"
 
 
 class IconClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
@@ -36,13 +31,15 @@ class IconClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
 
     Args:
         method: `icon`, or any other name that `icon train --method` takes.
-        settings: The method's config keys, such as `{"epochs": 4}`.
-        random_state: Seeds the learner.
+        settings: The method's config keys, such as `{"epochs": 4}`. To `set_params` and searches, that one is
+            `settings__epochs`.
+        random_state: Seeds the learner: an integer, a NumPy or PyTorch generator, or None for NumPy's global one.
         device: `auto`, `cpu`, `cuda` or `cuda:N`.
 
     Attributes:
         classes_: The labels so far, sorted, in the type that they were given in.
         n_features_in_: The width of a feature.
+        feature_names_in_: The columns, if it was given a DataFrame. Later ones must be the same, in the same order.
 
     Example:
         >>> classifier = IconClassifier("lda")
@@ -57,10 +54,23 @@ class IconClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         method: str = "icon",
         *,
         settings: Mapping[str, Any] | None = None,
-        random_state: int = 1993,
+        random_state: Any = 1993,
         device: str = "auto",
     ) -> None:
         self.method, self.settings, self.random_state, self.device = method, settings, random_state, device
+
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        """The constructor's arguments, and with `deep` each given setting as `settings__KEY`."""
+        settings = self.settings if deep and isinstance(self.settings, Mapping) else {}
+        return dict(super().get_params(deep)) | {NESTED + key: value for key, value in settings.items()}
+
+    def set_params(self, **params: Any) -> Self:
+        """They take effect at the next `fit` or `partial_fit`. The latter refuses what would reshape the state."""
+        nested = {key.removeprefix(NESTED): params.pop(key) for key in list(params) if key.startswith(NESTED)}
+        super().set_params(**params)
+        if nested:
+            self.settings = {**(self.settings or {}), **nested}
+        return self
 
     def fit(self, X: Any, y: Any, *, texts: Mapping[Any, Any] | None = None) -> Self:
         """Forgets what it knew, and learns these rows as one task. The arguments are those of `partial_fit`."""
@@ -76,19 +86,26 @@ class IconClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
             texts: Maps each new label to its embedding (dimensions,) in the features' own space, as CLIP gives it.
                 Give it in every call or in none.
         """
-        return self._learn(copy.deepcopy(getattr(self, "_model", None)), X, y, texts)
+        return self._learn(getattr(self, "_model", None), X, y, texts)
 
     def predict_proba(self, X: Any) -> NDArray[np.float64]:
         """From features (rows, dimensions) to probabilities (rows, classes), in the order of `classes_`."""
-        check_is_fitted(self)
-        probabilities = self._model.probabilities(_features(X, self.n_features_in_))
-        return probabilities[:, self._columns].double().numpy()
+        features = self._fitting(X)
+        probabilities = self._model.probabilities(features)[:, self._columns].double()
+        return (probabilities / probabilities.sum(1, keepdim=True)).numpy()
 
     def predict(self, X: Any) -> NDArray[Any]:
         """From features (rows, dimensions) to labels (rows,)."""
-        check_is_fitted(self)
-        best = self._model.top(_features(X, self.n_features_in_))[1][:, 0].numpy()
-        return np.asarray(self._labels[best])
+        features = self._fitting(X)
+        return np.asarray(self._labels[self._model.top(features)[1][:, 0].numpy()])
+
+    def novelty(self, X: Any) -> NDArray[np.float64]:
+        """For each row, from 0 to 1: the share of the known classes' own images that look more familiar.
+
+        Rejecting what is above 0.95 loses about one known image in twenty. Only the method `icon` has it.
+        """
+        features = self._fitting(X)
+        return self._model.required_novelty(features).double().numpy()
 
     def save(self, path: str | Path) -> None:
         """Writes a model file, the same as `icon export` does."""
@@ -102,76 +119,82 @@ class IconClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         settings = model.learner.settings.model_dump()
         return cls(model.method, settings=settings, random_state=model.seed, device=device)._adopt(model)
 
-    def _learn(self, model: Model | None, X: Any, y: Any, texts: Mapping[Any, Any] | None) -> Self:
-        features = _features(X, model.learner.space.dimensions if model else None)
-        with _reading("y"):
-            y = column_or_1d(y.cpu() if isinstance(y, Tensor) else y)
-            check_classification_targets(y)
-        if len(y) != len(features):
-            raise IconError(f"X has {len(features):,} rows and y has {len(y):,}.")
-        values, labels = np.unique(y, return_inverse=True)
-        label_type = LABEL_TYPES.get(np.array(values.tolist()).dtype.kind, "str")
-        names = [str(int(v) if label_type == "float" else v) for v in values.tolist()]
-        if model is None:
-            size = features.shape[1]
-            settings = validated(method_named(self.method).defaults, self.settings or {})
-            space = FeatureSpace(size, size, text_aligned=True) if texts else FeatureSpace(size)
-            model = Model(self.method, settings, space, self.random_state, choose_device(self.device))
-            model.label_type = label_type
-        elif label_type != model.label_type and {label_type, model.label_type} != {"int", "float"}:
-            raise IconError(f"These labels are of type {label_type}, and the earlier ones of type {model.label_type}.")
-        lesson = Lesson(features, labels, names, _texts(model, texts, dict(zip(names, values.tolist(), strict=True))))
-        learn_task(model, lesson, range(len(names)))
+    def __getstate__(self) -> dict[str, Any]:
+        """A flow cannot be pickled, so the model travels as it does in a file."""
+        state = dict(super().__getstate__())
+        return state | {"_model": self._model.packed()} if "_model" in state else state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if isinstance(packed := state.get("_model"), tuple):
+            self._model = Model.unpacked(packed[0], packed[1], choose_device(self.device))
+
+    def _fitting(self, X: Any) -> Tensor:
+        """The features, provided that they have the columns that were learned from."""
+        check_is_fitted(self)
+        features = read_features(X, fewest_dimensions=1)
+        with reading("X"):
+            validate_data(self, X if hasattr(X, "columns") else features, reset=False, skip_check_array=True)
+        return features
+
+    def _learn(self, earlier: Model | None, X: Any, y: Any, texts: Mapping[Any, Any] | None) -> Self:
+        device = choose_device(self.device)
+        with reading("settings"):
+            given = dict(self.settings or {})
+        settings = validated(method_named(self.method).defaults, given)
+        with plain_torch(device):
+            features = self._fitting(X) if earlier else read_features(X)
+            values, labels, label_type = read_labels(y, len(features))
+            if earlier:
+                _check_label_type(earlier, LABEL_TYPES.get(self._labels.dtype.kind, "str"), label_type)
+                model = _continued(earlier, self.method, settings, device)
+                if isinstance(self.random_state, int | np.integer):
+                    model.seed = read_seed(self.random_state)
+            else:
+                size = features.shape[1]
+                space = FeatureSpace(size, size, text_aligned=True) if texts else FeatureSpace(size)
+                model = Model(self.method, settings, space, read_seed(self.random_state), device)
+                model.label_type, model.feature_names = label_type, _column_names(X)
+            lesson = Lesson(features, labels, list(values), read_texts(model, texts, values))
+            learn_task(model, lesson, range(len(values)))
         return self._adopt(model)
 
     def _adopt(self, model: Model) -> Self:
-        names = np.array(model.class_names)
-        self._model = model
-        self._labels = names == "True" if model.label_type == "bool" else names.astype(model.label_type)
+        self._model, self._labels = model, labels_of(model)
         self._columns = self._labels.argsort()
         self.classes_ = self._labels[self._columns]
         self.n_features_in_ = model.learner.space.dimensions
+        self.__dict__.pop("feature_names_in_", None)
+        if model.feature_names:
+            self.feature_names_in_ = np.array(model.feature_names, dtype=object)
         return self
 
 
-@contextmanager
-def _reading(name: str) -> Iterator[None]:
-    try:
-        yield
-    except (TypeError, ValueError) as error:
-        raise IconError(f"Cannot read {name}: {cause_of(error)}.") from error
+def _column_names(X: Any) -> list[str] | None:
+    columns = list(getattr(X, "columns", ()))
+    return columns if columns and all(isinstance(column, str) for column in columns) else None
 
 
-def _features(X: Any, dimensions: int | None) -> Tensor:
-    with _reading("X"):
-        features = (
-            X.detach().cpu().float() if isinstance(X, Tensor) else torch.tensor(np.ascontiguousarray(X, np.float32))
-        )
-    if features.ndim != 2 or not len(features) or features.shape[1] < 2:
-        raise IconError(f"X has shape {tuple(features.shape)}; it must be (rows, two or more dimensions).")
-    check_limit("dimensions", features.shape[1], "X")
-    if dimensions not in (None, features.shape[1]):
-        raise IconError(f"X has {features.shape[1]} features, and the classifier takes {dimensions}.")
-    if faults := unstorable_rows(features.numpy()):
-        raise IconError(f"Row {min(faults)} of X {faults[min(faults)]}.")
-    return features
+def _check_label_type(model: Model, earlier: str, given: str) -> None:
+    is_named_anyway = given == "str" and model.source is not None  # as by `icon learn`
+    if given != earlier and {given, earlier} != {"int", "float"} and not is_named_anyway:
+        raise IconError(f"These labels are of type {given}, and the earlier ones of type {earlier}.")
 
 
-def _texts(model: Model, texts: Mapping[Any, Any] | None, labels: dict[str, Any]) -> Tensor | None:
-    """One row for each of `labels`, which maps names to the user's values. A known class's row is not read."""
-    learner = model.learner
-    if not learner.uses_texts:
-        if texts:
-            raise IconError(
-                "This classifier does not use texts. Give them from the first call on, to a method that does."
-            )
-        return None
-    rows = torch.zeros(len(labels), learner.space.text_dimensions)
-    new = {row: label for row, (name, label) in enumerate(labels.items()) if name not in model.class_names}
-    if missing := [label for label in new.values() if label not in (texts or {})]:
-        raise IconError(f"This classifier uses texts, and `texts` has none for {some(missing)}.")
-    for row, label in new.items():
-        with _reading(f"the text of {label!r}"):
-            text = torch.as_tensor((texts or {})[label]).reshape(1, -1)
-        rows[row] = F.normalize(_features(text, rows.shape[1]))[0]
-    return rows
+def _continued(earlier: Model, method: str, settings: Settings, device: torch.device) -> Model:
+    """A copy of the model that learns on with these settings."""
+    if method != earlier.method:
+        raise IconError(f"This classifier has learned with {earlier.method}. To change to {method}, call fit.")
+    before = earlier.learner.settings
+    if settings == before and device == earlier.device:
+        return copy.deepcopy(earlier)
+
+    def shapes(one: Settings) -> dict[str, torch.Size]:
+        return {name: t.shape for name, t in type(earlier.learner)(one, earlier.learner.space).state().items()}
+
+    with seeded(0):
+        changed = [key for key, value in settings if value != getattr(before, key)]
+        if shapes(settings) != shapes(before):
+            raise IconError(f"What has been learned does not fit another {some(changed)}. Set it back, or call fit.")
+    header, tensors = earlier.packed()
+    return Model.unpacked(header.changed(settings=settings.model_dump(mode="json")), tensors, device)

@@ -21,6 +21,9 @@ def predict(
     model: flags.ModelPath,
     paths: Annotated[list[Path], Argument(help="Image files, or folders of them.")],
     top_k: Annotated[int, Option("--top-k", "-k", help="Labels for each image.")] = 1,
+    reject: Annotated[
+        float | None, Option(help="Mark foreign images as unknown, at the cost of this share of known ones, as 0.05.")
+    ] = None,
     as_csv: Annotated[bool, Option("--csv", help="Print the result as CSV.")] = False,
     weights: flags.Weights = None,
     backbone: flags.MovedBackbone = None,
@@ -32,26 +35,20 @@ def predict(
     """Label images."""
     from icon_pipeline.environment.devices import choose_device
     from icon_pipeline.models import prediction
-    from icon_pipeline.report import grids
-    from icon_pipeline.report.summaries import number
+    from icon_pipeline.report.predictions import predictions_csv, predictions_grid
     from icon_pipeline.runs.store import load_model
 
     if as_csv and as_json:
         raise IconError("Give --csv or --json, not both.")
     load_plugins(plugins or ())
-    entries = prediction.predict(load_model(model, choose_device(device)), paths, top_k, weights, backbone, strict)
-    rows: list[tuple[str, int, str | None, float | None]] = []
-    for entry in entries:
-        rows.append((entry.path, 1, entry.label, entry.probability))
-        rows += [(entry.path, rank, other.label, other.probability) for rank, other in enumerate(entry.top[1:], 2)]
+    opened = load_model(model, choose_device(device))
+    entries = prediction.predict(opened, paths, top_k, weights, backbone, strict, reject)
     if as_json:
         show_json(entries)
     elif as_csv:
-        columns = "path", "rank", "label", "probability"
-        print(grids.as_csv([dict(zip(columns, row, strict=True)) for row in rows]), end="")
+        print(predictions_csv(entries, with_rejection=reject is not None), end="")
     else:
-        cells = [[path if rank == 1 else "", label or "–", number(p, 3)] for path, rank, label, p in rows]
-        show_grid(grids.Grid(["Image", "Label", "Probability"], {"": cells}, text_columns=(0, 1)))
+        show_grid(predictions_grid(entries))
 
 
 def learn(

@@ -73,7 +73,7 @@ def _one_thread_session(graph: Path | bytes) -> onnxruntime.InferenceSession:
 
 
 def _quantise(network: nn.Module, example: Tensor, target: Path) -> None:
-    graph = export_graph(network, example, "images", "features")
+    graph = export_graph(network, example, "images", ["features"])
     del graph.graph.value_info[:]  # the quantiser infers shapes again, and trips over recorded ones
     with tempfile.TemporaryDirectory() as folder:
         exact = Path(folder, "fp32.onnx")

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 
 def export_graph(
-    network: nn.Module, example: Tensor, input_name: str, output_name: str, any_batch: bool = False
+    network: nn.Module, example: Tensor, input_name: str, output_names: list[str], any_batch: bool = False
 ) -> Any:
-    """The graph, with one input named `input_name` and one output named `output_name`."""
+    """The graph, with one input named `input_name`."""
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -19,7 +19,7 @@ def export_graph(
             network.eval(),
             (example,),
             input_names=[input_name],
-            output_names=[output_name],
+            output_names=output_names,
             dynamic_shapes=({0: torch.export.Dim("batch")},) if any_batch else None,
             dynamo=True,
             verbose=False,

@@ -41,15 +41,17 @@ def export(open_model: Callable[[], Model], out: Path, with_onnx: bool = False) 
 
 
 def _onnx_graph(model: Model) -> tuple[bytes, float]:
-    """The graph from features to probabilities, and its largest difference from PyTorch on random rows."""
+    """The graph from features to probabilities and novelty, and its largest difference from PyTorch on random rows."""
     import onnxruntime
 
     from icon_pipeline.encoding.onnx_graphs import export_graph
 
     model.requires_grad_(False)
     probe = torch.randn(64, model.learner.space.dimensions, generator=torch.Generator().manual_seed(0))
+    expected = model.probabilities(probe).numpy()  # first, since a learner may build its heads when first asked
+    outputs = ["probabilities"] if model.novelty(probe) is None else ["probabilities", "novelty"]
     try:
-        graph = export_graph(model, probe[:2], "features", "probabilities", any_batch=True)
+        graph = export_graph(model, probe[:2], "features", outputs, any_batch=True)
     except torch.onnx.OnnxExporterError as error:
         raise IconError(f"ONNX cannot express the score function of {model.method}.") from error
     graph.metadata_props.add(key="class_names", value=json.dumps(model.class_names))
@@ -58,7 +60,7 @@ def _onnx_graph(model: Model) -> tuple[bytes, float]:
     content: bytes = graph.SerializeToString()
     session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
     found = session.run(None, {"features": probe.numpy()})[0]
-    difference = float(np.abs(found - model.probabilities(probe).numpy()).max())
+    difference = float(np.abs(found - expected).max())
     if not difference <= ONNX_TOLERANCE:
         raise IconError(f"The ONNX graph's probabilities are off by {difference:.2g}, so nothing was written.")
     return content, difference

@@ -39,7 +39,8 @@ def learn_task(model: Model, lesson: Lesson, classes: Sequence[int]) -> None:
     labels = torch.tensor([position.get(name, -1) for name in lesson.names])[lesson.labels[rows]]
     tuned_on = None if lesson.tuned_on is None else lesson.tuned_on[rows]
     model.learn(lesson.features[rows], labels, len(position), texts, tuned_on=tuned_on)
-    model.top(lesson.features[rows[:8]])  # raises if the last step diverged
+    if not learner.checks_itself:
+        model.top(lesson.features[rows[:8]])  # raises if the last step diverged
     model.class_names, model.texts = list(position), texts
 
 

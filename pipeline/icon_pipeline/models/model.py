@@ -9,7 +9,7 @@ from torch import Tensor
 
 from icon_core.classifier import Classifier
 from icon_core.errors import IconError
-from icon_core.learner import FeatureSpace, Settings, state_bytes
+from icon_core.learner import FeatureSpace, Learner, Settings, state_bytes
 from icon_core.methods import method_named
 from icon_pipeline.config.validation import validated
 from icon_pipeline.schema.features import FeatureSource
@@ -31,10 +31,21 @@ class Model(Classifier):
         self.lessons: list[str] = []  # a digest of the rows of each `icon learn`
         self.stabilized: Stabilization | None = None
         self.label_type = "str"  # of the labels that `IconClassifier` was given
+        self.feature_names: list[str] | None = None  # its DataFrame's columns
 
     @property
     def state_bytes(self) -> int:
         return state_bytes(self.state())
+
+    def required_novelty(self, features: Tensor) -> Tensor:
+        if (novelty := self.novelty(features)) is not None:
+            return novelty
+        if type(self.learner).novelty is Learner.novelty:
+            raise IconError(f"{self.method} gives no novelty, so it can reject nothing. The method icon does.")
+        raise IconError(
+            "This model has scored no held-out image, so it has no scale for novelty. It gets one when it learns more "
+            "images of a known class, or two of a new one, with fit_head_weights on."
+        )
 
     def packed(self) -> tuple[ModelHeader, Tensors]:
         header = ModelHeader(
@@ -48,6 +59,7 @@ class Model(Classifier):
             lessons=self.lessons,
             stabilized=self.stabilized,
             label_type=self.label_type,
+            feature_names=self.feature_names,
         )
         tensors = prefixed("state/", self.state()) | prefixed("update/", self.backbone_update)
         return header, tensors if self.texts is None else tensors | {"texts": self.texts}
@@ -65,6 +77,7 @@ class Model(Classifier):
         model.class_names, model.texts = list(header.class_names), tensors.get("texts")
         model.source, model.backbone_update = header.source, under("update/", tensors)
         model.lessons, model.stabilized, model.label_type = list(header.lessons), header.stabilized, header.label_type
+        model.feature_names = header.feature_names
         return model
 
     def save(self, path: Path) -> None:

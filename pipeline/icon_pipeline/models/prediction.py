@@ -10,7 +10,7 @@ from icon_pipeline.datasets.images import as_text, find_images
 from icon_pipeline.environment.terminal import note
 from icon_pipeline.models.images import backbone_of, encode_images
 from icon_pipeline.models.model import Model
-from icon_pipeline.schema.models import Answer, NoPrediction, Prediction
+from icon_pipeline.schema.models import Answer, CheckedPrediction, NoPrediction, Prediction
 
 
 def predict(
@@ -20,8 +20,13 @@ def predict(
     weights: Path | None = None,
     spec: str | None = None,
     strict: bool = False,
+    reject: float | None = None,
 ) -> list[Prediction]:
-    """One entry for each image."""
+    """One entry for each image. `reject` is the share of the known classes' images that may be marked unknown."""
+    if reject is not None:
+        if not 0 < reject < 1:
+            raise IconError("--reject is a share between 0 and 1, such as 0.05.")
+        model.required_novelty(torch.ones(1, model.learner.space.dimensions))  # refuses before the slow part
     if top_k < 1:
         raise IconError("--top-k must be 1 or more.")
     if missing := [path for path in paths if not path.exists()]:
@@ -34,12 +39,19 @@ def predict(
     if not model.learner.calibrated:
         note(f"The probabilities of {model.method} are not calibrated.")
     probabilities, classes = model.top(torch.from_numpy(features), top_k)
-    answers = zip(classes.tolist(), probabilities.tolist(), strict=True)
+    found = model.novelty(torch.from_numpy(features))
+    novelties = [None] * len(features) if found is None else found.tolist()
+    answers = zip(classes.tolist(), probabilities.tolist(), novelties, strict=True)
     entries: list[Prediction] = []
     for row, name in enumerate(names):
         if row in unreadable:
-            entries.append(NoPrediction(path=name, label=None, probability=None, top=[], error=unreadable[row]))
+            why = unreadable[row]
+            entries.append(NoPrediction(path=name, label=None, probability=None, top=[], novelty=None, error=why))
             continue
-        top = [Answer(label=model.class_names[label], probability=p) for label, p in zip(*next(answers), strict=True)]
-        entries.append(Prediction(path=name, label=top[0].label, probability=top[0].probability, top=top))
+        labels, values, novelty = next(answers)
+        top = [Answer(label=model.class_names[label], probability=p) for label, p in zip(labels, values, strict=True)]
+        entry = Prediction(path=name, label=top[0].label, probability=top[0].probability, top=top, novelty=novelty)
+        if reject is not None and novelty is not None:
+            entry = CheckedPrediction(**dict(entry), unknown=novelty > 1 - reject)
+        entries.append(entry)
     return entries

@@ -39,7 +39,12 @@ def matrix_grid(results: Results) -> Grid:
         cells = [number(accuracies[task], 1) if task <= step else "" for task in shown]
         rows.append([str(step + 1), *cells, number(results.step_accuracies[step], 1), names[step]])
     header = ["After", *(str(task + 1) for task in shown), "All", "Task" if results.task_names else "New classes"]
-    return Grid(header, {"": rows}, text_columns=[len(header) - 1])
+    notes = []
+    if any(value is not None for value in results.novelty_auroc):
+        for row, cell in zip([header, *rows], ["AUROC", *(number(v, 3) for v in results.novelty_auroc)], strict=True):
+            row.insert(-1, cell)
+        notes.append("AUROC: how well novelty tells the classes not yet seen from the known ones.")
+    return Grid(header, {"": rows}, text_columns=[len(header) - 1], notes=notes)
 
 
 def levels_grid(name: str, breakdown: Breakdown) -> Grid:

@@ -25,6 +25,7 @@ class Tally:
     seconds: list[float] = field(default_factory=list)
     state_bytes: int = 0
     alignment: list[LogEntry] = field(default_factory=list)
+    novelty_aurocs: list[float | None] = field(default_factory=list)
 
 
 @dataclass
@@ -47,6 +48,7 @@ class History:
     def add(self, step: Step, classifier: Classifier, benchmark: Benchmark, log: list[LogEntry]) -> None:
         self.tally.correct.append([])
         self.tally.seconds.append(step.seconds)
+        self.tally.novelty_aurocs.append(step.novelty_auroc)
         self.tally.alignment += [entry for entry in log if entry.get("stage") == "alignment"]
         self.score_latest_step(step.predictions, classifier, benchmark)
         self._add_latents(step.index, classifier, benchmark)

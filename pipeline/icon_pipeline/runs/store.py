@@ -109,6 +109,7 @@ class Run:
             forgetting=counts.forgetting,
             backward_transfer=counts.backward_transfer,
             calibration_error=history.calibration_error(),
+            novelty_auroc=tally.novelty_aurocs,
             step_accuracies=counts.step_accuracies,
             accuracy_matrix=counts.accuracy_matrix,
             forgetting_by_task=counts.forgetting_by_task,

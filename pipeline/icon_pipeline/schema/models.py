@@ -17,6 +17,7 @@ class ModelHeader(Frozen):
     lessons: list[str]
     stabilized: Stabilization | None
     label_type: str
+    feature_names: list[str] | None
 
 
 class Answer(Frozen):
@@ -29,6 +30,11 @@ class Prediction(Frozen):
     label: str | None
     probability: float | None
     top: list[Answer]
+    novelty: float | None
+
+
+class CheckedPrediction(Prediction):
+    unknown: bool  # whether `--reject` marks it
 
 
 class NoPrediction(Prediction):

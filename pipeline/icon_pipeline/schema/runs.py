@@ -71,6 +71,7 @@ class Results(Frozen):
     forgetting: float
     backward_transfer: float
     calibration_error: float | None
+    novelty_auroc: list[float | None]  # at each step, of the classes not yet seen
     step_accuracies: list[float | None]
     accuracy_matrix: list[list[float | None]]
     forgetting_by_task: list[float | None]

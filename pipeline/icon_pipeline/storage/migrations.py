@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
 from icon_core.errors import IconError
@@ -95,9 +96,46 @@ def _cache_2_to_3(header: Json, _: Tensors) -> None:
     header["adaptation"] = None
 
 
+def _run_2_to_3(header: Json, _: Tensors) -> None:
+    """Only its checkpoint changed, which is a model."""
+
+
 def _model_2_to_3(header: Json, tensors: Tensors) -> None:
     if header["source"]:
         header["source"]["adaptation"] = None
+    header["feature_names"] = None
+    if tally := header.get("tally"):
+        tally["novelty_aurocs"] = [None] * len(tally["correct"])
+    if header["method"] == "lda":
+        tensors["state/hits"] = torch.zeros(2, 7, dtype=torch.long)
+    if header["method"] == "icon":
+        _icon_2_to_3(tensors)
+
+
+def _icon_2_to_3(tensors: Tensors) -> None:
+    """Its one set of weights goes on scoring until it learns again. The two new sets are then fitted on its bank."""
+    names = "nce", "class_likelihood", "pooled_likelihood", "nearest_centres", "class_mean", "zero_shot"
+    weights = [tensors.pop(f"state/head_weights.{name}.weight", torch.tensor(0.0)) for name in names]
+    banks = {name: tensors.pop(key) for name in names if (key := f"state/head_weights.{name}.bank") in tensors}
+    filled = tensors.pop("state/head_weights.filled")
+    # The pooled likelihood is nearly the two-covariance score. Zeros leave that one's weight at its prior.
+    banks["two_covariances"] = banks.pop("pooled_likelihood", torch.zeros(len(filled), 32, dtype=torch.float16))
+    starts = {
+        "coarse": {"two_covariances": 0.12, "zero_shot": 0.5},
+        "fine": dict(zip(names, map(float, weights), strict=True)) | {"two_covariances": float(weights[2])},
+    }
+    state = {
+        "revision_1_weights": torch.stack(weights),
+        "rehearsed": tensors["state/mixtures.moments.counts"],
+        "novelty_scale.familiarities": torch.zeros(0),
+        "novelty_scale.learned": torch.zeros(0, dtype=torch.long),
+    }
+    for kind, start in starts.items():
+        state[f"{kind}_weights.filled"] = filled
+        for name in start.keys() & banks.keys():
+            state[f"{kind}_weights.{name}.weight"] = torch.tensor(start[name])
+            state[f"{kind}_weights.{name}.bank"] = banks[name]
+    tensors |= {f"state/{name}": tensor for name, tensor in state.items()}
 
 
 def _backbone_1_to_2(identity: Json | None) -> None:
@@ -111,7 +149,7 @@ def _settings_1_to_2(method: str, settings: Json) -> None:
 
 
 CACHE = Format("icon-cache", [_cache_1_to_2, _cache_2_to_3])
-RUN = Format("icon-run", [_run_1_to_2])
+RUN = Format("icon-run", [_run_1_to_2, _run_2_to_3])
 MODEL = Format("icon-model", [_model_1_to_2, _model_2_to_3])  # also of a run's checkpoint
 COMPARISON = Format("icon-comparison", [_comparison_1_to_2])
 TUNING_PROGRESS = Format("icon-tuning")
