@@ -1,7 +1,7 @@
 """Are classes better told apart by their densities in a flow's latent? python flow_densities.py FEATURES.h5
 
-A flow is fitted on all rows at once, which is an upper bound, and in the two ways that a continual learner could: on the
-first task, or on samples of the class statistics. Only training rows are read.
+A flow is fitted on all rows at once, which is an upper bound, and in the two ways that a continual learner could:
+on the first task, or on samples of the class statistics. Only training rows are read.
 """
 
 import sys

@@ -11,21 +11,20 @@ from torch import Tensor
 
 from icon_core.errors import Diverged
 from icon_core.learner import ROWS_SCORED_AT_ONCE, FeatureSpace, State, Task, assign_state, first_members, grown, seeded
-from icon_core.methods.icon.head_weights import BANK_ROWS, HeadWeights, Prior, Scores, refined
+from icon_core.methods.icon.head_weights import HeadWeights, Prior, Scores, refined
 from icon_core.methods.icon.heads import CentreHead, Derived, LikelihoodHead
 from icon_core.methods.icon.network import IconNetwork
 from icon_core.methods.icon.novelty import Novelty
 from icon_core.methods.icon.paper import FlowLearner
 from icon_core.methods.icon.rehearsal import Rehearsal
+from icon_core.methods.icon.rows import folds, held_out, one_row_a_burst, some_rows
 from icon_core.methods.icon.settings import IconSettings
 from icon_core.methods.icon.two_covariances import TwoCovariances
-from icon_core.methods.memory import Memory, hold_out_rows, ranks_within_class
-from icon_core.objectives import group_sums, nce_logits
+from icon_core.methods.memory import Memory
+from icon_core.objectives import nce_logits
 from icon_core.statistics.bursts import find_bursts
 from icon_core.statistics.mixtures import ClassMixtures
 
-FOLDS, ROWS_CROSS_SCORED, HELD_OUT_A_CLASS = 5, 800, 30
-WIDEST_FOR_ALL_FOLDS = 1024  # each fold inverts a covariance
 ROWS_THAT_MAY_WAIT = 32  # for the network's next training
 ROWS_SAMPLED_A_CLASS = 500  # of an appended learner
 ROWS_FOR_HALF_TRUST, ROWS_FOR_HALF_NCE = 8, 100
@@ -79,32 +78,33 @@ class Icon(FlowLearner):
     def learn(self, task: Task) -> None:
         settings, counts = self.settings, self.mixtures.moments.counts
         if task.index == 0 and settings.input_map:
-            # A row of zeros keeps a first task of one or two images from setting a wild scale.
             has_axes = len(task.labels) >= self.space.dimensions
+            # A row of zeros keeps a first task of one or two images from setting a wild scale.
             self.input_map.fit(F.pad(task.features, (0, 0, 0, 1)), rotate=has_axes or settings.latent_dim != "all")
         if self.uses_texts and task.texts is not None:
             self.texts = task.texts.clone()
         self.revision_1_weights = self.revision_1_weights[:0]
-        task, seed = self._without_bursts(task), int(torch.randint(2**31, ()))
+        pooled_variance = self.mixtures.moments.variance * self.space.dimensions
+        task = one_row_a_burst(task, find_bursts(self.input_map(task.features), task.labels, pooled_variance))
+        mapped, seed = replace(task, features=self.input_map(task.features)), int(torch.randint(2**31, ()))
+        if settings.fit_head_weights:
+            self._weigh_coarse_heads(task.features, mapped)
+
         rehearsed = int(self.rehearsed.sum())
-        rehearses = int(counts.sum()) + len(task.labels) - rehearsed >= min(ROWS_THAT_MAY_WAIT, rehearsed)
-        self._weigh_coarse_heads(task)
-        mapped = replace(task, features=self.input_map(task.features))
-        if rehearses:
-            held = self._held_out(task)
-            self._add_statistics(_rows(mapped, ~held), seed, "kept")
-            self._rehearse(_rows(mapped, ~held), len(counts))
-            self._weigh_fine_heads(_rows(task, held))
-            self._add_statistics(_rows(mapped, held), seed, "held")
+        if int(counts.sum()) + len(task.labels) - rehearsed < min(ROWS_THAT_MAY_WAIT, rehearsed):
+            self._add_statistics(mapped, seed, "all")
+        else:
+            held = held_out(task) & settings.fit_head_weights
+            self._add_statistics(some_rows(mapped, ~held), seed, "kept")
+            self._rehearse(some_rows(mapped, ~held), len(counts))
+            self._weigh_fine_heads(some_rows(task, held))
+            self._add_statistics(some_rows(mapped, held), seed, "held")
             self.rehearsed = self.mixtures.moments.counts.clone()
             if not self.score(task.features[:8]).isfinite().all():
                 raise Diverged("icon gave scores that are not numbers. Lower lr.")
-        else:
-            self._add_statistics(mapped, seed, "all")
         self.memory.add(mapped.features, task.labels)
-        weights = self.fine_weights.weights
-        coarse = self.coarse_weights.weights
-        task.record({"stage": "heads", "names": list(weights), "weights": list(weights.values()), "coarse": coarse})
+        fine, coarse = self.fine_weights.weights, self.coarse_weights.weights
+        task.record({"stage": "heads", "names": list(fine), "weights": list(fine.values()), "coarse": coarse})
 
     def score(self, features: Tensor) -> Tensor:
         scores = self._coarse_scores(features)
@@ -197,58 +197,25 @@ class Icon(FlowLearner):
             scores["nce"] = refined(stand_in, scores["nce"], trust, temperature=1) - (1 - trust.mean()) * stand_in
         return scores
 
-    def _without_bursts(self, task: Task) -> Task:
-        """Near-duplicates become their mean, as one row."""
-        pooled_variance = self.mixtures.moments.variance * self.space.dimensions
-        leaders, bursts = find_bursts(self.input_map(task.features), task.labels, pooled_variance).unique(
-            return_inverse=True
-        )
-        if len(leaders) == len(bursts):
-            return task
-        tuned_on = None if task.tuned_on is None else bursts[task.tuned_on].bincount(minlength=len(leaders)) > 0
-        sums = group_sums(F.normalize(task.features), bursts, len(leaders))
-        return replace(task, features=sums, labels=task.labels[leaders], tuned_on=tuned_on)
-
-    def _held_out(self, task: Task) -> Tensor:
-        """An equal few rows of each class: a fifth at most, or one of three."""
-        counts = task.labels.bincount()
-        most = min(HELD_OUT_A_CLASS, max(1, BANK_ROWS // int(counts.count_nonzero()))) * self.settings.fit_head_weights
-        return hold_out_rows(task.labels, ((counts + 2) // FOLDS).clamp_max(most), task.tuned_on)
-
     def _rehearse(self, task: Task, known: int) -> None:
         if self.settings.nce_head:
             self.latest_pta = [Rehearsal(self.settings, self.network, self.mixtures, self.memory).train(task, known)]
         self.rehearsed = self.mixtures.moments.counts.clone()
 
-    def _weigh_coarse_heads(self, task: Task) -> None:
-        """Before the task is learned, its rows are scored fold by fold, each by statistics that have all the others."""
-        if not self.settings.fit_head_weights:
-            return
-        moments, labels, features = self.mixtures.moments, task.labels, self.input_map(task.features)
-        ranks = ranks_within_class(labels, torch.rand(len(labels), device=labels.device))
-        sizes = grown(moments.counts, task.classes) + labels.bincount(minlength=task.classes)
-        scorable = (sizes[labels] > 1) & (True if task.tuned_on is None else ~task.tuned_on)
-        by_rank, wanted = ranks.argsort(stable=True), ROWS_CROSS_SCORED
-        for fold in range(FOLDS if self.space.dimensions <= WIDEST_FOR_ALL_FOLDS else 1):
-            left_out = scorable & (ranks % FOLDS == fold)
-            if not len(rows := by_rank[left_out[by_rank]][:wanted]):
-                break
-            head = None
-            if not left_out.all():
-                others = copy.deepcopy(moments)
-                others.add(features[~left_out], labels[~left_out], task.classes)
-                head = TwoCovariances(others)
-            scores = self._coarse_scores(task.features[rows], head)
-            self.coarse_weights.deposit(scores, labels[rows])
-            self.novelty_scale.deposit(scores["two_covariances"], int(sizes.sum()))
-            wanted -= len(rows)
+    def _weigh_coarse_heads(self, raw: Tensor, task: Task) -> None:
+        learned = int(self.mixtures.moments.counts.sum()) + len(task.labels)
+        for rows, moments in folds(task, self.mixtures.moments):
+            scores = self._coarse_scores(
+                raw[rows], None if moments is self.mixtures.moments else TwoCovariances(moments)
+            )
+            self.coarse_weights.deposit(scores, task.labels[rows])
+            self.novelty_scale.deposit(scores["two_covariances"], learned)
         self.coarse_weights.refit()
 
     def _weigh_fine_heads(self, held: Task) -> None:
-        for rows in torch.arange(len(held.labels), device=held.labels.device).split(ROWS_SCORED_AT_ONCE):
-            if len(rows):
-                raw = held.features[rows]
-                self.fine_weights.deposit(self._all_scores(raw, self._coarse_scores(raw)), held.labels[rows])
+        for start in range(0, len(held.labels), ROWS_SCORED_AT_ONCE):
+            raw, labels = (rows[start : start + ROWS_SCORED_AT_ONCE] for rows in (held.features, held.labels))
+            self.fine_weights.deposit(self._all_scores(raw, self._coarse_scores(raw)), labels)
         self._refit_fine_weights()
 
     def _refit_fine_weights(self) -> None:
@@ -261,10 +228,9 @@ class Icon(FlowLearner):
         if not len(task.labels):
             return
         self._drop_heads()
-        values = (
-            getattr(self.settings, name) for name in ("input_map", "fit_head_weights", "clusters", "rank", "ridge")
-        )
-        key = ("icon statistics", task.index, part, seed, self.input_map.axes.ndim, *values)
+        names = "input_map", "fit_head_weights", "clusters", "rank", "ridge"
+        values = tuple(getattr(self.settings, name) for name in names)
+        key = "icon statistics", task.index, part, seed, self.input_map.axes.ndim, values
         if task.shared is not None and key in task.shared:
             assign_state(self.mixtures, task.shared[key])
             return
@@ -272,7 +238,3 @@ class Icon(FlowLearner):
             self.mixtures.add(task.features, task.labels, task.classes)
         if task.shared is not None:
             task.shared[key] = self.mixtures.state_dict()
-
-
-def _rows(task: Task, chosen: Tensor) -> Task:
-    return replace(task, features=task.features[chosen], labels=task.labels[chosen], tuned_on=None)

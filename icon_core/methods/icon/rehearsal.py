@@ -35,6 +35,8 @@ class Rehearsal:
         # The new task gets its fair share of a batch, or `new_share` if that is more.
         share = max(settings.new_share, present / (present + len(earlier)))
         new = max(1, min(round(share * settings.batch_size), settings.batch_size - bool(len(earlier))))
+        if len(earlier):  # a few rows are not repeated until they fill their share
+            new = min(new, 2 * len(task.labels))
 
         priors = (counts > 0) * (new / present)
         priors[earlier] += (settings.batch_size - new) / max(1, len(earlier))
