@@ -7,6 +7,7 @@ from pathlib import Path
 
 import icon_core
 import icon_pipeline
+from icon_pipeline.api.predictor import Predictor
 from icon_pipeline.cache.reader import Cache, Rows
 
 PAGE = Path(__file__).parents[1] / "docs/api.md"
@@ -17,13 +18,15 @@ the tests run its examples. [Using a model](models.md#python) shows them togethe
 """
 PUBLIC = {
     "icon_pipeline": [getattr(icon_pipeline, name) for name in icon_pipeline.__all__],
+    "What `load_model` returns": [Predictor],
     "What `open_cache` returns": [Cache, Rows],
     "icon_core": [getattr(icon_core, name) for name in icon_core.__all__],
 }
 METHODS_SHOWN = {
-    "IconClassifier": ["fit", "partial_fit", "predict", "predict_proba", "save", "load"],
+    "IconClassifier": ["fit", "partial_fit", "predict", "predict_proba", "novelty", "set_params", "save", "load"],
+    "Predictor": ["predict"],
     "Cache": ["load", "describe"],
-    "Learner": ["learn", "score", "prepare"],
+    "Learner": ["learn", "score", "prepare", "novelty", "regroup", "append"],
 }
 
 

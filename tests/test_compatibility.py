@@ -19,6 +19,7 @@ from icon_pipeline.encoding.encoder import Encoder
 from icon_pipeline.runs import training
 from icon_pipeline.runs.store import Run
 from icon_pipeline.storage.migrations import MODEL, RUN
+from samples import picture, write_classes
 
 FIXTURES = Path(__file__).parent / "fixtures"
 EXTRACT = [*surface.EXTRACT.split(), "--out", "cache.zarr", "--views", 1, "--shifts", "rotation"]
@@ -157,10 +158,32 @@ def texts_for(model, text):
     return {"new": text} if model._model.learner.uses_texts else None
 
 
+@pytest.mark.parametrize("is_edited", [False, True])
+def test_a_cache_grows_and_its_run_still_opens(icon, expected, is_edited):
+    before, command = open_cache("cache.zarr"), [*surface.EXTRACT.split(), "--out", "cache.zarr"]
+    tested = set(before.table("test").column("source_id").tolist())
+    rows, has_contents = len(tested) + before.table("train").rows, before.table("train").has("content")
+    write_classes(Path("photos"), 2, {"pink": (250, 120, 200)})
+    if is_edited:
+        picture((0, 0, 0)).save(Path("photos", before.table("train").column("source_id")[0]))
+    assert icon.json(*command)["rows_written"] == 2 + is_edited * (1 if has_contents else rows)
+    assert set(open_cache("cache.zarr").table("test").column("source_id").tolist()) > tested
+    results = icon.json("evaluate", "run")
+    assert results["accuracy_matrix"] == expected["run"] and (is_edited or results["check"]["differing"] == 0)
+
+
+def test_a_model_is_described_edited_and_merged(icon, expected):
+    assert set(icon.json("info", "icon.icon")["class_counts"]) == set(expected["class_names"])
+    icon("edit", "icon.icon", "--forget", "blue", "--out", "less.icon")
+    icon("merge", "less.icon", "icon.icon", "--out", "both.icon")
+    assert icon.json("evaluate", "both.icon", "--cache", "cache.zarr")["accuracy"] == 100
+
+
 def test_a_stored_hash_still_verifies_its_backbone(icon, expected):
     assert {entry["label"] for entry in icon.json("predict", "icon.icon", "photos/blue")} == {"blue"}
     icon(*surface.EXTRACT.split(), "--out", "new.zarr")
-    assert icon.json("learn", "icon.icon", "--cache", "new.zarr", "--out", "more.icon")["updated"]["blue"] == 6
+    learned = icon.json("learn", "icon.icon", "--cache", "new.zarr", "--out", "more.icon")
+    assert learned["already_learned"] or learned["updated"]["blue"] == 6  # only from format 3 on are its images known
 
 
 def test_int8_features_of_format_1_go_on_without_levelling(monkeypatch):

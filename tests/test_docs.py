@@ -32,7 +32,9 @@ def readers_folder(icon, photos, clip, make_cache, monkeypatch):
     """The files that the examples take for granted."""
     extract_features = extract.extract_features
     monkeypatch.setattr(
-        extract, "extract_features", lambda name, out, o: extract_features(name, out, o.changed(backbone=clip))
+        extract,
+        "extract_features",
+        lambda name, out, o, *more: extract_features(name, out, o.changed(backbone=clip), *more),
     )
     make_cache(blobs(), "features")
     write_classes(Path("new-photos"), 3, {"pink": (250, 120, 200)})

@@ -6,13 +6,14 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from icon_pipeline.api.estimator import IconClassifier
     from icon_pipeline.api.functions import extract, open_cache, run_scenario
+    from icon_pipeline.api.predictor import load_model
 
-__all__ = ["IconClassifier", "extract", "open_cache", "run_scenario"]
+__all__ = ["IconClassifier", "extract", "load_model", "open_cache", "run_scenario"]
 
 
 def __getattr__(name: str) -> Any:
     """Imports on first use, so that `icon --help` does not wait for PyTorch."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    module = "icon_pipeline.api.estimator" if name == "IconClassifier" else "icon_pipeline.api.functions"
-    return getattr(importlib.import_module(module), name)
+    module = {"IconClassifier": "estimator", "load_model": "predictor"}.get(name, "functions")
+    return getattr(importlib.import_module(f"icon_pipeline.api.{module}"), name)

@@ -33,8 +33,7 @@ def test_other_settings_are_refused_by_name(icon, extract, photos):
     assert "preprocessing.size: 32 → 48" in icon.fails(*extract, "--image-size", 48)
     assert "text.prompts" in icon.fails(*extract, "--prompt", "{}")
     assert "weights_hash" in icon.fails(*extract, "--backbone", write_tiny_clip(Path("other").resolve(), seed=1))
-    picture((0, 0, 0)).save(photos / "train/red/000.png")
-    assert "dataset.fingerprint" in icon.fails(*extract)
+    assert "per_class: None → 3" in icon.fails(*extract, "--per-class", 3)
 
 
 def test_damage_is_found_and_only_that_is_redone(icon, extract):

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from icon_core.errors import IconError
 from icon_core.limits import check_limit
-from icon_pipeline.backbones import libraries
+from icon_pipeline.backbones import libraries, own_module
 from icon_pipeline.backbones.base import Backbone
 from icon_pipeline.backbones.borrowing import hash_of_weights
 from icon_pipeline.backbones.registry import LIBRARIES, BackboneRequest, Pretrained
@@ -72,6 +72,11 @@ def load_recorded_backbone(
 ) -> Backbone:
     """The backbone that made some stored features, from `spec` if it has moved. Refuses any other."""
     spec = spec or identity.spec
+    if spec.startswith(own_module.PREFIX):
+        raise IconError(
+            f"These features are from your own {spec}, which is not stored. "
+            "In Python, give it to load_model(path, backbone=module) or to extract."
+        )
     backbone = load_backbone(spec, weights, None if update else identity.preprocessing.size, identity.activation)
     backbone = with_recorded_update(backbone, identity, update)
     if changed := identity.conflicts(backbone.identity):

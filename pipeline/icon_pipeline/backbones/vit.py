@@ -116,7 +116,7 @@ class ViT(nn.Module):
 
 def _attention(queries: Tensor, keys: Tensor, values: Tensor, sizes: Tensor | None) -> Tensor:
     """A merged token draws as much attention as the patches in it would."""
-    bias = None if sizes is None else sizes.log().view(len(sizes), 1, 1, -1).to(queries.dtype)
+    bias = None if sizes is None else sizes.log().view(sizes.shape[0], 1, 1, -1).to(queries.dtype)
     return F.scaled_dot_product_attention(queries, keys, values, attn_mask=bias)
 
 

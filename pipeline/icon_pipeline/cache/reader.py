@@ -14,7 +14,7 @@ from icon_pipeline.cache.group import Damaged, Group
 from icon_pipeline.cache.table import Table
 from icon_pipeline.schema.caches import CacheHeader, CacheSummary, LeftOut, TableSummary
 from icon_pipeline.schema.features import FeatureSource
-from icon_pipeline.storage.digests import digest
+from icon_pipeline.storage.digests import digest, keys_of_rows, positions_of
 from icon_pipeline.storage.json_files import Json, read_json
 from icon_pipeline.storage.migrations import CACHE, Tensors
 
@@ -38,6 +38,11 @@ class Rows:
     factors: dict[str, NDArray[np.float64]] = field(default_factory=dict)
     source_rows: NDArray[np.int64] | None = None  # of views: the stored row that each one shows
     tuned_on: NDArray[np.bool_] | None = None  # whether `--adapt` fitted the backbone on it
+    contents: NDArray[np.int64] | None = None  # a digest of each image, in caches of images from format 3 on
+
+    def image_keys(self) -> NDArray[np.int64]:
+        """By which each image is known again: its content, or failing that its features."""
+        return keys_of_rows(self.features) if self.contents is None else self.contents
 
 
 def is_cache(path: Path) -> bool:
@@ -127,12 +132,20 @@ class Cache(Group):
             dict(zip(factor_names, table.column("factors")[kept].T, strict=True)) if factor_names else {},
             table.column("source_row")[kept] if table.has("source_row") else None,
             table.column("tuned_on")[kept] if table.has("tuned_on") else None,
+            table.column("content")[kept] if table.has("content") else None,
         )
 
     def fingerprint(self, names: Sequence[str] = SPLITS) -> str:
         """Changes when the named tables' content does, and not when views are added."""
         tables = [self.table(name).fingerprint() for name in names]
         return digest(self.attributes["columns"], self.text_aligned, tables)
+
+    def earlier_rows(self, fingerprint: str, split: str) -> tuple[Rows, NDArray[np.int64]] | None:
+        """A split's rows now, and where among them is each row that it had under `fingerprint`, or -1."""
+        if not (path := self.path / "earlier" / fingerprint).exists():
+            return None
+        rows = self.load(split)
+        return rows, positions_of(Group(path).column(split), keys_of_rows(rows.features))
 
     def describe(self, verify: bool = False) -> Json:
         """What `icon info --json` prints."""

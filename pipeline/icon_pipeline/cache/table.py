@@ -102,6 +102,18 @@ class Table(Group):
             filled += kept.sum()
         return features[:filled], np.flatnonzero(present)
 
+    def read_what_there_is(self) -> NDArray[np.float16]:
+        """Every row, with NaN where a chunk is missing or damaged."""
+        features = np.full((self.rows, self.dimensions), np.nan, dtype=np.float16)
+        for chunk in self.chunks:
+            if (block := self._read_chunk(chunk)) is not None:
+                features[self.span(chunk)] = block
+        return features
+
+    def holds(self, column: str, values: NDArray[Any]) -> bool:
+        """Goes by the column's digest, so it may be damaged."""
+        return bool(self.attributes["columns"].get(column) == digest(values))
+
     def fingerprint(self) -> str:
         self.require_complete()
         return digest(self.attributes["columns"], [(self.marker(chunk) or {})["digest"] for chunk in self.chunks])

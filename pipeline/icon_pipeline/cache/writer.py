@@ -35,10 +35,13 @@ class Layout:
         ids: Sequence[str],
         tasks: Sequence[str] | None = None,
         factors: Mapping[str, NDArray[np.float64]] | None = None,
+        contents: NDArray[np.int64] | None = None,
     ) -> "Layout":
         columns = {"labels": labels.astype(np.int64), "source_id": text_column(ids)}
         if tasks is not None:
             columns["task"] = text_column(tasks)
+        if contents is not None:
+            columns["content"] = contents
         if factors:
             columns["factors"] = np.stack(list(factors.values()), axis=1)
         return cls(columns, {"factor_names": list(factors or ())})
@@ -83,18 +86,28 @@ def create_cache(
     path: Path, header: CacheHeader, columns: Columns, splits: Mapping[str, Layout], chunk_rows: int
 ) -> Cache:
     with appearing_whole(path) as scratch:
-        Group.write(scratch, CACHE.stamp | header.as_json(), columns)
-        for name, layout in splits.items():
-            Table.create(scratch / name, layout.attributes, layout.columns, header.dimensions, chunk_rows)
+        write_empty_cache(scratch, header, columns, splits, chunk_rows)
     return Cache(path)
+
+
+def write_empty_cache(
+    path: Path, header: CacheHeader, columns: Columns, splits: Mapping[str, Layout], chunk_rows: int
+) -> None:
+    Group.write(path, CACHE.stamp | header.as_json(), columns)
+    for name, layout in splits.items():
+        Table.create(path / name, layout.attributes, layout.columns, header.dimensions, chunk_rows)
+
+
+def make_parent_group(path: Path) -> None:
+    if not (path.parent / "zarr.json").exists():
+        write_json(path.parent / "zarr.json", {"zarr_format": 3, "node_type": "group", "attributes": {}})
 
 
 def prepare_table(cache: Cache, name: str, layout: Layout, chunk_rows: int) -> list[int]:
     """Creates or mends the table, and returns the chunks that are still to be written."""
     path = cache.path / name
     if not path.exists():
-        if not (path.parent / "zarr.json").exists():
-            write_json(path.parent / "zarr.json", {"zarr_format": 3, "node_type": "group", "attributes": {}})
+        make_parent_group(path)
         with appearing_whole(path) as scratch:
             Table.create(scratch, layout.attributes, layout.columns, cache.dimensions, chunk_rows)
     table = cache.table(name)

@@ -27,7 +27,13 @@ GROUPS: dict[str, dict[str, Callable[..., None]]] = {
         "sweep": experiments.sweep,
         "synthetic": experiments.synthetic,
     },
-    "Models": {"predict": models.predict, "learn": models.learn, "export": models.export},
+    "Models": {
+        "predict": models.predict,
+        "learn": models.learn,
+        "edit": models.edit,
+        "merge": models.merge,
+        "export": models.export,
+    },
 }
 REMEDIES = {
     errno.ENOSPC: "The disk is full. Free some space and repeat the command.",

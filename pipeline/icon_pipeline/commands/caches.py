@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 from icon_core.errors import IconError, some
 from icon_pipeline.commands.flags import AsJson, Strict, Weights
-from icon_pipeline.commands.rendering import say, show_cache, show_json
+from icon_pipeline.commands.rendering import say, show_cache, show_facts, show_json
 from icon_pipeline.config.extraction import ExtractOptions, extract_options
 
 DEFAULTS = ExtractOptions()
@@ -57,7 +57,7 @@ def extract(
     shift_per_class: Annotated[int | None, _views("The same limit for test images, if it is to differ.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Run a backbone over a dataset once, and cache the features. Repeat it to resume or repair."""
+    """Run a backbone over a dataset once, and cache the features. Repeat it to resume, repair or update."""
     given = {name: value for name, value in locals().items() if name in ExtractOptions.model_fields}
     from icon_pipeline.config.parsing import read_class_list, split_list
     from icon_pipeline.ingest.extract import extract_features
@@ -72,10 +72,11 @@ def extract(
     done = extract_features(dataset, out, extract_options(given))
     summary = done.cache.summary()
     if as_json:
-        show_json(summary.as_json() | {"rows_written": done.rows_written})
+        show_json(summary.as_json() | {"rows_written": done.rows_written, "changes": done.changes})
     else:
         show_cache(summary)
-        say(f"Wrote {done.rows_written:,} rows." if done.rows_written else "The cache was already complete.")
+        is_unchanged = not (done.rows_written or done.changes)
+        say("The cache was already complete." if is_unchanged else f"Wrote {done.rows_written:,} rows.")
 
 
 def import_(
@@ -105,13 +106,24 @@ def import_(
 
 
 def info(
-    cache: Annotated[Path, Argument(help="The cache to describe.")],
+    cache: Annotated[Path, Argument(metavar="PATH", help="A cache, a run or a model.")],
     verify: Annotated[bool, Option("--verify", help="Read every chunk and check it.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Describe a cache."""
+    """Describe a cache, a run or a model."""
     from icon_pipeline.cache.reader import Cache
+    from icon_pipeline.storage.tensor_files import is_model_file
 
+    if is_model_file(cache) or (cache / "run.json").is_file():
+        from icon_pipeline.report.models import model_facts
+        from icon_pipeline.runs.store import summary_of
+
+        described = summary_of(cache)  # which always checks every byte
+        if as_json:
+            show_json(described)
+        else:
+            show_facts(model_facts(described))
+        return
     summary = Cache(cache).summary(verify)
     (show_json if as_json else show_cache)(summary)
     if verify and (summary.damaged or not summary.complete):

@@ -1,5 +1,6 @@
-"""predict, learn and export."""
+"""predict, learn, edit, merge and export."""
 
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -9,10 +10,12 @@ from icon_core.errors import IconError, some
 from icon_pipeline.commands import flags
 from icon_pipeline.commands.rendering import say, show_grid, show_json
 from icon_pipeline.config.plugins import load_plugins
+from icon_pipeline.environment.terminal import note
 
 if TYPE_CHECKING:
     from icon_pipeline.models.lessons import Lesson
     from icon_pipeline.models.model import Model
+    from icon_pipeline.schema.models import Changed
 
 ModelOut = Annotated[Path, Option(help="The model file to write, such as model.icon.")]
 
@@ -72,6 +75,7 @@ def learn(
     from icon_pipeline.environment.devices import choose_device
     from icon_pipeline.models import learning, lessons
     from icon_pipeline.models.images import backbone_of
+    from icon_pipeline.report.models import counted
     from icon_pipeline.runs.store import load_model
 
     if bool(cache) == bool(dataset):
@@ -86,22 +90,77 @@ def learn(
 
     load_plugins(plugins or ())
     wanted = None if classes is None else read_class_list(classes)
-    result = learning.learn(lambda: load_model(model, choose_device(device)), read_lesson, out, wanted, tasks)
+    result = learning.learn(model, partial(load_model, device=choose_device(device)), read_lesson, out, wanted, tasks)
     if as_json:
         show_json(result)
         return
-    if result.already_learned:
-        say("The model has learned exactly these rows before, so nothing was added.")
+    if result.repeated:
+        rest = ", so nothing was added" if result.already_learned else ""
+        say(f"{result.repeated:,} of these images were learned before{rest}.")
+    if result.relabelled:
+        images = some(f"{one.path} ({one.learned_as}, now {one.label})" for one in result.relabelled)
+        say(f"These stay under the label that they were learned with: {images}.")
+        say("To change that, forget the class with icon edit --forget, and learn it again.")
     for title, counts in (("Added", result.added), ("Updated", result.updated)):
         if counts:
-            say(f"{title}: " + some((f"{name} ({count:,} images)" for name, count in counts.items()), 20) + ".")
+            say(f"{title}: {counted(counts)}.")
     say(f"{out} knows {result.classes:,} classes.")
+
+
+def edit(
+    model: flags.ModelPath,
+    out: ModelOut,
+    rename: Annotated[
+        list[str] | None, Option(metavar="OLD=NEW", help="Rename a class; onto a known name, join the two. Repeatable.")
+    ] = None,
+    forget: Annotated[list[str] | None, Option(metavar="NAME", help="Drop a class. Repeatable.")] = None,
+    plugins: flags.Plugins = None,
+    as_json: flags.AsJson = False,
+) -> None:
+    """Rename, join or forget classes."""
+    from icon_pipeline.environment.devices import choose_device
+    from icon_pipeline.models import editing
+    from icon_pipeline.runs.store import load_model
+
+    load_plugins(plugins or ())
+    result = editing.edit(model, partial(load_model, device=choose_device("cpu")), rename or (), forget or (), out)
+    if forget:
+        note("Forgetting does not erase what a class left in the shared statistics, the network or a tuned backbone.")
+    _show_changed(result, as_json)
+
+
+def merge(
+    models: Annotated[list[Path], Argument(metavar="MODEL…", help="Runs or models, made on the same features.")],
+    out: ModelOut,
+    device: flags.Device = "auto",
+    plugins: flags.Plugins = None,
+    as_json: flags.AsJson = False,
+) -> None:
+    """Join models into one that knows all their classes, without any images."""
+    from icon_pipeline.environment.devices import choose_device
+    from icon_pipeline.models import editing
+    from icon_pipeline.runs.store import load_model
+
+    load_plugins(plugins or ())
+    _show_changed(editing.merge(models, partial(load_model, device=choose_device(device)), out), as_json)
+
+
+def _show_changed(result: "Changed", as_json: bool) -> None:
+    from icon_pipeline.report.models import counted
+
+    if as_json:
+        show_json(result)
+    else:
+        say(f"{result.model} knows {result.classes:,} classes: {counted(result.class_counts)}.")
 
 
 def export(
     model: flags.ModelPath,
     out: ModelOut,
     onnx: Annotated[bool, Option("--onnx", help="Also write a graph from features to probabilities.")] = False,
+    onnx_images: Annotated[Path | None, Option(help="Also write this graph, from pixels to probabilities.")] = None,
+    weights: flags.Weights = None,
+    backbone: flags.MovedBackbone = None,
     plugins: flags.Plugins = None,
     as_json: flags.AsJson = False,
 ) -> None:
@@ -112,11 +171,10 @@ def export(
     from icon_pipeline.runs.store import load_model
 
     load_plugins(plugins or ())
-    result = exporting.export(lambda: load_model(model, choose_device("cpu")), out, onnx)
+    graphs = exporting.Graphs(exporting.beside(out) if onnx else None, onnx_images, weights, backbone)
+    result = exporting.export(model, partial(load_model, device=choose_device("cpu")), out, graphs)
     if as_json:
         show_json(result)
     else:
-        say(
-            f"Wrote {out} ({result.classes:,} classes, {size(result.bytes)})"
-            + (f" and {result.onnx}." if onnx else ".")
-        )
+        files = f"{out} ({result.classes:,} classes, {size(result.bytes)})", result.onnx, result.onnx_images
+        say(f"Wrote {' and '.join(filter(None, files))}.")

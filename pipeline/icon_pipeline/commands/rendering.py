@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from rich.cells import cell_len
@@ -9,11 +10,15 @@ from rich.cells import cell_len
 from icon_pipeline.environment.terminal import printable
 from icon_pipeline.report.caches import cache_facts
 from icon_pipeline.report.grids import Grid
+from icon_pipeline.schema.assessments import Assessment
 from icon_pipeline.schema.caches import CacheSummary
 from icon_pipeline.schema.frozen import Frozen
 
 if TYPE_CHECKING:
     from icon_pipeline.schema.runs import Evaluation, Results
+
+
+WORST_SHOWN = 5
 
 
 def show_json(result: object) -> None:
@@ -45,7 +50,10 @@ def show_grid(grid: Grid) -> None:
 
 
 def show_cache(summary: CacheSummary) -> None:
-    facts = cache_facts(summary)
+    show_facts(cache_facts(summary))
+
+
+def show_facts(facts: dict[str, str]) -> None:
     say(*(f"{name:<{max(map(len, facts))}}  {value}" for name, value in facts.items()))
 
 
@@ -56,15 +64,28 @@ def show_headline(results: "Results") -> None:
 
 
 def show_evaluation(results: "Evaluation") -> None:
+    from icon_pipeline.report.models import classes_grid
     from icon_pipeline.report.summaries import WIDEST_MATRIX, factors_grid, levels_grid, matrix_grid
 
     tasks = len(results.accuracy_matrix)
     say(f"{results.method}, {len(results.class_order)} classes in {tasks} tasks: {results.run}", "")
     say(f"Accuracy in % on {'each task' if tasks <= WIDEST_MATRIX else 'some tasks (--json has all)'}, after each task")
     grids = [matrix_grid(results), *(levels_grid(name, found) for name, found in results.factors.items())]
+    if results.confusions:
+        grids.append(replace(classes_grid(results, most=WORST_SHOWN), notes=["The classes of the lowest recall."]))
     if results.factors:
         grids.append(factors_grid(results.factors))
     for grid in grids:
         show_grid(grid)
         say("")
     show_headline(results)
+
+
+def show_assessment(found: Assessment) -> None:
+    from icon_pipeline.report.models import classes_grid, confusions_grid, mistakes_grid, verdict
+
+    wrong = [confusions_grid(found), mistakes_grid(found)] if found.mistakes else []
+    for grid in (classes_grid(found, found.against), *wrong):
+        show_grid(grid)
+        say("")
+    say(*verdict(found))

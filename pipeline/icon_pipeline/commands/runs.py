@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from icon_pipeline.commands import flags
-from icon_pipeline.commands.rendering import say, show_evaluation, show_grid, show_headline, show_json
+from icon_pipeline.commands.rendering import say, show_assessment, show_evaluation, show_grid, show_headline, show_json
 from icon_pipeline.config.plugins import load_plugins
 
 RunOut = Annotated[Path | None, Option(help="The run's folder. By default under runs/, named by its settings.")]
@@ -68,19 +68,35 @@ def train(
 
 
 def evaluate(
-    run: Annotated[Path | None, Argument(help="By default the latest run.")] = None,
-    cache: flags.MovedCache = None,
+    run: Annotated[Path | None, Argument(metavar="RUN|MODEL", help="By default the latest run.")] = None,
+    cache: Annotated[
+        Path | None, Option(help="For a model, a cache to test it on. For a run, its own cache if that has moved.")
+    ] = None,
+    dataset: Annotated[str | None, Option(help="Labelled images to test on: class folders or a manifest.")] = None,
+    against: Annotated[Path | None, Option(help="An older model, to see what was won and lost since.")] = None,
+    root: Annotated[Path | None, Option(help="The base of a manifest's paths.")] = None,
+    weights: flags.Weights = None,
+    backbone: flags.MovedBackbone = None,
+    strict: flags.Strict = False,
     device: flags.Device = "auto",
     plugins: flags.Plugins = None,
     as_json: flags.AsJson = False,
 ) -> None:
-    """Check a run's model on the test split, and show what was learned and forgotten."""
+    """Show what a run learned and forgot, or test a model on labelled images."""
     from icon_pipeline.environment.devices import choose_device
+    from icon_pipeline.models.assessment import TestSet, assess
     from icon_pipeline.runs.evaluation import evaluate_run
-    from icon_pipeline.runs.store import Run, latest_run
+    from icon_pipeline.runs.store import Run, latest_run, load_model
 
     load_plugins(plugins or ())
-    (show_json if as_json else show_evaluation)(evaluate_run(Run(run or latest_run()), choose_device(device), cache))
+    path, chosen = run or latest_run(), choose_device(device)
+    if dataset or against or path.is_file():
+        models = {one: load_model(one, chosen) for one in (path, against) if one}
+        tested_on = TestSet(dataset, root, cache, weights, backbone, strict)
+        older = tested_on.examined(against, models[against]) if against else None
+        (show_json if as_json else show_assessment)(assess(tested_on.examined(path, models[path]), older))
+    else:
+        (show_json if as_json else show_evaluation)(evaluate_run(Run(path), chosen, cache))
 
 
 def report(

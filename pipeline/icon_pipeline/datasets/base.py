@@ -3,18 +3,22 @@
 import os
 from collections import Counter
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from icon_core.scenarios.tasks import hold_out
-from icon_pipeline.datasets.images import RawImage, as_text
+from icon_pipeline.datasets.images import RawImage, as_text, at_hand, content_key
+from icon_pipeline.environment.devices import cpu_count
+from icon_pipeline.environment.terminal import progress
 from icon_pipeline.storage.digests import digest
 
 FILES_HASHED_IN_FULL = 256
+FILES_A_THREAD = 64
 
 
 @dataclass(frozen=True)
@@ -24,6 +28,8 @@ class ImageSplit:
     labels: NDArray[np.int64]
     tasks: list[str] | None = None
     factors: dict[str, NDArray[np.float64]] = field(default_factory=dict)
+    contents: NDArray[np.int64] | None = None  # each image's `content_key`, once they have been read
+    drawn_from: "tuple[ImageSplit, NDArray[np.bool_]] | None" = None  # of a test split that `cut` made: all, and which
 
     @classmethod
     def of_files(cls, root: Path, files_by_class: Sequence[Sequence[str]]) -> "ImageSplit":
@@ -39,15 +45,35 @@ class ImageSplit:
             self.labels[rows],
             None if self.tasks is None else [self.tasks[row] for row in rows],
             {name: values[rows] for name, values in self.factors.items()},
+            None if self.contents is None else self.contents[rows],
         )
+
+    def with_contents(self) -> "ImageSplit":
+        if self.contents is not None:
+            return self
+        blocks = [self.images[start : start + FILES_A_THREAD] for start in range(0, len(self.images), FILES_A_THREAD)]
+        keys: list[int] = []
+        with ThreadPoolExecutor(cpu_count()) as pool, progress("Reading", len(self.images), "files") as advance:
+            for block in pool.map(lambda images: list(map(content_key, images)), blocks):
+                keys += block
+                advance(len(block))
+        return replace(self, contents=np.array(keys, dtype=np.int64))
+
+    def folder(self) -> Path | None:
+        """The one that the ids are paths under, if they are."""
+        image, parts = self.images[0], PurePosixPath(self.ids[0]).parts
+        is_under = isinstance(image, str) and Path(image).parts[-len(parts) :] == parts
+        return Path(*Path(str(image)).parts[: -len(parts)]) if is_under else None
 
     def cut(self, test_share: float, seed: int) -> tuple["ImageSplit", "ImageSplit"]:
         """A seeded split, stratified by class and task."""
         groups = self.labels
         if self.tasks is not None:
             groups = groups + np.unique(self.tasks, return_inverse=True)[1] * (groups.max() + 1)
-        held = hold_out(groups, test_share, seed)
-        return self.take(np.flatnonzero(~held)), self.take(np.flatnonzero(held))
+        return self.divided(hold_out(groups, test_share, seed))
+
+    def divided(self, held: NDArray[np.bool_]) -> tuple["ImageSplit", "ImageSplit"]:
+        return self.take(np.flatnonzero(~held)), replace(self.take(np.flatnonzero(held)), drawn_from=(self, held))
 
     def fingerprint(self) -> str:
         """Covers every name, label and file size, and the content of an evenly spread sample."""
@@ -101,6 +127,8 @@ def distinct_names(names: Sequence[str], keys: Sequence[object]) -> list[str]:
 
 
 def _size(image: RawImage) -> int:
+    if callable(image):
+        return -1
     if not isinstance(image, str):
         return len(image)
     try:
@@ -110,6 +138,7 @@ def _size(image: RawImage) -> int:
 
 
 def _content(image: RawImage) -> NDArray[Any] | bytes:
+    image = at_hand(image)
     if not isinstance(image, str):
         return image
     if not Path(image).is_file():

@@ -3,6 +3,7 @@
 import io
 import os
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -11,9 +12,13 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from icon_core.errors import IconError
 from icon_core.limits import LIMITS, check_limit
+from icon_pipeline.storage.digests import key_of
 
-RawImage = str | bytes | NDArray[np.uint8]
+ImageAtHand = str | bytes | NDArray[np.uint8]
 """A file's path, a file's bytes, or pixels (height, width, channels)."""
+
+RawImage = ImageAtHand | Callable[[], ImageAtHand]
+"""Or a function that fetches one, so that a dataset object is not held in memory."""
 
 # HEIC and JPEG XL are listed so that they are reported as unreadable instead of being passed over.
 EXTENSIONS = (
@@ -60,10 +65,26 @@ def as_text(name: str) -> str:
     return os.fsencode(name).decode("utf-8", "backslashreplace")
 
 
+def at_hand(raw: RawImage) -> ImageAtHand:
+    return raw() if callable(raw) else raw
+
+
+def content_key(raw: RawImage) -> int:
+    """Of every byte. All files that cannot be read have one key."""
+    image = at_hand(raw)
+    if not isinstance(image, str):
+        return key_of(image)
+    try:
+        return key_of(Path(image).read_bytes() if Path(image).is_file() else b"")
+    except (OSError, ValueError):
+        return key_of(b"")
+
+
 def read_image(raw: RawImage) -> Image.Image:
     """The image upright with 8 bits a channel: RGBA if it has transparency, otherwise RGB."""
+    raw = at_hand(raw)
     if isinstance(raw, np.ndarray):
-        return _eight_bit_colour(Image.fromarray(raw))
+        return eight_bit_colour(Image.fromarray(raw))
     if isinstance(raw, str) and not Path(raw).is_file():
         raise UnreadableImage("missing, or not a regular file")
     Image.init()
@@ -73,7 +94,7 @@ def read_image(raw: RawImage) -> Image.Image:
             check_limit("pixels", image.width * image.height, "it")
             image.load()
             ImageOps.exif_transpose(image, in_place=True)
-            return _eight_bit_colour(image)
+            return eight_bit_colour(image)
     except UnidentifiedImageError:
         raise UnreadableImage("not an image in a supported format") from None
     except Image.DecompressionBombError:
@@ -82,7 +103,7 @@ def read_image(raw: RawImage) -> Image.Image:
         raise UnreadableImage(str(error).rstrip(".") or type(error).__name__) from error
 
 
-def _eight_bit_colour(image: Image.Image) -> Image.Image:
+def eight_bit_colour(image: Image.Image) -> Image.Image:
     if image.mode.startswith("I") or image.mode == "F":
         values = np.nan_to_num(np.asarray(image, dtype=np.float32))
         white = 65535 if image.mode != "F" or values.max() > 255 else 255 if values.max() > 1 else 1

@@ -24,13 +24,16 @@ LONGEST_ASPECT_RESIZED_WHOLE = 32
 def fit(image: Image.Image, preprocessing: Preprocessing) -> Image.Image:
     """Resizes the short side and crops the centre, pixel for pixel as torchvision does."""
     size, resample = preprocessing.size, Image.Resampling[preprocessing.interpolation.upper()]
-    if preprocessing.resize == "squash":
-        return image.resize((size, size), resample)
+    side = preprocessing.cropped_from or size
     short = min(image.size)
-    if max(image.size) > LONGEST_ASPECT_RESIZED_WHOLE * short:  # a sliver would swell to gigabytes
-        left, top = ((side - short) / 2 for side in image.size)
-        return image.resize((size, size), resample, box=(left, top, left + short, top + short))
-    width, height = (int(size * side / short) for side in image.size)
+    if preprocessing.resize == "squash":
+        width = height = side
+    elif max(image.size) > LONGEST_ASPECT_RESIZED_WHOLE * short:  # a sliver would swell to gigabytes
+        kept = short * size / side
+        left, top = ((length - kept) / 2 for length in image.size)
+        return image.resize((size, size), resample, box=(left, top, left + kept, top + kept))
+    else:
+        width, height = (int(side * length / short) for length in image.size)
     left, top = round((width - size) / 2), round((height - size) / 2)
     return image.resize((width, height), resample).crop((left, top, left + size, top + size))
 

@@ -13,9 +13,11 @@ from icon_core.stability.breakdown import Breakdown
 from icon_pipeline.config.keys import make_config
 from icon_pipeline.environment.terminal import note
 from icon_pipeline.experiments.comparison import read_comparison
-from icon_pipeline.runs.evaluation import evaluate_run
+from icon_pipeline.experiments.worst_classes import WorstClass, worst_classes
+from icon_pipeline.runs.evaluation import by_class, evaluate_run
 from icon_pipeline.runs.store import Run
 from icon_pipeline.runs.training import Trainer
+from icon_pipeline.schema.assessments import ByClass
 from icon_pipeline.schema.experiments import Comparison
 from icon_pipeline.schema.runs import Results
 
@@ -31,6 +33,8 @@ class Subject:
     results: Results
     factors: Mapping[str, Breakdown]
     curve: list[float | None]  # the accuracy after each step, as the mean over the orders
+    classes: ByClass
+    worst: list[WorstClass]
 
 
 def gather(paths: Sequence[Path], device: torch.device, without_kl: bool) -> tuple[list[Subject], list[Comparison]]:
@@ -62,13 +66,15 @@ def _name(run: Run, runs: list[Run]) -> str:
 
 def _subject(name: str, runs: list[Run], device: torch.device) -> Subject:
     curves = np.array([run.finished_history().counts.step_accuracies for run in runs], dtype=float)
-    return Subject(name, runs[0], runs[0].results(), _factors(runs[0], device), curves.mean(0).tolist())
+    run, classes = runs[0], by_class(runs[0])
+    factors, worst = _factors(run, device), worst_classes(run, classes)
+    return Subject(name, run, run.results(), factors, curves.mean(0).tolist(), classes, worst)
 
 
 def _factors(run: Run, device: torch.device) -> Mapping[str, Breakdown]:
     """These alone need the cache and the method's code. All else in a report is in the run."""
     try:
-        cache = run.open_cache()
+        cache = run.find_cache()
         has_factors = cache.views("test") or cache.table("train").has("factors")
         return evaluate_run(run, device).factors if has_factors else {}
     except IconError as error:

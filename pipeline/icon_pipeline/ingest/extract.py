@@ -1,111 +1,139 @@
 """`icon extract`: from a dataset to a finished cache."""
 
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+import contextlib
+import os
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import torch
 
-from icon_core.errors import IconError, some
+from icon_core.errors import IconError
 from icon_pipeline.backbones import load_backbone
 from icon_pipeline.backbones.base import Backbone
 from icon_pipeline.backbones.text import embed_classes, text_settings
 from icon_pipeline.cache.group import Columns
 from icon_pipeline.cache.reader import SPLITS, Cache
-from icon_pipeline.cache.table import Table
 from icon_pipeline.cache.writer import (
     class_columns,
     create_cache,
     existing_cache,
-    prepare_table,
     publish_left_out,
+    refuse_changes,
     require_same,
     update_columns,
 )
 from icon_pipeline.config.extraction import ExtractOptions
 from icon_pipeline.datasets import load_dataset
 from icon_pipeline.datasets.base import ImageDataset
-from icon_pipeline.encoding.encoder import Compiling, Encoder
+from icon_pipeline.datasets.images import as_text
+from icon_pipeline.encoding.encoder import Encoder
 from icon_pipeline.encoding.precision import FLOATING, choose_precision, fastest_precision
-from icon_pipeline.encoding.streaming import Job, encode_jobs
 from icon_pipeline.environment.devices import choose_device, device_name
 from icon_pipeline.environment.extras import require
-from icon_pipeline.environment.terminal import note, progress
+from icon_pipeline.environment.terminal import note
 from icon_pipeline.ingest.calibration import Unfaithful, checked_fidelity, own_size_fidelity, sample_pixels
+from icon_pipeline.ingest.filling import Filler, compiling
 from icon_pipeline.ingest.first_task import first_task
-from icon_pipeline.ingest.plans import Plan, split_plans, view_plans
+from icon_pipeline.ingest.growth import StoredRows, in_words, is_unchanged
+from icon_pipeline.ingest.plans import split_plans, view_plans
 from icon_pipeline.ingest.preparing import Preparation
-from icon_pipeline.ingest.ray_workers import write_with_ray
 from icon_pipeline.ingest.tuning import Tuner, Workbench
-from icon_pipeline.schema.caches import CacheHeader, CacheSettings, DatasetIdentity
+from icon_pipeline.ingest.updating import update_cache
+from icon_pipeline.schema.caches import CacheHeader, CacheSettings, Changes, DatasetIdentity, DrawnSplit
 from icon_pipeline.schema.features import Fidelity
+from icon_pipeline.storage.atomic import put_back
 from icon_pipeline.storage.digests import digest
 from icon_pipeline.storage.ownership import sole_writer
 
-COMPILE_FROM_ROWS = 500_000
 QUANTISE_FROM_ROWS = 2_000
-
-Written = tuple[str, int, dict[int, str]]
-"""A table, a chunk of it that is now stored, and the rows of that chunk left out."""
 
 
 @dataclass(frozen=True)
 class Extracted:
     cache: Cache
-    rows_written: int
+    rows_written: int  # that had to be encoded
+    changes: Changes | None  # of the dataset, since the cache was last brought up to date
 
 
-def extract_features(dataset_name: str, out: Path | None, options: ExtractOptions) -> Extracted:
+def extract_features(
+    source: str | ImageDataset, out: Path | None, options: ExtractOptions, module: Backbone | None = None
+) -> Extracted:
+    """`module` takes the place of the backbone that the options name."""
     if options.ray:
         require("ray", "--ray")
+        if module or not isinstance(source, str):
+            raise IconError("Ray's workers load the dataset and the backbone by name, so neither can be an object.")
     choose_precision(options.precision, choose_device(options.device))  # refuses before anything is downloaded
-    dataset = load_dataset(dataset_name, options.root, options.class_list, options.test_share, options.seed)
-    out = out or Path("data") / f"{dataset.name}.zarr"
+    if isinstance(source, str):
+        source = load_dataset(source, options.root, options.class_list, options.test_share, options.seed)
+    out = out or Path("data") / f"{source.name}.zarr"
     cache = existing_cache(out)
     recorded = cache.header.settings.backbone if cache else None
     size = None if options.fast else options.image_size
-    backbone = load_backbone(options.backbone, options.weights, size, recorded.activation if recorded else None)
-    return Extraction(dataset, backbone, options).fill(out)
+    activation = recorded.activation if recorded else None
+    return Extraction(
+        source, module or load_backbone(options.backbone, options.weights, size, activation), options
+    ).fill(out)
 
 
 class Extraction:
     """One command's work. With `--fast`, the backbone is given at its own size."""
 
     def __init__(self, dataset: ImageDataset, backbone: Backbone, options: ExtractOptions) -> None:
-        self.dataset = dataset.first(options.per_class) if options.per_class else dataset
         self.backbone, self.options, self.device = backbone, options, choose_device(options.device)
+        self.text = text_settings(backbone, options.text_encoder, options.prompts)
+        self.drawn_split = None
+        if dataset.test.drawn_from:
+            self.drawn_split = DrawnSplit(test_share=options.test_share, seed=options.seed)
+            whole, held = dataset.test.drawn_from
+            train, test = whole.with_contents().divided(held)
+            dataset = replace(dataset, train=train, test=test)
+        self.given = dataset
+        self._plan_for(dataset)
+
+    def _plan_for(self, dataset: ImageDataset) -> None:
+        options = self.options
+        dataset = dataset.first(options.per_class) if options.per_class else dataset
+        self.dataset = replace(dataset, train=dataset.train.with_contents(), test=dataset.test.with_contents())
         self.first_task = first_task(self.dataset, options) if options.adapts else None
         self.preparation = Preparation(options, self.first_task)
-        self.plans = split_plans(self.dataset, self.first_task) | dict(view_plans(self.dataset, options))
+        tuned_on = self.first_task.rows if self.first_task and self.first_task.record.images else None
+        self.plans = split_plans(self.dataset, tuned_on) | dict(view_plans(self.dataset, options))
         self.rows = sum(len(plan.layout.columns["labels"]) for plan in self.plans.values())
         self.settings = CacheSettings(
             dataset=DatasetIdentity(fingerprint=self.dataset.fingerprint(), per_class=options.per_class),
-            backbone=backbone.identity,
+            backbone=self.backbone.identity,
             precision=choose_precision(options.precision, self.device),
             merge_tokens=options.merge_tokens,
-            text=text_settings(backbone, options.text_encoder, options.prompts),
+            text=self.text,
         )
 
     def fill(self, out: Path) -> Extracted:
-        """Creates, resumes, repairs or extends the cache at `out`."""
+        """Creates, resumes, repairs, updates or extends the cache at `out`."""
         with sole_writer(out):
-            encoder = None
+            put_back(out)
+            encoded, changes = 0, None
             if cache := existing_cache(out):
                 self._take_up(cache)
+                filler = Filler(self.backbone, self.options, self.device)
+                cache, encoded, changes = self._follow_dataset(cache, filler)
             else:
                 cache, encoder = self._begin(out)
+                filler = Filler(self.backbone, self.options, self.device, encoder)
             Workbench(out).clear()
-            rows_written = self._write_pending(cache, encoder)
+            self._mend_columns(cache)
+            encoded += filler.fill(cache, self.plans)
             publish_left_out(cache)
-        return Extracted(cache, rows_written)
+        return Extracted(cache, encoded, changes)
 
     def _begin(self, out: Path) -> tuple[Cache, Encoder]:
         options, train, precision = self.options, self.dataset.train, self.settings.precision
         # With Ray this processor says nothing of the workers', and int8 would keep them off their GPUs.
         if options.fast and options.precision == "auto" and self.rows >= QUANTISE_FROM_ROWS and not options.ray:
             precision = fastest_precision(self.device)
-        self._announce(precision, self.device)
+        note(f"Running {self.backbone.spec} in {precision} on {device_name(self.device)}.")
         classes, adaptation = self._class_columns(), self.first_task.record if self.first_task else None
         aligned = self.settings.text and self.settings.text.aligned
         texts = torch.from_numpy(classes["text_embeddings"]) if aligned else None
@@ -116,7 +144,7 @@ class Extraction:
         (image,) = sample_pixels(train, self.backbone, 1)
         header = CacheHeader(
             settings=self.settings.changed(backbone=self.backbone.identity, precision=encoder.precision),
-            classes=len(self.dataset.class_names),
+            **self._of_the_dataset(out),
             weights_file=str(self.backbone.weights) if self.backbone.weights else None,
             exemplars=self.dataset.exemplars,
             teaching=teaching,
@@ -131,8 +159,8 @@ class Extraction:
         return create_cache(out, header, columns, layouts, options.chunk_size), encoder
 
     def _checked_encoder(self, precision: str) -> tuple[Encoder, Fidelity | None]:
-        compiling = "never" if self.options.ray else self._compiling(self.rows)
-        encoder = Encoder(self.backbone, self.device, precision, self.options.merge_tokens, compiling)
+        when = "never" if self.options.ray else compiling(self.options, self.device, self.rows)
+        encoder = Encoder(self.backbone, self.device, precision, self.options.merge_tokens, when)
         try:
             return encoder, checked_fidelity(encoder, self.dataset.train, self.options.min_fidelity)
         except Unfaithful:
@@ -146,77 +174,52 @@ class Extraction:
         options, stored = self.options, cache.header.settings
         self.backbone = self.preparation.recover(self.backbone, cache)
         wanted_settings = self.settings.changed(backbone=self.backbone.identity)
+        wanted_settings = wanted_settings.changed(dataset=stored.dataset.changed(per_class=options.per_class))
         if options.precision == "auto" and (stored.precision in FLOATING or options.fast):
             wanted_settings = wanted_settings.changed(precision=stored.precision)
         require_same(cache, wanted_settings)
+        if cache.header.drawn_split and self.drawn_split:
+            refuse_changes(cache.path, cache.header.drawn_split.differences(self.drawn_split))
+
+    def _follow_dataset(self, cache: Cache, filler: Filler) -> tuple[Cache, int, Changes | None]:
+        """The cache with the dataset's present images, how many were encoded for that, and what had changed."""
+        if is_unchanged(cache, self.dataset, self.settings.dataset.fingerprint):
+            return cache, 0, None
+        stored = StoredRows(cache, self.dataset)
+        self._plan_for(stored.with_splits_kept(self.given))
+        if is_unchanged(cache, self.dataset, self.settings.dataset.fingerprint):
+            if self.drawn_split and not cache.header.drawn_split:
+                refuse_changes(cache.path, ["test_share or seed"])
+            return cache, 0, None
+        changes = stored.changes(self.dataset)
+        if changes.removed + changes.edited == len(stored.ids):
+            raise IconError(
+                f"{cache.path} holds another dataset: no image is the same. Choose another --out, or delete it."
+            )
+        note(in_words(changes))
+        if not stored.is_known:
+            note("This cache's format cannot tell which images were edited, so this once all are encoded again.")
+        settings = cache.header.settings.changed(dataset=self.settings.dataset)
+        header = cache.header.changed(settings=settings, **self._of_the_dataset(cache.path))
+        return *update_cache(cache, stored, self.dataset, header, filler), changes
+
+    def _of_the_dataset(self, out: Path) -> dict[str, Any]:
+        """A header's fields."""
+        folder, relative = self.dataset.train.folder(), None
+        with contextlib.suppress(ValueError):  # another drive has no relative path
+            relative = folder and as_text(os.path.relpath(folder.resolve(), out.resolve()))
+        return {"classes": len(self.dataset.class_names), "drawn_split": self.drawn_split, "images_folder": relative}
+
+    def _mend_columns(self, cache: Cache) -> None:
         if cache.damaged_columns():
             cache.repair_columns(self._class_columns())
-
-    def _write_pending(self, cache: Cache, encoder: Encoder | None) -> int:
-        options, plans, chunk_rows = self.options, self.plans, cache.table("train").chunk_rows
-        pending = {name: prepare_table(cache, name, plan.layout, chunk_rows) for name, plan in plans.items()}
-        tables = {name: cache.table(name) for name in plans}
-        for name in SPLITS if options.strict else ():
-            done = {row: why for row, why in tables[name].left_out().items() if row // chunk_rows not in pending[name]}
-            _report_unreadable(plans[name], done, strict=True)
-        spans = [(name, chunk, tables[name].span(chunk)) for name in plans for chunk in pending[name]]
-        rows: int = sum(span.stop - span.start for _, _, span in spans)
-        if not rows:
-            return 0
-        jobs = (plans[name].job(name, chunk, span) for name, chunk, span in spans)
-        with progress("Extracting", self.rows, "images", self.rows - rows) as advance:
-            if options.ray:
-                written = write_with_ray(jobs, cache, options, self._compiling(rows), advance)
-            else:
-                written = _write_here(jobs, self._encoder_for(cache, rows, encoder), tables, advance)
-            for name, chunk, left_out in written:
-                if name in SPLITS:
-                    by_row = {chunk * chunk_rows + position: why for position, why in left_out.items()}
-                    _report_unreadable(plans[name], by_row, options.strict)
-        return rows
-
-    def _encoder_for(self, cache: Cache, rows: int, encoder: Encoder | None) -> Encoder:
-        if encoder is None:
-            encoder = Encoder.continuing(cache.feature_source, self.backbone, self.device, self._compiling(rows))
-            self._announce(encoder.precision, encoder.device)
-        # A batch size that was tuned for another precision was tuned on another kind of device.
-        recorded = cache.header.batch_size if encoder.precision == cache.header.settings.precision else None
-        encoder.batch_size = self.options.batch_size or recorded or encoder.batch_size
-        return encoder
-
-    def _compiling(self, rows: int) -> Compiling:
-        if self.options.compile is not None:
-            return "always" if self.options.compile else "never"
-        return "if possible" if self.device.type == "cuda" and rows >= COMPILE_FROM_ROWS else "never"
+        table, layout = cache.table("train"), self.plans["train"].layout
+        if table.has("tuned_on") and not table.holds("tuned_on", layout.columns.get("tuned_on", np.zeros(0))):
+            # The rows have changed since the tuning. Should the column be damaged, none of its classes' is trusted.
+            adapted = cache.header.adaptation.classes if cache.header.adaptation else []
+            rows = np.flatnonzero(np.isin(self.dataset.class_names, adapted)[self.dataset.train.labels])
+            self.plans["train"] = replace(self.plans["train"], layout=layout.with_tuned_on(rows))
 
     def _class_columns(self) -> Columns:
-        text = self.settings.text
-        embeddings = embed_classes(self.backbone, text, self.dataset.prompt_names) if text else None
+        embeddings = embed_classes(self.backbone, self.text, self.dataset.prompt_names) if self.text else None
         return class_columns(self.dataset.class_names, embeddings)
-
-    def _announce(self, precision: str, device: torch.device) -> None:
-        note(f"Running {self.backbone.spec} in {precision} on {device_name(device)}.")
-
-
-def _write_here(
-    jobs: Iterable[Job], encoder: Encoder, tables: dict[str, Table], advance: Callable[[int], None]
-) -> Iterator[Written]:
-    """Each chunk is written by a thread while the next one is encoded."""
-    with ThreadPoolExecutor(1) as writer:
-        writing = None
-        for chunk in encode_jobs(jobs, encoder, tables["train"].dimensions, advance):
-            if writing:
-                writing.result()
-            # Reported first, so that under --strict a chunk with a bad image is never stored.
-            yield chunk.table, chunk.index, chunk.left_out
-            writing = writer.submit(tables[chunk.table].write_chunk, chunk)
-        if writing:
-            writing.result()
-
-
-def _report_unreadable(plan: Plan, reasons: dict[int, str], strict: bool) -> None:
-    lines = [f"{plan.split.ids[row]} ({reason})" for row, reason in reasons.items()]
-    if lines and strict:
-        raise IconError(f"Cannot read {some(lines, 3)}. Drop --strict to go on, or mend them and begin a new cache.")
-    for line in lines:
-        note(f"Left out {line}.")

@@ -15,7 +15,6 @@ from icon_pipeline.datasets.base import ImageDataset, ImageSplit, first_rows
 from icon_pipeline.datasets.images import RawImage, UnreadableImage, read_image
 from icon_pipeline.encoding.streaming import Job
 from icon_pipeline.encoding.views import AUGMENT, FACTORS, View
-from icon_pipeline.ingest.first_task import FirstTask
 
 
 @dataclass(frozen=True)
@@ -39,10 +38,10 @@ class Plan:
         return Job(table, index, [self.split.images[row] for row in rows], views)
 
 
-def split_plans(dataset: ImageDataset, first_task: FirstTask | None) -> dict[str, Plan]:
-    layouts = {name: Layout.of_split(s.labels, s.ids, s.tasks, s.factors) for name, s in dataset.splits.items()}
-    if first_task and first_task.record.images:
-        layouts["train"] = layouts["train"].with_tuned_on(first_task.rows)
+def split_plans(dataset: ImageDataset, tuned_on: NDArray[np.int64] | None = None) -> dict[str, Plan]:
+    layouts = {n: Layout.of_split(s.labels, s.ids, s.tasks, s.factors, s.contents) for n, s in dataset.splits.items()}
+    if tuned_on is not None:
+        layouts["train"] = layouts["train"].with_tuned_on(tuned_on)
     return {name: Plan(split, layouts[name]) for name, split in dataset.splits.items()}
 
 

@@ -53,7 +53,10 @@ class Preparation:
             wanted = teaching.changed(size=options.image_size or teaching.size, seed=options.seed)
             refuse_changes(cache.path, teaching.differences(wanted))
         if header.adaptation and self.first_task:
-            refuse_changes(cache.path, header.adaptation.differences(self.first_task.record))
+            # Which classes make the first task may change as a dataset grows. Those that are named may not.
+            named = self.first_task.record.classes if options.adapt_classes not in (None, ("all",)) else None
+            asked = header.adaptation.changed(seed=options.seed, classes=named or header.adaptation.classes)
+            refuse_changes(cache.path, header.adaptation.differences(asked))
         stored = header.settings.backbone
         if not stored or (not options.fast and stored.preprocessing != backbone.preprocessing):
             return backbone  # which the check of the settings refuses by name

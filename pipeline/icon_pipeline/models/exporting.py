@@ -1,66 +1,65 @@
-"""`icon export`: a run's model as one file, and as an ONNX graph."""
+"""`icon export`: a run's model as one file, and as ONNX graphs."""
 
-import json
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
-
-import numpy as np
-import torch
 
 from icon_core.errors import IconError
 from icon_pipeline.environment.extras import require
+from icon_pipeline.environment.terminal import note
+from icon_pipeline.models.images import backbone_of
 from icon_pipeline.models.model import Model, check_model_target
+from icon_pipeline.models.saving import save_keeping
 from icon_pipeline.schema.models import Exported
 from icon_pipeline.storage.atomic import write_file
 from icon_pipeline.storage.ownership import sole_writer
 
-ONNX_TOLERANCE = 1e-3
+
+@dataclass(frozen=True)
+class Graphs:
+    """Where each is to be written, if at all."""
+
+    from_features: Path | None = None
+    from_pixels: Path | None = None
+    weights: Path | None = None  # this and `spec` say where the backbone is now
+    spec: str | None = None
 
 
-def export(open_model: Callable[[], Model], out: Path, with_onnx: bool = False) -> Exported:
-    """The model is opened once no other command can write `out`, which may be the same file."""
-    if with_onnx:
-        require("onnx", "--onnx")
+def beside(out: Path) -> Path:
+    return out.with_name(out.name.removesuffix(".icon") + ".onnx")
+
+
+def export(source: Path, open_model: Callable[[Path], Model], out: Path, wanted: Graphs) -> Exported:
+    """The model is opened once no other command can write `out`, which may be the `source`."""
     if out.suffix == ".onnx":
         raise IconError("--out names the model, as in model.icon. With --onnx the graph is written beside it.")
+    targets = [path for path in (wanted.from_features, wanted.from_pixels) if path]
+    if len({path.resolve() for path in (out, *targets)}) <= len(targets):
+        raise IconError(f"--onnx-images needs a file of its own, and {wanted.from_pixels} is written for another flag.")
+    if targets:
+        require("onnx", "--onnx-images" if wanted.from_pixels else "--onnx")
+        from icon_pipeline.models import graphs
     with sole_writer(out):
         check_model_target(out)
-        model, graph_path, difference = open_model(), None, None
-        if with_onnx:
-            graph, difference = _onnx_graph(model)
-            graph_path = out.with_name(out.name.removesuffix(".icon") + ".onnx")
-            write_file(graph_path, graph)
-        model.save(out)
+        for path in targets:
+            graphs.check_graph_target(path)
+        model, contents, difference = open_model(source), {}, None
+        if wanted.from_features:
+            contents[wanted.from_features], difference = graphs.graph_from_features(model)
+        if wanted.from_pixels:
+            backbone = backbone_of(model, wanted.weights, wanted.spec)
+            contents[wanted.from_pixels] = graphs.graph_from_pixels(model, backbone)
+            if model.source and model.source.precision == "int8":
+                note("The graph runs the backbone in fp32, and icon predict in int8, so a few labels may differ.")
+        for path, content in contents.items():
+            write_file(path, content)
+        replaced = save_keeping(model, out, [source])
     return Exported(
         model=str(out),
         classes=len(model.class_names),
-        onnx=str(graph_path) if graph_path else None,
+        onnx=str(wanted.from_features) if wanted.from_features else None,
         onnx_max_difference=difference,
+        onnx_images=str(wanted.from_pixels) if wanted.from_pixels else None,
+        replaced=replaced,
         bytes=out.stat().st_size,
     )
-
-
-def _onnx_graph(model: Model) -> tuple[bytes, float]:
-    """The graph from features to probabilities and novelty, and its largest difference from PyTorch on random rows."""
-    import onnxruntime
-
-    from icon_pipeline.encoding.onnx_graphs import export_graph
-
-    model.requires_grad_(False)
-    probe = torch.randn(64, model.learner.space.dimensions, generator=torch.Generator().manual_seed(0))
-    expected = model.probabilities(probe).numpy()  # first, since a learner may build its heads when first asked
-    outputs = ["probabilities"] if model.novelty(probe) is None else ["probabilities", "novelty"]
-    try:
-        graph = export_graph(model, probe[:2], "features", outputs, any_batch=True)
-    except torch.onnx.OnnxExporterError as error:
-        raise IconError(f"ONNX cannot express the score function of {model.method}.") from error
-    graph.metadata_props.add(key="class_names", value=json.dumps(model.class_names))
-    backbone = model.source and model.source.backbone
-    graph.metadata_props.add(key="backbone", value=json.dumps(backbone and backbone.as_json()))
-    content: bytes = graph.SerializeToString()
-    session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
-    found = session.run(None, {"features": probe.numpy()})[0]
-    difference = float(np.abs(found - expected).max())
-    if not difference <= ONNX_TOLERANCE:
-        raise IconError(f"The ONNX graph's probabilities are off by {difference:.2g}, so nothing was written.")
-    return content, difference

@@ -40,13 +40,18 @@ def backbone_of(model: Model, weights: Path | None = None, spec: str | None = No
     return backbone
 
 
-def encode_images(
-    model: Model, backbone: Backbone, images: Sequence[RawImage], names: Sequence[str], strict: bool
-) -> tuple[NDArray[np.float16], dict[int, str]]:
-    """The features of the readable images, and why each of the others is not."""
+def encoder_of(model: Model, backbone: Backbone, quiet: bool = False) -> Encoder:
     assert model.source
     encoder = Encoder.continuing(model.source, backbone, model.device)
-    note(f"Running {backbone.spec} in {encoder.precision} on {device_name(encoder.device)}.")
+    if not quiet:
+        note(f"Running {backbone.spec} in {encoder.precision} on {device_name(encoder.device)}.")
+    return encoder
+
+
+def encode_images(
+    encoder: Encoder, model: Model, images: Sequence[RawImage], names: Sequence[str], strict: bool
+) -> tuple[NDArray[np.float16], dict[int, str]]:
+    """The features of the readable images, and why each of the others is not."""
     jobs = (
         Job("the images", index, images[start : start + CHUNK_ROWS])
         for index, start in enumerate(range(0, len(images), CHUNK_ROWS))

@@ -1,6 +1,7 @@
 """What `icon learn` is given: labelled features, from a cache or from images."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -12,10 +13,11 @@ from icon_core.errors import IconError
 from icon_pipeline.backbones.base import Backbone
 from icon_pipeline.backbones.text import embed_classes, text_settings
 from icon_pipeline.cache.reader import Cache
-from icon_pipeline.datasets.base import ImageDataset
+from icon_pipeline.datasets.base import ImageDataset, ImageSplit
 from icon_pipeline.environment.terminal import note
-from icon_pipeline.models.images import encode_images
+from icon_pipeline.models.images import encode_images, encoder_of
 from icon_pipeline.models.model import Model
+from icon_pipeline.schema.features import TextSettings
 
 
 @dataclass(frozen=True)
@@ -25,9 +27,11 @@ class Lesson:
     names: list[str]
     texts: Tensor | None = None  # one row for each name
     tuned_on: Tensor | None = None  # as in `Task`
+    keys: NDArray[np.int64] | None = None  # by which an image is known again
+    ids: Sequence[str] = ()
 
 
-def lesson_from_cache(model: Model, path: Path) -> Lesson:
+def lesson_from_cache(model: Model, path: Path, split: str = "train") -> Lesson:
     cache, dimensions = Cache(path), model.learner.space.dimensions
     if cache.dimensions != dimensions:
         raise IconError(f"{path} has features of {cache.dimensions} dimensions, and the model takes {dimensions}.")
@@ -37,19 +41,21 @@ def lesson_from_cache(model: Model, path: Path) -> Lesson:
     elif changed := own.conflicts(theirs):
         remedy = " A backbone that was tuned for one cache fits no other: use --dataset." if own.update else ""
         raise IconError(f"{path} was made with another backbone than the model ({'; '.join(changed)}).{remedy}")
-    train, texts = cache.load("train"), cache.text_embeddings
+    rows, texts = cache.load(split), cache.text_embeddings
     return Lesson(
-        torch.from_numpy(train.features),
-        train.labels,
+        torch.from_numpy(rows.features),
+        rows.labels,
         cache.class_names,
-        torch.from_numpy(texts) if texts is not None and _texts_fit(model, cache) else None,
-        None if train.tuned_on is None else torch.from_numpy(train.tuned_on),
+        torch.from_numpy(texts) if texts is not None and texts_fit(model, cache.feature_source.text) else None,
+        None if rows.tuned_on is None else torch.from_numpy(rows.tuned_on),
+        rows.image_keys(),
+        cache.table(split).column("source_id")[rows.numbers].tolist(),
     )
 
 
-def _texts_fit(model: Model, cache: Cache) -> bool:
-    own, theirs = model.source and model.source.text, cache.header.settings.text
-    if model.learner.space.text_aligned and not cache.text_aligned:
+def texts_fit(model: Model, theirs: TextSettings | None) -> bool:
+    own = model.source and model.source.text
+    if model.learner.space.text_aligned and not (theirs and theirs.aligned):
         return False
     if not (own and own.encoder and theirs and theirs.encoder):
         return True
@@ -63,6 +69,10 @@ def lesson_from_images(model: Model, dataset: ImageDataset, backbone: Backbone, 
             settings = text_settings(backbone, None, ()) if settings.aligned else None
         if settings:
             texts = torch.from_numpy(embed_classes(backbone, settings, dataset.prompt_names))
-    features, unreadable = encode_images(model, backbone, dataset.train.images, dataset.train.ids, strict)
-    labels = np.delete(dataset.train.labels, list(unreadable))
-    return Lesson(torch.from_numpy(features), labels, dataset.class_names, texts)
+    return replace(encoded_split(model, dataset, dataset.train, backbone, strict), texts=texts)
+
+
+def encoded_split(model: Model, dataset: ImageDataset, split: ImageSplit, backbone: Backbone, strict: bool) -> Lesson:
+    features, unreadable = encode_images(encoder_of(model, backbone), model, split.images, split.ids, strict)
+    split = split.take(np.delete(np.arange(len(split.ids)), list(unreadable))).with_contents()
+    return Lesson(torch.from_numpy(features), split.labels, dataset.class_names, keys=split.contents, ids=split.ids)

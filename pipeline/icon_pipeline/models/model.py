@@ -12,6 +12,7 @@ from icon_core.errors import IconError
 from icon_core.learner import FeatureSpace, Learner, Settings, state_bytes
 from icon_core.methods import method_named
 from icon_pipeline.config.validation import validated
+from icon_pipeline.models.ledger import Ledger
 from icon_pipeline.schema.features import FeatureSource
 from icon_pipeline.schema.models import ModelHeader
 from icon_pipeline.schema.runs import Stabilization
@@ -28,7 +29,8 @@ class Model(Classifier):
         self.texts: Tensor | None = None  # one row for each class
         self.source: FeatureSource | None = None
         self.backbone_update: Tensors = {}
-        self.lessons: list[str] = []  # a digest of the rows of each `icon learn`
+        self.lessons: list[str] = []  # before there was a ledger, a digest of the rows of each `icon learn`
+        self.ledger = Ledger()
         self.stabilized: Stabilization | None = None
         self.label_type = "str"  # of the labels that `IconClassifier` was given
         self.feature_names: list[str] | None = None  # its DataFrame's columns
@@ -36,6 +38,10 @@ class Model(Classifier):
     @property
     def state_bytes(self) -> int:
         return state_bytes(self.state())
+
+    @property
+    def class_counts(self) -> dict[str, int | None]:
+        return dict(zip(self.class_names, self.ledger.counts, strict=True))
 
     def required_novelty(self, features: Tensor) -> Tensor:
         if (novelty := self.novelty(features)) is not None:
@@ -60,8 +66,10 @@ class Model(Classifier):
             stabilized=self.stabilized,
             label_type=self.label_type,
             feature_names=self.feature_names,
+            class_counts=self.ledger.counts,
         )
         tensors = prefixed("state/", self.state()) | prefixed("update/", self.backbone_update)
+        tensors |= {"images/keys": torch.tensor(self.ledger.keys), "images/labels": torch.tensor(self.ledger.labels)}
         return header, tensors if self.texts is None else tensors | {"texts": self.texts}
 
     @classmethod
@@ -78,6 +86,9 @@ class Model(Classifier):
         model.source, model.backbone_update = header.source, under("update/", tensors)
         model.lessons, model.stabilized, model.label_type = list(header.lessons), header.stabilized, header.label_type
         model.feature_names = header.feature_names
+        model.ledger = Ledger(
+            list(header.class_counts), tensors["images/keys"].numpy(), tensors["images/labels"].numpy()
+        )
         return model
 
     def save(self, path: Path) -> None:
@@ -87,8 +98,7 @@ class Model(Classifier):
 
     @classmethod
     def load(cls, path: Path, device: torch.device) -> Self:
-        header, tensors = read_tensors(path, "Restore it from a copy, or export it again.")
-        return cls.unpacked(ModelHeader.among(header), tensors, device)
+        return cls.unpacked(*read_header(path), device)
 
 
 def is_checkpoint(path: Path) -> bool:
@@ -99,3 +109,9 @@ def check_model_target(path: Path) -> None:
     """Only a model may be replaced by a model."""
     if path.exists() and (is_checkpoint(path) or not is_model_file(path)):
         raise IconError(f"{path} exists and is not an exported model. Choose another --out; a model is one file.")
+
+
+def read_header(path: Path) -> tuple[ModelHeader, Tensors]:
+    """Needs none of the method's code."""
+    header, tensors = read_tensors(path, "Restore it from a copy, or export it again.")
+    return ModelHeader.among(header), tensors

@@ -3,7 +3,6 @@
 import base64
 import json
 import re
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,13 +14,12 @@ from icon_core.errors import IconError, unknown
 from icon_pipeline.experiments.gathering import Subject
 from icon_pipeline.report import figures
 from icon_pipeline.report.comparisons import comparison_grid
-from icon_pipeline.report.grids import Grid
+from icon_pipeline.report.models import classes_grid, confusions_grid
 from icon_pipeline.report.summaries import factors_grid, headline, number
 from icon_pipeline.schema.experiments import Comparison
 from icon_pipeline.schema.frozen import Frozen
 from icon_pipeline.storage.atomic import write_file
 
-CONFUSIONS_SHOWN = 10
 FIGURE_FORMATS = ("pdf", "png", "svg")
 SIGNATURE = b'<meta name="generator" content="icon">'
 
@@ -53,7 +51,9 @@ class ReportFiles(Frozen):
 
 def write_report(subjects: Sequence[Subject], comparisons: Sequence[Comparison], target: ReportTarget) -> ReportFiles:
     bounds = [subject.name for subject in subjects if subject.results.upper_bound]
-    overview = {"Accuracy by step": figures.accuracy_by_step({s.name: s.curve for s in subjects}, bounds)}
+    overview = {}
+    if any(len(subject.curve) > 1 for subject in subjects):
+        overview["Accuracy by step"] = figures.accuracy_by_step({s.name: s.curve for s in subjects}, bounds)
     if clouds := _latent_rows(subjects):
         overview["PTA against ATA latents"] = figures.latents(clouds)
     details = [(subject, _figures_of(subject)) for subject in subjects]
@@ -65,9 +65,15 @@ def write_report(subjects: Sequence[Subject], comparisons: Sequence[Comparison],
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
-    environment.filters.update(image=_data_url, number=number, pretty=_pretty)
+    environment.filters.update(
+        image=_data_url, base64=lambda content: base64.b64encode(content).decode(), number=number, pretty=_pretty
+    )
     environment.globals.update(
-        headline=headline, factors_grid=factors_grid, confusions=_confusions, comparison_grid=comparison_grid
+        headline=headline,
+        factors_grid=factors_grid,
+        confusions_grid=confusions_grid,
+        classes_grid=classes_grid,
+        comparison_grid=comparison_grid,
     )
     page = environment.get_template("report.html").render(
         subjects=subjects, details=details, comparisons=comparisons, overview=overview, one_arm=len(clouds) == 1
@@ -78,8 +84,9 @@ def write_report(subjects: Sequence[Subject], comparisons: Sequence[Comparison],
 
 def _figures_of(subject: Subject) -> Figures:
     results = subject.results
-    drawn = {"Accuracy matrix": figures.accuracy_matrix(results.accuracy_matrix)}
-    if results.forgetting_by_task:
+    drawn = {}
+    if len(results.accuracy_matrix) > 1:
+        drawn["Accuracy matrix"] = figures.accuracy_matrix(results.accuracy_matrix)
         drawn["Forgetting by task"] = figures.forgetting_by_task(results.forgetting_by_task)
     if losses := [entry for entry in subject.run.log() if "loss" in entry]:
         drawn["Training loss"] = figures.training_curves(losses)
@@ -107,22 +114,10 @@ def _latent_rows(subjects: Sequence[Subject]) -> dict[str, figures.Clouds]:
         arrays = history.arrays
         tasks = [task for task in range(history.steps_done) if f"ata/{task}" in arrays]
         name = f"{results.method}, {'with' if results.config.get('kl_weight') else 'without'} KL"
-        if tasks and not results.upper_bound and name not in rows:
+        if tasks and history.steps_done > 1 and not results.upper_bound and name not in rows:
             shown = [tasks[position] for position in figures.early_middle_late(len(tasks))]
             rows[name] = {task: (arrays[f"pta/{task}"].numpy(), arrays[f"ata/{task}"].numpy()) for task in shown}
     return rows
-
-
-def _confusions(subject: Subject) -> Grid | None:
-    names, arrays = subject.results.class_order, subject.run.history().arrays
-    labels = arrays["labels"].tolist()
-    pairs = zip(labels, arrays["predictions"].tolist(), strict=True)
-    mistakes, totals = Counter(pair for pair in pairs if pair[0] != pair[1]), Counter(labels)
-    rows = [
-        [names[true], names[taken], f"{count} of {totals[true]}"]
-        for (true, taken), count in mistakes.most_common(CONFUSIONS_SHOWN)
-    ]
-    return Grid(["Class", "Taken for", "Rows"], {"": rows}) if rows else None
 
 
 def _pretty(value: object) -> str:

@@ -46,7 +46,7 @@ def load_benchmark(cache: Cache, config: ScenarioConfig, device: torch.device) -
         held = scenarios.hold_out(train.labels, config.validation, VALIDATION_SEED, barred=train.tuned_on)
         train_labels, test_labels = np.where(held, -1, train.labels), np.where(held, train.labels, -1)
     adaptation = cache.feature_source.adaptation
-    adapted = {cache.class_names.index(name) for name in adaptation.classes} if adaptation else set[int]()
+    adapted = {label for label, name in enumerate(cache.class_names) if adaptation and name in adaptation.classes}
     order = class_order(config, cache.class_names, adapted)
     if empty := np.setdiff1d(order, train_labels).tolist():
         raise IconError(

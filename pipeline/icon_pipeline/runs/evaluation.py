@@ -1,5 +1,6 @@
 """`icon evaluate`: a run's results, checked against its stored model."""
 
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -10,43 +11,76 @@ from torch import Tensor
 from icon_core.classifier import Classifier
 from icon_core.errors import IconError
 from icon_core.learner import ROWS_SCORED_AT_ONCE
-from icon_core.loop import predict_tested
+from icon_core.scenarios.tasks import Indices
 from icon_core.stability.breakdown import Breakdown, breakdown, extreme_edges, shift_breakdown
-from icon_pipeline.cache.reader import Cache
+from icon_pipeline.cache.reader import Cache, Rows
 from icon_pipeline.environment.terminal import note
 from icon_pipeline.runs.benchmarks import CachedBenchmark, load_benchmark
 from icon_pipeline.runs.identity import warn_of_other_code
 from icon_pipeline.runs.store import Run
+from icon_pipeline.schema.assessments import ByClass
 from icon_pipeline.schema.runs import Check, Evaluation
 
 # Another processor rounds differently, which can flip a row whose two best classes tie.
 SHARE_THAT_MAY_DIFFER = 0.001
 
 
+@dataclass(frozen=True)
+class TestedRows:
+    """A run's test rows, in the cache as it is now."""
+
+    cache: Cache
+    split: str
+    rows: Rows
+    positions: Indices  # among `rows`, of each row that the run was tested on; -1 where it is gone
+
+
+def tested_rows(run: Run, cache: Cache) -> TestedRows:
+    split, tested = "train" if run.scenario.validation else "test", run.history().arrays["rows"].numpy()
+    if run.was_trained_on(cache):
+        return TestedRows(cache, split, cache.load(split), tested)
+    earlier = cache.earlier_rows(run.recipe.cache_fingerprint, split)
+    if earlier is None:
+        raise IconError(
+            f"{cache.path} has changed since {run.path} was trained on it. Train again, into another --out."
+        )
+    return TestedRows(cache, split, earlier[0], earlier[1][tested])
+
+
+def by_class(run: Run) -> ByClass:
+    names, arrays = run.results().class_order, run.history().arrays
+    return ByClass.of(names, *([names[label] for label in arrays[key].tolist()] for key in ("labels", "predictions")))
+
+
 def evaluate_run(run: Run, device: torch.device, cache_path: Path | None = None) -> Evaluation:
-    results, stored = run.results(), run.history().arrays["predictions"].numpy()
-    cache = run.open_cache(cache_path)
-    benchmark, classifier = load_benchmark(cache, run.scenario, device), run.model(device)
+    results, cache, classes = run.results(), run.find_cache(cache_path), by_class(run)
+    tested, classifier = tested_rows(run, cache), run.model(device)
     warn_of_other_code(run)
-    fresh = predict_tested(classifier, benchmark, len(benchmark.scenario) - 1)
-    differing = int((fresh.classes != stored).sum())
+    check, factors = None, dict[str, Breakdown]()
+    if gone := int((tested.positions < 0).sum()):
+        note(f"{gone:,} of the run's test rows are gone from {cache.path}, so these are its stored results, unchecked.")
+    else:
+        check = _check(run, classifier, torch.from_numpy(tested.rows.features[tested.positions]))
+    if not run.was_trained_on(cache):
+        note(f"{cache.path} has changed since. The results are on the rows that it had then.")
+    elif tested.rows.factors or cache.views("test"):
+        benchmark = load_benchmark(cache, run.scenario, device)
+        factors = _measured_factors(classifier, benchmark)
+        if not run.scenario.validation:
+            factors |= _shifted_factors(classifier, benchmark, cache)
+    recalls = {name: scores.recall for name, scores in classes.per_class.items()}
+    return Evaluation(**dict(results), **dict(classes), class_accuracies=recalls, check=check, factors=factors)
+
+
+def _check(run: Run, classifier: Classifier, features: Tensor) -> Check:
+    stored = run.history().arrays["predictions"]
+    differing = int((classifier.top(features)[1][:, 0] != stored).sum()) if len(stored) else 0
     if differing > SHARE_THAT_MAY_DIFFER * len(stored) + (len(stored) > 100):
         raise IconError(
             f"The model in {run.path} labels {differing:,} of {len(stored):,} rows otherwise than when it was "
             "trained, so its results cannot be trusted. Train again, into another --out."
         )
-    rows = np.bincount(fresh.labels, minlength=len(benchmark.class_names))
-    hits = np.bincount(fresh.labels, fresh.hits, minlength=len(rows))
-    by_class = zip(benchmark.class_names, hits, rows, strict=True)
-    factors = _measured_factors(classifier, benchmark)
-    if not run.scenario.validation:
-        factors |= _shifted_factors(classifier, benchmark, cache)
-    return Evaluation(
-        **dict(results),
-        class_accuracies={name: 100 * float(right / total) if total else None for name, right, total in by_class},
-        check=Check(rows=len(stored), differing=differing),
-        factors=factors,
-    )
+    return Check(rows=len(stored), differing=differing)
 
 
 def _measured_factors(classifier: Classifier, benchmark: CachedBenchmark) -> dict[str, Breakdown]:

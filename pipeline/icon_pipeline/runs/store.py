@@ -12,14 +12,14 @@ from pathlib import Path
 import torch
 
 from icon_core.errors import IconError
-from icon_core.learner import LogEntry
+from icon_core.learner import LogEntry, state_bytes
 from icon_pipeline.cache.reader import Cache, is_cache
 from icon_pipeline.config.keys import ScenarioConfig
 from icon_pipeline.environment.devices import device_name
-from icon_pipeline.models.model import CHECKPOINT, Model, is_checkpoint
+from icon_pipeline.models.model import CHECKPOINT, Model, is_checkpoint, read_header
 from icon_pipeline.runs.benchmarks import splits_read
 from icon_pipeline.runs.history import History, Tally
-from icon_pipeline.schema.models import ModelHeader
+from icon_pipeline.schema.models import ModelHeader, ModelSummary
 from icon_pipeline.schema.runs import AdaptationInRun, ConfigValues, Recipe, Results, RunHeader
 from icon_pipeline.storage.atomic import write_file
 from icon_pipeline.storage.digests import digest
@@ -145,14 +145,22 @@ class Run:
 
     def open_cache(self, path: Path | None = None) -> Cache:
         """The cache that the run was trained on, provided that it has not changed."""
+        cache = self.find_cache(path)
+        if not self.was_trained_on(cache):
+            raise IconError(
+                f"{cache.path} has changed since {self.path} was trained on it. Train again, into another --out."
+            )
+        return cache
+
+    def was_trained_on(self, cache: Cache) -> bool:
+        return cache.fingerprint(splits_read(self.scenario)) == self.recipe.cache_fingerprint
+
+    def find_cache(self, path: Path | None = None) -> Cache:
         places = [Path(os.path.normpath(self.path.resolve() / place)) for place in self.header.cache_paths]
         path = path or next((place for place in places if is_cache(place)), None)
         if path is None:
             raise IconError(f"The cache of {self.path} is no longer at {places[-1]}. Say where it is with --cache.")
-        cache = Cache(path)
-        if cache.fingerprint(splits_read(self.scenario)) != self.recipe.cache_fingerprint:
-            raise IconError(f"{path} has changed since {self.path} was trained on it. Train again, into another --out.")
-        return cache
+        return Cache(path)
 
     def mark_latest(self) -> None:
         with contextlib.suppress(OSError):  # a convenience, which a read-only working folder can do without
@@ -176,6 +184,31 @@ def load_model(path: Path, device: torch.device) -> Model:
     if not path.exists():
         raise IconError(f"There is no model or run at {path}.")
     return Model.load(path, device)
+
+
+def summary_of(path: Path) -> ModelSummary:
+    """Of an exported model or a run, finished or not."""
+    path, results = path.parent if is_checkpoint(path) else path, None
+    if path.is_dir():
+        run = Run(path)
+        history, (header, tensors) = run.history(), read_header(run.checkpoint_path)
+        known, results = history.tally.classes_seen[history.steps_done - 1], run.results() if history.finished else None
+    else:
+        header, tensors = read_header(path)
+        known = len(header.class_names)
+    return ModelSummary(
+        path=str(path),
+        kind="run" if path.is_dir() else "model",
+        method=header.method,
+        settings=header.settings,
+        classes=known,
+        class_counts=dict(zip(header.class_names[:known], header.class_counts, strict=False)),
+        tasks_learned=header.tasks_learned,
+        dimensions=header.space.dimensions,
+        source=header.source,
+        state_bytes=state_bytes(under("state/", tensors)),
+        results=results,
+    )
 
 
 def _adaptation_in_run(model: ModelHeader, tally: Tally) -> AdaptationInRun | None:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from icon_core.errors import Diverged
@@ -14,6 +15,7 @@ from icon_pipeline.cache.reader import Cache
 from icon_pipeline.config.keys import Config, ScenarioConfig
 from icon_pipeline.environment.devices import device_name
 from icon_pipeline.environment.terminal import note, progress
+from icon_pipeline.models.ledger import Ledger
 from icon_pipeline.models.model import Model
 from icon_pipeline.runs.benchmarks import CachedBenchmark, feature_space, load_benchmark
 from icon_pipeline.runs.history import History, Tally
@@ -85,6 +87,9 @@ class Trainer:
         model = Model(config.scenario.method, config.settings, space, config.scenario.seed, self.device)
         model.class_names, model.texts = benchmark.class_names, benchmark.texts if model.learner.uses_texts else None
         model.source, model.backbone_update = self.cache.feature_source, self.cache.backbone_update
+        rows = np.concatenate(benchmark.scenario.train_rows)
+        labels = benchmark.train_labels[rows].cpu().numpy()
+        model.ledger = Ledger().with_rows(labels, len(model.class_names), benchmark.train.image_keys()[rows])
         if fitted:
             model.feature_map, model.stabilized = fitted.feature_map, fitted.summary
         return model

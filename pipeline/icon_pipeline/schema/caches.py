@@ -24,6 +24,13 @@ class CacheSettings(Frozen):
         return self.differences(wanted.changed(backbone=backbone, int8_levelling=self.int8_levelling))
 
 
+class DrawnSplit(Frozen):
+    """Of a dataset that came without a test split."""
+
+    test_share: float
+    seed: int
+
+
 class CacheHeader(Frozen):
     settings: CacheSettings
     classes: int
@@ -35,6 +42,20 @@ class CacheHeader(Frozen):
     own_size_fidelity: Fidelity | None = None  # of an untuned backbone far from its own image size
     teaching: Teaching | None = None
     adaptation: Adaptation | None = None
+    drawn_split: DrawnSplit | None = None
+    images_folder: str | None = None  # which the rows' ids are under, relative to the cache
+
+
+class Changes(Frozen):
+    """How a dataset differs from what its cache held, in images."""
+
+    added: int
+    removed: int
+    edited: int
+    renamed: int
+    relabelled: int
+    classes_added: list[str]
+    classes_removed: list[str]
 
 
 class TableSummary(Frozen):

@@ -11,6 +11,7 @@ class Preprocessing(Frozen):
     mean: tuple[float, ...]
     std: tuple[float, ...]
     resize: Literal["shortest", "squash"] = "shortest"
+    cropped_from: int | None = None  # what the short side is resized to, if more than `size`
 
 
 class BackboneIdentity(Frozen):

@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from icon_core.scenarios.metrics import Counts
 from icon_core.stability.breakdown import Breakdown, ShiftBreakdown
+from icon_pipeline.schema.assessments import ByClass
 from icon_pipeline.schema.features import Adaptation, BackboneIdentity, Teaching
 from icon_pipeline.schema.frozen import Frozen
 
@@ -117,9 +118,9 @@ class Check(Frozen):
     differing: int  # rows that the stored model labels otherwise than training counted
 
 
-class Evaluation(Results):
+class Evaluation(Results, ByClass):
     """What `icon evaluate` prints."""
 
     class_accuracies: dict[str, float | None]
-    check: Check
+    check: Check | None  # None if the cache no longer has the rows, so that the results are as they were stored
     factors: dict[str, ShiftBreakdown | Breakdown]

@@ -14,15 +14,18 @@ def replacing(path: Path) -> Iterator[Path]:
     """Yields a scratch file that becomes `path` once the block has succeeded."""
     if path.is_dir():
         raise IconError(f"{path} is a folder, and a file is to be written. Choose another path.")
+    given, path = path, path.resolve()  # so that a link stays a link
     path.parent.mkdir(parents=True, exist_ok=True)
     scratch = path.with_name(f".{path.name}.{os.getpid()}.icon-partial")
     try:
         yield scratch
         with scratch.open("rb+") as file:
             os.fsync(file.fileno())
+        if path.exists():
+            shutil.copymode(path, scratch)
         scratch.replace(path)
     except OSError as error:
-        raise OSError(error.errno, error.strerror or str(error), str(path)) from error
+        raise OSError(error.errno, error.strerror or str(error), str(given)) from error
     finally:
         if scratch.exists():
             scratch.unlink()
@@ -46,3 +49,31 @@ def appearing_whole(path: Path) -> Iterator[Path]:
         scratch.rename(path)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
+
+
+@contextmanager
+def taking_the_place_of(path: Path) -> Iterator[Path]:
+    """Like `appearing_whole`, for a folder that exists. After a kill between the two renames, see `put_back`."""
+    path = path.resolve()
+    scratch, aside = path.with_name(f".{path.name}.icon-new"), _aside(path)
+    shutil.rmtree(scratch, ignore_errors=True)
+    try:
+        yield scratch
+        shutil.copymode(path, scratch)
+        path.rename(aside)
+        scratch.rename(path)
+    finally:
+        put_back(path)
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def put_back(path: Path) -> None:
+    """Ends what `taking_the_place_of` left: the old folder returns if no new one arrived, and otherwise goes."""
+    path = path.resolve()
+    if _aside(path).exists() and not path.exists():
+        _aside(path).rename(path)
+    shutil.rmtree(_aside(path), ignore_errors=True)
+
+
+def _aside(path: Path) -> Path:
+    return path.with_name(f".{path.name}.icon-old")

@@ -21,3 +21,18 @@ def digest(*parts: NDArray[Any] | bytes | object) -> str:
             plain = part.tolist() if isinstance(part, np.ndarray) else part
             total.update(json.dumps(plain, sort_keys=True).encode())
     return total.hexdigest()[:32]
+
+
+def key_of(content: NDArray[Any] | bytes) -> int:
+    """A digest that fits an int64."""
+    return int(digest(content)[:16], 16) - 2**63
+
+
+def keys_of_rows(features: NDArray[Any]) -> NDArray[np.int64]:
+    return np.array([key_of(row.tobytes()) for row in features], dtype=np.int64)
+
+
+def positions_of(keys: NDArray[Any], among: NDArray[Any]) -> NDArray[np.int64]:
+    """Where each key first stands, or -1."""
+    first = {key: position for position, key in reversed(list(enumerate(among.tolist())))}
+    return np.array([first.get(key, -1) for key in keys.tolist()], dtype=np.int64)

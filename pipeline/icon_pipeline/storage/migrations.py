@@ -93,7 +93,7 @@ def _comparison_1_to_2(header: Json, _: Tensors) -> None:
 
 
 def _cache_2_to_3(header: Json, _: Tensors) -> None:
-    header["adaptation"] = None
+    header |= {"adaptation": None, "drawn_split": None, "images_folder": None}
 
 
 def _run_2_to_3(header: Json, _: Tensors) -> None:
@@ -103,7 +103,11 @@ def _run_2_to_3(header: Json, _: Tensors) -> None:
 def _model_2_to_3(header: Json, tensors: Tensors) -> None:
     if header["source"]:
         header["source"]["adaptation"] = None
-    header["feature_names"] = None
+    names = "state/mixtures.moments.counts", "state/moments.counts", "state/counts"
+    counts = next((tensors[name].tolist() for name in names if name in tensors), None)
+    is_whole = counts is not None and len(counts) == len(header["class_names"])  # a stopped run's are not
+    header |= {"feature_names": None, "class_counts": counts if is_whole else [None] * len(header["class_names"])}
+    tensors |= {name: torch.zeros(0, dtype=torch.long) for name in ("images/keys", "images/labels")}
     if tally := header.get("tally"):
         tally["novelty_aurocs"] = [None] * len(tally["correct"])
     if header["method"] == "lda":

@@ -1,5 +1,6 @@
 """One folder of images for each class."""
 
+import unicodedata
 from pathlib import Path
 
 from icon_core.errors import IconError, some
@@ -48,7 +49,9 @@ def read_folders(root: Path, test_share: float, seed: int) -> ImageDataset:
 
 
 def _files_by_class(folder: Path) -> dict[str, list[str]]:
-    files = {name: find_images(folder / name) for name in subfolders(folder)}
+    files: dict[str, list[str]] = {}
+    for name in subfolders(folder):  # macOS and other systems spell one accented name with different code points
+        files.setdefault(unicodedata.normalize("NFC", name), []).extend(find_images(folder / name))
     loose = [p.name for p in folder.iterdir() if p.suffix.lower() in EXTENSIONS and not is_litter(p.name)]
     if loose and files:
         note(f"Passing over images in {folder} that are in no class folder: {some(sorted(loose))}.")

@@ -1,0 +1,24 @@
+"""When two class names are one, and when they only look it."""
+
+import shlex
+import unicodedata
+from collections.abc import Iterable
+from pathlib import Path
+
+from icon_pipeline.environment.terminal import note
+
+
+def canonical(name: str) -> str:
+    """macOS and other systems spell one accented name with different code points."""
+    return unicodedata.normalize("NFC", name)
+
+
+def warn_of_lookalikes(known: Iterable[str], new: Iterable[str], model: Path) -> None:
+    def plain(name: str) -> str:
+        return "".join(canonical(name).casefold().replace("_", " ").split())
+
+    seen = {plain(name): name for name in known}
+    for name in new:
+        if (other := seen.setdefault(plain(name), name)) != name:
+            command = shlex.join(["icon", "edit", str(model), f"--rename={name}={other}", "--out", str(model)])
+            note(f"Warning: {name!r} is a new class beside {other!r}. If they are one, join them: {command}")
