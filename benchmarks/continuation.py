@@ -38,7 +38,9 @@ if __name__ == "__main__":
         cache, model = open_cache("new"), IconClassifier.load("100.icon")
         train, test, names = cache.load("train"), cache.load("test"), np.array(cache.class_names)
         print(f"Last {100 * model.score(test.features, names[test.labels]):.2f}; the last ten took {seconds:.1f} s")
-        (found,) = onnxruntime.InferenceSession("100.onnx").run(None, {"features": test.features[::5].astype("f4")})
+        (found,) = onnxruntime.InferenceSession("100.onnx").run(
+            ["probabilities"], {"features": test.features[::5].astype("f4")}
+        )
         in_onnx_order = np.searchsorted(model.classes_, names[list(map(int, order))])
         print(f"ONNX differs by {np.abs(found - model.predict_proba(test.features[::5])[:, in_onnx_order]).max():.1e}")
 

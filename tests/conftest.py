@@ -102,6 +102,14 @@ def extract(photos, clip):
 
 
 @pytest.fixture
+def model(icon, extract):
+    icon(*extract)
+    icon("train", "--cache", "photos.zarr", "--tasks", 2, "--out", "run")
+    icon("export", "run", "--out", "model.icon")
+    return Path("model.icon")
+
+
+@pytest.fixture
 def make_cache(icon):
     def make(arrays=None, name="blobs", flags=()):
         np.savez(f"{name}.npz", **(arrays or samples.blobs()))

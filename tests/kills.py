@@ -7,6 +7,7 @@ import importlib
 import multiprocessing
 import os
 import random
+import shutil
 import signal
 import sys
 import tempfile
@@ -24,6 +25,7 @@ from icon_pipeline.storage.digests import digest
 COMMANDS = {
     "extract": "extract --dataset photos --backbone {clip} --chunk-size 4 --batch-size 2 --views 1 --out {out}",
     "fast": "extract --dataset photos --backbone {clip} --fast --image-size 16 --batch-size 2 --out {out}",
+    "grow": "extract --dataset photos --backbone {clip} --chunk-size 4 --batch-size 2 --out {out}",
     "import": "import many.npz --out {out}",
     "train": "train --cache blobs.zarr --tasks 6 --set head_width=64 --out {out}",
     "sweep": "sweep --cache blobs.zarr --method lda --search shrinkage=0.01:1 --trials 8 --jobs 1 --out {out}",
@@ -48,7 +50,7 @@ def prepare():
 
 
 def outcome(name, out):
-    if name in ("extract", "fast", "import"):
+    if name in ("extract", "fast", "grow", "import"):
         cache = open_cache(out)
         assert cache.describe(verify=True)["damaged"] == []
         return cache.fingerprint(["train", "test", *cache.views()])
@@ -93,8 +95,14 @@ def survive_kills(name, clip, trials):
     """Goes on until `trials` signals, SIGKILL and SIGINT in turn, have each hit a running command."""
 
     def arguments(out):
+        if name == "grow" and not any(Path().glob(f".{out}.*")):
+            shutil.copytree("smaller.zarr", out)
         return [word.format(clip=clip, out=out) for word in COMMANDS[name].split()]
 
+    if name == "grow":
+        samples.write_classes(Path("fewer"), 7)
+        begin = COMMANDS[name].replace("photos", "fewer").format(clip=clip, out="smaller.zarr")
+        assert finish(launch(begin.split())) == 0
     process = launch(arguments(f"{name}-calm"))
     start = time.monotonic()
     assert finish(process) == 0

@@ -35,7 +35,7 @@ def unpack(version):
     return stored("expected.json")
 
 
-@pytest.fixture(params=["v1", "v2"])
+@pytest.fixture(params=["v1", "v2", "v3"])
 def expected(request):
     return unpack(request.param)
 
@@ -195,11 +195,23 @@ def test_int8_features_of_format_1_go_on_without_levelling(monkeypatch):
         assert 0.99 < encoder.fidelity([np.zeros((32, 32, 3), np.uint8)]).mean_cosine < 1
 
 
-def test_a_tuned_backbone(icon):
-    expected = unpack("v2")["fast"]
+@pytest.mark.parametrize("version", ["v2", "v3"])
+def test_a_tuned_backbone(icon, version):
+    expected = unpack(version)["fast"]
     assert icon.json(*surface.EXTRACT.split(), "--fast", "--out", "fast.zarr")["rows_written"] == 0
     found = icon.json("predict", "fast.icon", "photos/blue", "photos/green")
     assert [entry["probability"] for entry in found] == pytest.approx(expected, abs=1e-3)
+
+
+def test_an_adapted_cache_that_has_grown_and_a_model_with_novelty(icon):
+    expected = unpack("v3")
+    assert open_cache("adapted.zarr").load("train").tuned_on.any()
+    assert icon.json("evaluate", "before-growth")["check"]["differing"] == 0 and "has changed since" in icon.err
+    found = icon.json("predict", "adapted.icon", "photos/blue", "photos/green")
+    assert [[entry["probability"], entry["novelty"]] for entry in found] == [
+        pytest.approx(pair, abs=1e-3) for pair in expected["adapted"]
+    ]
+    assert icon.json("learn", "adapted.icon", "--cache", "adapted.zarr", "--out", "more.icon")["already_learned"]
 
 
 def test_a_migration_adds_a_setting_and_a_buffer(expected, recorded_revisions, monkeypatch):

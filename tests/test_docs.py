@@ -38,6 +38,8 @@ def readers_folder(icon, photos, clip, make_cache, monkeypatch):
     )
     make_cache(blobs(), "features")
     write_classes(Path("new-photos"), 3, {"pink": (250, 120, 200)})
+    write_classes(Path("week-3"), 4, {"Red": (220, 30, 30), "green": (250, 160, 20)}, seed=300)
+    write_classes(Path("other-site"), 6, {"black": (9, 9, 9), "white": (250, 250, 250)}, seed=400)
     icon("extract", "--dataset", photos)
     icon("train", "--cache", "data/photos.zarr", "--tasks", 2, "--out", "runs/photos")
 

@@ -33,9 +33,13 @@ class InputMap(nn.Module):
         centred = F.normalize(features, dim=1) - self.centre
         return centred @ self.axes if self.axes.ndim else centred * self.axes
 
+    @property
+    def scale(self) -> float:
+        return float(self.axes[:, 0].norm() if self.axes.ndim else self.axes)
+
     def to_space_of(self, other: "InputMap") -> tuple[Tensor, Tensor]:
         """A and b such that `other(x)` is `self(x) @ A + b`."""
         own, theirs = (
             one.axes if one.axes.ndim else torch.diag(one.axes.expand(len(one.centre))) for one in (self, other)
         )
-        return own.T @ theirs / own[:, 0].square().sum(), (self.centre - other.centre) @ theirs
+        return own.T @ theirs / self.scale**2, (self.centre - other.centre) @ theirs

@@ -98,6 +98,8 @@ def test_adapted_classes_come_first_or_the_result_says_so(icon, extract):
     table = "compare", "--cache", "photos.zarr", "--methods", "ncm,lda", "--orders", 2
     assert "not a continual" not in icon(*table)
     assert "not a continual result" in icon(*table, "--tasks", 4)
+    sweep = "sweep --cache photos.zarr --method lda --grid shrinkage=0.1,0.5 --jobs 1 --tasks 4"
+    assert "not a continual result" in icon(*sweep.split())
     assert "not a continual result" in icon("train", "--cache", "photos.zarr", "--method", "ncm", "--tasks", 4)
 
 

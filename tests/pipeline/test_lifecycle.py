@@ -22,14 +22,6 @@ from samples import COLOURS, blobs, picture, write_classes, write_tiny_clip
 PINK = {"pink": (250, 120, 200)}
 
 
-@pytest.fixture
-def model(icon, extract):
-    icon(*extract)
-    icon("train", "--cache", "photos.zarr", "--tasks", 2, "--out", "run")
-    icon("export", "run", "--out", "model.icon")
-    return Path("model.icon")
-
-
 def counts_of(icon, path):
     return icon.json("info", path)["class_counts"]
 

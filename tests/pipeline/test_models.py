@@ -15,14 +15,6 @@ from samples import COLOURS, blobs, small_settings, write_classes, write_tiny_cl
 PINK = {"pink": (250, 120, 200)}
 
 
-@pytest.fixture
-def model(icon, extract):
-    icon(*extract)
-    icon("train", "--cache", "photos.zarr", "--tasks", 2, "--out", "run")
-    icon("export", "run", "--out", "model.icon")
-    return Path("model.icon")
-
-
 def test_predict_gives_what_evaluate_counted(icon, model):
     arrays, names = Run(Path("run")).history().arrays, icon.json("evaluate")["class_order"]
     shutil.rmtree("photos.zarr")

@@ -84,8 +84,8 @@ class Icon(FlowLearner):
         if self.uses_texts and task.texts is not None:
             self.texts = task.texts.clone()
         self.revision_1_weights = self.revision_1_weights[:0]
-        pooled_variance = self.mixtures.moments.variance * self.space.dimensions
-        task = one_row_a_burst(task, find_bursts(self.input_map(task.features), task.labels, pooled_variance))
+        pooled_variance = self.mixtures.moments.variance * self.space.dimensions / self.input_map.scale**2
+        task = one_row_a_burst(task, find_bursts(F.normalize(task.features), task.labels, pooled_variance))
         mapped, seed = replace(task, features=self.input_map(task.features)), int(torch.randint(2**31, ()))
         if settings.fit_head_weights:
             self._weigh_coarse_heads(task.features, mapped)

@@ -19,7 +19,8 @@ from icon_pipeline.schema.chunks import Chunk
 from icon_pipeline.storage.atomic import taking_the_place_of
 from icon_pipeline.storage.digests import keys_of_rows
 
-OWN_MEMBERS = {"zarr.json", "class_names", "text_embeddings", "update", "views", "growth", *SPLITS}
+GROWTH = "growth"  # holds the new images' features while an update is under way
+OWN_MEMBERS = {"zarr.json", "class_names", "text_embeddings", "update", "views", GROWTH, *SPLITS}
 
 
 @dataclass(frozen=True)

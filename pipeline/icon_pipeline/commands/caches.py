@@ -114,7 +114,7 @@ def info(
     from icon_pipeline.cache.reader import Cache
     from icon_pipeline.storage.tensor_files import is_model_file
 
-    if is_model_file(cache) or (cache / "run.json").is_file():
+    if is_model_file(cache) or (cache.suffix == ".icon" and cache.is_file()) or (cache / "run.json").is_file():
         from icon_pipeline.report.models import model_facts
         from icon_pipeline.runs.store import summary_of
 

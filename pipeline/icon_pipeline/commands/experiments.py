@@ -101,7 +101,11 @@ def sweep(
         show_json(result)
         return
     show_grid(sweep_grid(result))
-    say("", f"These are validation figures. Next: icon train --cache {cache} --config {result.config_file}")
+    say(
+        "",
+        *result.caveats,
+        f"These are validation figures. Next: icon train --cache {cache} --config {result.config_file}",
+    )
 
 
 def synthetic(

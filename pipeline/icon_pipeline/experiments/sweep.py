@@ -22,6 +22,7 @@ from icon_pipeline.experiments.search import ASKED_AT_ONCE, search
 from icon_pipeline.experiments.spaces import Space, checked_space
 from icon_pipeline.experiments.trial_pool import trial_pool
 from icon_pipeline.runs.store import RUNS
+from icon_pipeline.runs.training import Trainer
 from icon_pipeline.schema.experiments import (
     BestTrial,
     FailedTrial,
@@ -122,20 +123,27 @@ def sweep(cache: Cache, values: ConfigValues, plan: SweepPlan, device: torch.dev
             for (share, _), size in zip(rungs[1:], sizes[1:], strict=True):
                 score(ranked(trials)[:size], share)
         listed = [trial.listed() for trial in ranked(trials)]
-        return _write_results(listed, config_of(listed[0].settings), metric, out)
+        return _write_results(
+            listed, config_of(listed[0].settings), metric, Trainer(cache, device, out / "trials", quiet=True)
+        )
 
 
 def _write_results(
-    trials: list[ScoredTrial | FailedTrial], chosen: ConfigValues, metric: str, out: Path
+    trials: list[ScoredTrial | FailedTrial], chosen: ConfigValues, metric: str, trainer: Trainer
 ) -> SweepResults:
-    best = trials[0]
+    best, out = trials[0], trainer.runs.parent
     if not isinstance(best, ScoredTrial) or best.state != "complete":
         failure = next(trial for trial in trials if isinstance(trial, FailedTrial))
         raise IconError(f"No trial reached the last task. {failure.error}")
     for_training = {key: value for key, value in chosen.items() if value is not None and key != "validation"}
     write_file(out / "best.toml", tomli_w.dumps(for_training))
+    caveats = trainer.train(make_config(chosen)).results().feature_caveats  # which finds the best trial's run
     results = SweepResults(
-        config_file=str(out / "best.toml"), metric=metric, best=BestTrial.among(dict(best)), trials=trials
+        config_file=str(out / "best.toml"),
+        metric=metric,
+        best=BestTrial.among(dict(best)),
+        trials=trials,
+        caveats=caveats,
     )
     write_json(out / "sweep.json", results.as_json())
     return results

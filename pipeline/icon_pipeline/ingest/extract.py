@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -13,8 +14,9 @@ from icon_core.errors import IconError
 from icon_pipeline.backbones import load_backbone
 from icon_pipeline.backbones.base import Backbone
 from icon_pipeline.backbones.text import embed_classes, text_settings
-from icon_pipeline.cache.group import Columns
+from icon_pipeline.cache.group import Columns, Damaged
 from icon_pipeline.cache.reader import SPLITS, Cache
+from icon_pipeline.cache.replacing import GROWTH
 from icon_pipeline.cache.writer import (
     class_columns,
     create_cache,
@@ -73,9 +75,8 @@ def extract_features(
     recorded = cache.header.settings.backbone if cache else None
     size = None if options.fast else options.image_size
     activation = recorded.activation if recorded else None
-    return Extraction(
-        source, module or load_backbone(options.backbone, options.weights, size, activation), options
-    ).fill(out)
+    backbone = module or load_backbone(options.backbone, options.weights, size, activation)
+    return Extraction(source, backbone, options).fill(out)
 
 
 class Extraction:
@@ -123,6 +124,7 @@ class Extraction:
                 cache, encoder = self._begin(out)
                 filler = Filler(self.backbone, self.options, self.device, encoder)
             Workbench(out).clear()
+            shutil.rmtree(out / GROWTH, ignore_errors=True)  # of an update whose changes were then undone
             self._mend_columns(cache)
             encoded += filler.fill(cache, self.plans)
             publish_left_out(cache)
@@ -185,7 +187,13 @@ class Extraction:
         """The cache with the dataset's present images, how many were encoded for that, and what had changed."""
         if is_unchanged(cache, self.dataset, self.settings.dataset.fingerprint):
             return cache, 0, None
-        stored = StoredRows(cache, self.dataset)
+        try:
+            stored = StoredRows(cache, self.dataset)
+        except Damaged as error:
+            raise IconError(
+                f"{cache.path} is damaged in what says which image each row is, and the dataset has changed since it "
+                "was begun. Restore it from a copy, or delete it and extract again."
+            ) from error
         self._plan_for(stored.with_splits_kept(self.given))
         if is_unchanged(cache, self.dataset, self.settings.dataset.fingerprint):
             if self.drawn_split and not cache.header.drawn_split:

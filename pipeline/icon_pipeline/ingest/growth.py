@@ -33,10 +33,8 @@ class Match:
     @classmethod
     def of(cls, stored: "StoredRows", split: ImageSplit) -> "Match":
         assert split.contents is not None
-        by_path, by_content = (
-            positions_of(np.array(split.ids), stored.ids),
-            positions_of(split.contents, stored.contents),
-        )
+        by_path = positions_of(np.array(split.ids), stored.ids)
+        by_content = positions_of(split.contents, stored.contents)
         is_in_place = (by_path >= 0) & (stored.contents[by_path] == split.contents)
         same_content = np.where(is_in_place, by_path, by_content)
         return cls(same_content, np.where(same_content >= 0, same_content, by_path))
@@ -47,9 +45,8 @@ class StoredRows:
 
     def __init__(self, cache: Cache, dataset: ImageDataset) -> None:
         tables = [cache.table(name) for name in SPLITS]
-        self.ids, labels = (
-            np.concatenate([table.column(name) for table in tables]) for name in ("source_id", "labels")
-        )
+        self.ids = np.concatenate([table.column("source_id") for table in tables])
+        labels = np.concatenate([table.column("labels") for table in tables])
         self.class_names, self.names = cache.class_names, np.array(cache.class_names)[labels]
         self.is_test = np.arange(len(labels)) >= tables[0].rows
         self.tuned_on = np.zeros(len(labels), dtype=bool)
@@ -68,10 +65,8 @@ class StoredRows:
         assert whole.contents is not None
         if (rows >= 0).all():
             train, test = replace(whole.take(rows), labels=labels).divided(self.is_test)
-            if (
-                digest(cache.class_names, train.fingerprint(), test.fingerprint())
-                == cache.header.settings.dataset.fingerprint
-            ):
+            fingerprint = digest(cache.class_names, train.fingerprint(), test.fingerprint())
+            if fingerprint == cache.header.settings.dataset.fingerprint:
                 return whole.contents[rows]
         self.is_known = False
         return np.zeros(len(rows), dtype=np.int64)
@@ -93,9 +88,8 @@ class StoredRows:
         is_known = (rows >= 0) & (is_in_place | ~np.isin(rows, rows[is_in_place]))
         is_known &= is_in_place | (positions_of(rows, rows) == np.arange(len(rows)))
         is_relabelled = is_known & (self.names[rows] != np.array(dataset.class_names)[whole.labels])
-        if moved := int(
-            ((rows >= 0) & (self.is_test[rows] != (np.arange(len(rows)) >= len(dataset.train.ids))) & is_known).sum()
-        ):
+        is_test = np.arange(len(rows)) >= len(dataset.train.ids)
+        if moved := int((is_known & (self.is_test[rows] != is_test)).sum()):
             note(f"Warning: the dataset has moved {moved:,} images between its splits. An earlier model may know them.")
         return Changes(
             added=int((~is_known).sum()),

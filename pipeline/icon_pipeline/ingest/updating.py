@@ -10,7 +10,7 @@ import numpy as np
 from icon_pipeline.backbones.text import embed_classes
 from icon_pipeline.cache.group import Columns
 from icon_pipeline.cache.reader import SPLITS, Cache
-from icon_pipeline.cache.replacing import FilledSplit, replace_cache
+from icon_pipeline.cache.replacing import GROWTH, FilledSplit, replace_cache
 from icon_pipeline.cache.writer import Layout, class_columns, update_columns
 from icon_pipeline.datasets.base import ImageDataset
 from icon_pipeline.environment.terminal import note
@@ -33,8 +33,8 @@ def update_cache(
     if len(lacking):
         fresh = whole.take(lacking)
         assert fresh.contents is not None
-        name = f"growth/{digest(fresh.contents)}"
-        for stale in set((cache.path / "growth").glob("*/")) - {cache.path / name}:
+        name = f"{GROWTH}/{digest(fresh.contents)}"
+        for stale in set((cache.path / GROWTH).glob("*/")) - {cache.path / name}:
             shutil.rmtree(stale)
         encoded = filler.fill(cache, {name: Plan(fresh, Layout({"labels": fresh.contents}))})
         features[lacking] = cache.table(name).read_what_there_is()

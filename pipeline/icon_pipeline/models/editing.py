@@ -95,6 +95,8 @@ def _require_same_features(model: Model, other: Model, both: str) -> None:
         changed += own.conflicts(theirs)
     else:
         note("The backbone of imported features is not on record, so only their dimensions were checked.")
+    if model.source and other.source and model.source.merge_tokens != other.source.merge_tokens:
+        changed.append(f"merge_tokens: {model.source.merge_tokens} → {other.source.merge_tokens}")
     if model.feature_names != other.feature_names:
         changed.append("the names of their columns")
     if model.learner.uses_texts and other.source and not texts_fit(model, other.source.text):

@@ -81,6 +81,7 @@ class SweepResults(Frozen):
     evaluated_on: EvaluatedOn = "validation"
     best: BestTrial
     trials: list[ScoredTrial | FailedTrial]  # the best first
+    caveats: list[str]
 
 
 class SimulationResults(Frozen):
