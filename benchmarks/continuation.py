@@ -36,21 +36,10 @@ if __name__ == "__main__":
         icon("export 100.icon --out 100.icon --onnx")
 
         cache, model = open_cache("new"), IconClassifier.load("100.icon")
-        train, test, names = cache.load("train"), cache.load("test"), np.array(cache.class_names)
+        test, names = cache.load("test"), np.array(cache.class_names)
         print(f"Last {100 * model.score(test.features, names[test.labels]):.2f}; the last ten took {seconds:.1f} s")
         (found,) = onnxruntime.InferenceSession("100.onnx").run(
             ["probabilities"], {"features": test.features[::5].astype("f4")}
         )
         in_onnx_order = np.searchsorted(model.classes_, names[list(map(int, order))])
         print(f"ONNX differs by {np.abs(found - model.predict_proba(test.features[::5])[:, in_onnx_order]).max():.1e}")
-
-        old = np.isin(test.labels, list(map(int, order[:90])))
-        old_rows = test.features[old][::5], names[test.labels[old]][::5]
-        before, recalls, after = IconClassifier.load("90.icon").score(*old_rows), [], []
-        for label in map(int, order[90:]):
-            model = IconClassifier.load("90.icon").partial_fit(
-                train.features[train.labels == label][:3], names[[label] * 3]
-            )
-            recalls.append(model.score(test.features[test.labels == label], names[test.labels[test.labels == label]]))
-            after.append(model.score(*old_rows))
-        print(f"From three images: recall {np.mean(recalls):.1%}, old classes {before:.1%} → {np.mean(after):.1%}")

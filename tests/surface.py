@@ -28,7 +28,7 @@ JSON_COMMANDS = [
     "synthetic --seeds 1 --set points=100 --set min_steps=1 --set epochs=0.1 --set kl_epochs=0.1 --out surface-sim",
     "export surface-run --out surface.icon",
     "predict surface.icon photos/red",
-    "learn surface.icon --cache cache.zarr --out surface.icon",
+    "learn surface.icon --dataset photos --out surface.icon",
 ]
 
 

@@ -166,7 +166,8 @@ def test_a_cache_grows_and_its_run_still_opens(icon, expected, is_edited):
     write_classes(Path("photos"), 2, {"pink": (250, 120, 200)})
     if is_edited:
         picture((0, 0, 0)).save(Path("photos", before.table("train").column("source_id")[0]))
-    assert icon.json(*command)["rows_written"] == 2 + is_edited * (1 if has_contents else rows)
+    again = rows if is_edited and not has_contents else 1 + is_edited  # the unreadable image is tried again
+    assert icon.json(*command)["rows_written"] == 2 + again
     assert set(open_cache("cache.zarr").table("test").column("source_id").tolist()) > tested
     results = icon.json("evaluate", "run")
     assert results["accuracy_matrix"] == expected["run"] and (is_edited or results["check"]["differing"] == 0)

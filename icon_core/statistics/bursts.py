@@ -1,11 +1,13 @@
 """Near-duplicate rows, such as a camera's burst gives. They are one observation, not many."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from icon_core.objectives import group_sums
 
 NEAR = 0.2  # of the usual squared distance between two rows of the class
+GAP = 3.0  # in squared distance, from a burst to the next row. Features of few dimensions are near without one
 ROWS_COMPARED_AT_ONCE = 2048  # a burst's rows lie together
 
 
@@ -22,5 +24,9 @@ def find_bursts(features: Tensor, labels: Tensor, pooled_variance: float) -> Ten
         for rows in rows_of_class.split(ROWS_COMPARED_AT_ONCE) if len(rows_of_class) > 1 else ():
             usual = 2 * max(least, float(squares[rows].mean()))
             distances = torch.cdist(deviations[rows], deviations[rows]).square().fill_diagonal_(0)
-            leaders[rows] = rows[(distances <= NEAR * usual).byte().argmax(1)]
+            crowded = (distances <= NEAR * usual).sum(1) > 1
+            ordered = F.pad(distances[crowded].sort().values, (0, 1), value=torch.inf)
+            ends_a_burst = (ordered[:, :-1] <= NEAR * usual) & (ordered[:, 1:] > GAP * ordered[:, :-1])
+            radii = (ordered[:, :-1] * ends_a_burst).amax(1, keepdim=True)
+            leaders[rows[crowded]] = rows[(distances[crowded] <= radii).byte().argmax(1)]
     return leaders

@@ -146,6 +146,8 @@ def test_bursts_are_found_and_nothing_else():
     features = photos.repeat_interleave(sizes, 0) + 0.1 * torch.randn(19, 64)
     assert find_bursts(features, labels, 0).tolist() == (sizes.cumsum(0) - sizes).repeat_interleave(sizes).tolist()
     assert find_bursts(torch.randn(900, 64), torch.arange(900) % 3, 64).tolist() == list(range(900))
+    crowded = torch.randn(900, 3) @ torch.randn(3, 64)
+    assert len(find_bursts(crowded, torch.arange(900) % 3, 0).unique()) > 700
 
 
 def test_joined_and_moved_mixtures_are_those_of_the_rows(rows):

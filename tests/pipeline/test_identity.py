@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from icon_core.methods.baselines.closed_form import Lda
+from icon_core.methods.baselines.lda import Lda
 from icon_pipeline import run_scenario
 
 PLUGIN = """
@@ -54,7 +54,7 @@ def test_a_method_with_no_file_is_known_by_its_code(cache):
 def test_a_new_revision_trains_again_and_warns_of_a_named_run(icon, cache, monkeypatch):
     command = "train", "--cache", cache, "--method", "lda"
     old = icon.json(*command)
-    monkeypatch.setattr(Lda, "revision", 2)
+    monkeypatch.setattr(Lda, "revision", Lda.revision + 1)
     assert icon.json(*command)["run"] != old["run"]
     assert icon.json(*command, "--out", old["run"]) == old
     assert "may not be what today's code of lda gives" in icon.err

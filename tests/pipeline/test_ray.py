@@ -5,14 +5,13 @@ from pathlib import Path
 import numpy as np
 
 from icon_pipeline import open_cache
-from icon_pipeline.ingest import extract as extraction
-from icon_pipeline.ingest import ray_session
+from icon_pipeline.ingest import filling, ray_session
 
 
 def test_two_workers_match_one_process_though_one_is_killed(icon, extract, monkeypatch):
     extract = [*extract, "--fast", "--image-size", 16]  # the workers must load the tuned backbone
     icon(*extract, "--chunk-size", 2)
-    report, killed = extraction._report_unreadable, []
+    report, killed = filling._report_unreadable, []
 
     with ray_session.connected("local") as ray:
         (node,) = ray.nodes()
@@ -27,7 +26,7 @@ def test_two_workers_match_one_process_though_one_is_killed(icon, extract, monke
                 os.kill(killed[0], signal.SIGKILL)
             report(*arguments)
 
-        monkeypatch.setattr(extraction, "_report_unreadable", kill_a_worker_once)
+        monkeypatch.setattr(filling, "_report_unreadable", kill_a_worker_once)
         summary = icon.json(*extract, "--chunk-size", 2, "--out", "ray.zarr", "--ray", "local", "--workers", 2)
     assert killed
     assert summary["complete"]

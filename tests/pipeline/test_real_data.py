@@ -12,12 +12,16 @@ def imported(real_data, tmp_path):
 def test_cifar100(imported):
     cache = imported("cifar100-dinov2s")
     assert run_scenario(cache, method="ncm")["last_accuracy"] == pytest.approx(60.6, abs=0.1)
-    assert run_scenario(cache, method="lda")["last_accuracy"] == pytest.approx(67.5, abs=0.4)
+    assert run_scenario(cache, method="lda", shrinkage=0.03)["last_accuracy"] == pytest.approx(67.5, abs=0.4)
     results = run_scenario(cache)
     assert results["avg_accuracy"] >= 80.5
     assert results["last_accuracy"] >= 72.8
     assert results["calibration_error"] < 3
     assert results["state_bytes"] < 20e6
+
+
+def test_lda_is_as_good_as_a_tuned_one(imported):
+    assert run_scenario(imported("cifar100-siglip-b16"), method="lda")["last_accuracy"] > 78.5
 
 
 def test_four_shots_do_not_fall_below_zero_shot(imported):

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from icon_core.methods.baselines.closed_form import Lda
+from icon_core.methods.baselines.lda import Lda
 from icon_core.methods.baselines.networks import Replay
 from icon_pipeline.runs.store import Run
 from samples import blobs, scores_of

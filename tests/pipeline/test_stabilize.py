@@ -75,6 +75,8 @@ def test_only_stable_map_leaves_the_learner_as_it_is(icon, run, objective):
 
 
 def test_stable_map_trains_nothing_and_scores_the_last_step_again(icon, run, monkeypatch):
+    run = Path("ncm")  # whose probabilities stay far enough from 1 to show the map
+    icon("train", "--cache", "photos.zarr", "--method", "ncm", "--tasks", 2, "--out", run)
     monkeypatch.setattr(training, "run_tasks", None)
     stable = icon.json("stabilize", run, "--out", "stable")
     plain, mapped = (Run(path).history() for path in (run, Path("stable")))

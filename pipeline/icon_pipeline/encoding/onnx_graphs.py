@@ -12,7 +12,8 @@ def export_graph(
     network: nn.Module, example: Tensor, input_name: str, output_names: list[str], any_batch: bool = False
 ) -> Any:
     """The graph, with one input named `input_name`."""
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    for library in ("torch.onnx", "onnxscript"):
+        logging.getLogger(library).setLevel(logging.ERROR)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         program = torch.onnx.export(
