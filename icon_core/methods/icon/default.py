@@ -25,10 +25,11 @@ from icon_core.objectives import nce_logits
 from icon_core.statistics.bursts import find_bursts
 from icon_core.statistics.mixtures import ClassMixtures
 
-ROWS_THAT_MAY_WAIT = 32  # for the network's next training
+ROWS_THAT_MAY_WAIT, SHARE_THAT_MAY_WAIT = 32, 1 / 12  # for the network's next training
 ROWS_SAMPLED_A_CLASS = 500  # of an appended learner
 ROWS_FOR_HALF_TRUST, ROWS_FOR_HALF_NCE = 8, 100
 LEVELLING_TEMPERATURE, ZERO_SHOT_TEMPERATURE = 0.3, 0.01
+RECENCY = 1.2  # rows of the classes that the network has just learned are easier than later ones, by about this
 STAND_IN_WEIGHT = 0.15  # of the two-covariance score, where it stands in for the NCE head's logits
 
 COARSE_PRIORS = {"two_covariances": Prior(0.12, 0.3, least=0.01), "zero_shot": Prior(0.5, 0.35, least=0)}
@@ -90,13 +91,14 @@ class Icon(FlowLearner):
         if settings.fit_head_weights:
             self._weigh_coarse_heads(task.features, mapped)
 
-        rehearsed = int(self.rehearsed.sum())
-        if int(counts.sum()) + len(task.labels) - rehearsed < min(ROWS_THAT_MAY_WAIT, rehearsed):
+        rehearsed, waiting = int(self.rehearsed.sum()), counts - grown(self.rehearsed, len(counts))
+        may_wait = max(min(ROWS_THAT_MAY_WAIT, rehearsed), SHARE_THAT_MAY_WAIT * rehearsed)
+        if int(waiting.sum()) + len(task.labels) < may_wait:
             self._add_statistics(mapped, seed, "all")
         else:
             held = held_out(task) & settings.fit_head_weights
             self._add_statistics(some_rows(mapped, ~held), seed, "kept")
-            self._rehearse(some_rows(mapped, ~held), len(counts))
+            self._rehearse(some_rows(mapped, ~held), waiting)
             self._weigh_fine_heads(some_rows(task, held))
             self._add_statistics(some_rows(mapped, held), seed, "held")
             self.rehearsed = self.mixtures.moments.counts.clone()
@@ -148,9 +150,9 @@ class Icon(FlowLearner):
         self.coarse_weights.refit()
         self.fine_weights.append(other.fine_weights)
         self._refit_fine_weights()
-        classes, rows = len(self.mixtures.sizes), int(theirs.moments.counts.clamp_max(ROWS_SAMPLED_A_CLASS).sum())
-        features, labels = next(self.mixtures.batches(torch.arange(known, classes, device=matrix.device), rows))
-        self._rehearse(Task(1, features, labels, classes), known)
+        counts = self.mixtures.moments.counts
+        waiting = (counts - grown(self.rehearsed, len(counts))).clamp_max(ROWS_SAMPLED_A_CLASS)
+        self._rehearse(Task(1, matrix[:0], waiting[:0], len(counts)), waiting)
         self._drop_heads()
 
     def latents(self, features: Tensor, partial: bool) -> Tensor | None:
@@ -197,9 +199,14 @@ class Icon(FlowLearner):
             scores["nce"] = refined(stand_in, scores["nce"], trust, temperature=1) - (1 - trust.mean()) * stand_in
         return scores
 
-    def _rehearse(self, task: Task, known: int) -> None:
+    def _rehearse(self, task: Task, waiting: Tensor) -> None:
+        """`waiting` counts each earlier class's rows that the network has not seen. Samples stand in for them."""
         if self.settings.nce_head:
-            self.latest_pta = [Rehearsal(self.settings, self.network, self.mixtures, self.memory).train(task, known)]
+            if waiting.any():
+                features, labels = next(self.mixtures.batches(waiting.nonzero()[:, 0], int(waiting.sum())))
+                task = replace(task, features=torch.cat([task.features, features]), labels=torch.cat([task.labels, labels]))
+            rehearsal = Rehearsal(self.settings, self.network, self.mixtures, self.memory)
+            self.latest_pta = [rehearsal.train(task, known=len(self.rehearsed))]
         self.rehearsed = self.mixtures.moments.counts.clone()
 
     def _weigh_coarse_heads(self, raw: Tensor, task: Task) -> None:
@@ -215,7 +222,10 @@ class Icon(FlowLearner):
     def _weigh_fine_heads(self, held: Task) -> None:
         for start in range(0, len(held.labels), ROWS_SCORED_AT_ONCE):
             raw, labels = (rows[start : start + ROWS_SCORED_AT_ONCE] for rows in (held.features, held.labels))
-            self.fine_weights.deposit(self._all_scores(raw, self._coarse_scores(raw)), labels)
+            scores = self._all_scores(raw, self._coarse_scores(raw))
+            if self.settings.nce_head:  # credited to the network, so that the other weights do not grow with it
+                scores["nce"] = RECENCY * scores["nce"]
+            self.fine_weights.deposit(scores, labels)
         self._refit_fine_weights()
 
     def _refit_fine_weights(self) -> None:
