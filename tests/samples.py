@@ -12,6 +12,7 @@ from icon_core.classifier import Classifier
 from icon_core.learner import FeatureSpace
 from icon_core.loop import Benchmark
 from icon_core.methods import METHODS
+from icon_core.methods.baselines.prompts import PromptLearner
 from icon_core.scenarios.tasks import by_class, task_sizes
 
 CPU = torch.device("cpu")
@@ -47,10 +48,23 @@ def benchmark(tasks=3, **shape):
     return Benchmark(scenario, *(t.float() if t.is_floating_point() else t for t in tensors))
 
 
+class Prompted(Classifier):
+    """With a text tower in which a prompt scales the class texts."""
+
+    def learn(self, features, labels, classes, texts, *more, **options):
+        def tower(prompts, wanted):
+            named = torch.ones_like(texts[:1]) if wanted is None else texts[:classes][wanted.cpu()]
+            return named.to(self.device) * (1 + prompts.mean(1, keepdim=True))
+
+        tower.width, self.learner.tower = texts.shape[1], tower
+        super().learn(features, labels, classes, texts, *more, **options)
+
+
 def classifier(method, dimensions=16, seed=0, device=CPU, aligned=True, **changes):
     defaults = METHODS[method].defaults
     settings = type(defaults)(**(defaults.model_dump() | small_settings(method) | changes))
-    return Classifier(method, settings, FeatureSpace(dimensions, dimensions, aligned), seed, device)
+    kind = Prompted if issubclass(METHODS[method], PromptLearner) else Classifier
+    return kind(method, settings, FeatureSpace(dimensions, dimensions, aligned), seed, device)
 
 
 def picture(colour, seed=0, size=(40, 48)):

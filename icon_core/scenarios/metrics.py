@@ -54,6 +54,15 @@ class Counts:
         """Lopez-Paz and Ranzato (2017): each earlier task's final accuracy, less its accuracy when just learned."""
         return _mean([history[-1] - history[0] for history in self._histories() if history]) or 0.0
 
+    @property
+    def base_and_novel(self) -> tuple[float | None, float | None, float | None]:
+        """After the last step: the accuracy on the first task, on all later ones, and their harmonic mean."""
+        first, *later = self.correct[-1]
+        base, novel = self._percent(first, self.totals[0]), self._percent(sum(later), sum(self.totals[1:]))
+        if base is None or novel is None:
+            return base, novel, None
+        return base, novel, 2 * base * novel / (base + novel) if base + novel else 0.0
+
     def _histories(self) -> list[list[float]]:
         columns = list(zip(*self.accuracy_matrix, strict=True))[:-1]
         return [[accuracy for accuracy in column if accuracy is not None] for column in columns]

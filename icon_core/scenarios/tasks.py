@@ -21,6 +21,7 @@ class Scenario:
     classes_seen: list[int]  # after each task
     train_rows: list[Indices]
     test_rows: list[Indices]
+    main_classes: list[list[int]] | None = None  # where tasks are blurred, the positions that each is tested on
 
     def __len__(self) -> int:
         return len(self.train_rows)
@@ -48,6 +49,14 @@ def task_sizes(classes: int, tasks: int, first_task: int | None = None) -> list[
     return [first_task, *task_sizes(rest, tasks - 1)]
 
 
+def incremental_sizes(classes: int, increment: int, first_task: int | None = None) -> list[int]:
+    """The last task has what is left."""
+    first = min(increment, classes) if first_task is None else first_task
+    if first > classes:
+        raise IconError(f"The first task cannot have {first} of {classes} classes.")
+    return [first, *(min(increment, classes - start) for start in range(first, classes, increment))]
+
+
 def by_class(order: Sequence[int], sizes: Sequence[int], train_labels: Indices, test_labels: Indices) -> Scenario:
     """Class-incremental: each task brings the next classes of `order`."""
     if sum(sizes) != len(order):
@@ -72,12 +81,19 @@ def by_task_column(
         wanted, column = np.isin(labels, order), np.array(tasks, dtype=str)
         return [np.flatnonzero(wanted & (column == name)) for name in names]
 
-    train_rows, arrived, seen = rows(*train), dict[int, None](), []
-    for task_rows in train_rows:
-        present = set(train[0][task_rows].tolist())
+    return as_they_arrive(order, train[0], rows(*train), rows(*test))
+
+
+def as_they_arrive(
+    order: Sequence[int], labels: Indices, train_rows: list[Indices], test_rows: list[Indices]
+) -> Scenario:
+    """Classes are numbered by the first task that has them, and within that as in `order`."""
+    arrived, seen = dict[int, None](), []
+    for rows in train_rows:
+        present = set(labels[rows].tolist())
         arrived.update(dict.fromkeys(label for label in order if label in present))
         seen.append(len(arrived))
-    return Scenario(list(arrived), seen, train_rows, rows(*test))
+    return Scenario(list(arrived), seen, train_rows, test_rows)
 
 
 def hold_out(groups: Indices, share: float, seed: int, barred: NDArray[np.bool_] | None = None) -> NDArray[np.bool_]:

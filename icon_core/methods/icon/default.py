@@ -204,7 +204,9 @@ class Icon(FlowLearner):
         if self.settings.nce_head:
             if waiting.any():
                 features, labels = next(self.mixtures.batches(waiting.nonzero()[:, 0], int(waiting.sum())))
-                task = replace(task, features=torch.cat([task.features, features]), labels=torch.cat([task.labels, labels]))
+                task = replace(
+                    task, features=torch.cat([task.features, features]), labels=torch.cat([task.labels, labels])
+                )
             rehearsal = Rehearsal(self.settings, self.network, self.mixtures, self.memory)
             self.latest_pta = [rehearsal.train(task, known=len(self.rehearsed))]
         self.rehearsed = self.mixtures.moments.counts.clone()

@@ -8,7 +8,7 @@ from icon_core.methods.icon.network import LatentDim, NetworkSettings
 
 
 class IconSettings(NetworkSettings):
-    epochs: float = Field(default=2, gt=0)
+    epochs: float = Field(default=1.75, gt=0)
     min_steps: int = Field(default=10, ge=1)
     latent_dim: LatentDim = "all"
     flow_blocks: int = Field(default=1, ge=0, le=64)

@@ -10,13 +10,13 @@ from icon_core.limits import check_limit
 from icon_pipeline.backbones import libraries, own_module
 from icon_pipeline.backbones.base import Backbone
 from icon_pipeline.backbones.borrowing import hash_of_weights
-from icon_pipeline.backbones.registry import LIBRARIES, BackboneRequest, Pretrained
+from icon_pipeline.backbones.registry import LIBRARIES, BackboneRequest, Pretrained, TextTower
 from icon_pipeline.backbones.updates import Update
 from icon_pipeline.backbones.vit import ViT
 from icon_pipeline.environment.discovery import import_all_of
 from icon_pipeline.environment.extras import require
 from icon_pipeline.environment.failures import explained
-from icon_pipeline.schema.features import BackboneIdentity
+from icon_pipeline.schema.features import BackboneIdentity, FeatureSource
 
 
 def split_spec(spec: str) -> tuple[str, str]:
@@ -85,6 +85,21 @@ def load_recorded_backbone(
             "Give the original weights with --weights, or their folder with --backbone."
         )
     return backbone
+
+
+def load_text_tower_of(source: FeatureSource | None, method: str) -> TextTower:
+    """That of the backbone that made some stored features. Tuning and another image size leave it as it was."""
+    if source and source.backbone and not source.backbone.spec.startswith(own_module.PREFIX):
+        weights = Path(source.weights_file) if source.weights_file else None
+        backbone = load_backbone(source.backbone.spec, weights, activation=source.backbone.activation)
+        if backbone.identity.weights_hash != source.backbone.weights_hash:
+            raise IconError(f"This {backbone.spec} is not the one that made the features: its weights differ.")
+        if backbone.text_tower:
+            return backbone.text_tower
+    raise IconError(
+        f"{method} learns through the backbone's text tower, and these features have none on record. "
+        "Use icon extract, or name their --backbone in icon import."
+    )
 
 
 def with_recorded_update(backbone: Backbone, identity: BackboneIdentity, update: Update) -> Backbone:

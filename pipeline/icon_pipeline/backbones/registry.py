@@ -9,7 +9,12 @@ from torch import Tensor, nn
 from icon_pipeline.backbones.vit import ViT
 from icon_pipeline.schema.features import Preprocessing
 
-TextTower = Callable[[list[str]], Tensor]
+
+@dataclass(frozen=True)
+class TextTower:
+    embed: Callable[[list[str]], Tensor]  # on the device that `network` is on
+    network: nn.Module
+    words: nn.Embedding  # the layer of `network` that takes the tokens
 
 
 @dataclass(frozen=True)

@@ -45,7 +45,7 @@ def embed_classes(backbone: Backbone, settings: TextSettings, names: Sequence[st
         tower = backbone.text_tower if settings.aligned else _other_tower(spec)
         if tower is None:
             raise IconError(f"{spec} has no text tower, so it cannot be the --text-encoder.")
-        batches = [tower(prompts[start : start + PROMPTS_AT_ONCE]) for start in range(0, len(prompts), PROMPTS_AT_ONCE)]
+        batches = [tower.embed(prompts[at : at + PROMPTS_AT_ONCE]) for at in range(0, len(prompts), PROMPTS_AT_ONCE)]
     embeddings = F.normalize(torch.cat(batches).float(), dim=1).view(len(names), len(templates), -1)
     return F.normalize(embeddings.mean(1), dim=1).numpy()
 

@@ -42,7 +42,7 @@ def demo(
     note("3/4 Evaluating.")
     results = evaluate_run(run, chosen)
     note("4/4 Training again without the KL, and writing the report.")
-    files = write_report(*gather([run.path], chosen, without_kl=True), ReportTarget(out / "report.html"))
+    files = write_report(gather([run.path], chosen, without_kl=True), ReportTarget(out / "report.html"))
     if as_json:
         show_json(results.as_json() | files.as_json())
     else:

@@ -1,29 +1,27 @@
 """compare, sweep and synthetic."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
 from icon_pipeline.commands import flags
-from icon_pipeline.commands.rendering import say, show_grid, show_json
+from icon_pipeline.commands.rendering import explain, say, show_grid, show_json
 from icon_pipeline.config.plugins import load_plugins
 
 Folder = Annotated[Path | None, Option(help="The folder for the results. By default under runs/.")]
 
 
+@flags.configurable
 def compare(
-    cache: flags.CachePath,
+    values: dict[str, Any],
+    cache: Annotated[list[Path], Option(help="A cache. Repeat it for a group of columns for each.")],
+    protocol: Annotated[
+        list[str] | None, Option(help="A group of columns, as B50:first_task=50:increment=10. Repeatable.")
+    ] = None,
     methods: Annotated[str, Option(help="Such as icon,lda,icon:kl_weight=0. By default all that fit the cache.")] = "",
     orders: Annotated[int, Option(help="Class orders, from consecutive seeds.")] = 3,
     ablation: Annotated[bool, Option("--ablation", help="Compare icon with each of its parts removed.")] = False,
-    tasks: flags.Tasks = None,
-    first_task: flags.FirstTask = None,
-    seed: flags.Seed = None,
-    classes: flags.Classes = None,
-    validation: flags.Validation = None,
-    config: flags.ConfigFile = None,
-    assignments: flags.Assignments = None,
     out: Folder = None,
     device: flags.Device = "auto",
     plugins: flags.Plugins = None,
@@ -34,37 +32,29 @@ def compare(
     from icon_pipeline.config.parsing import split_list
     from icon_pipeline.environment.devices import choose_device
     from icon_pipeline.experiments import comparison
+    from icon_pipeline.experiments.variants import ComparisonPlan
     from icon_pipeline.report.comparisons import comparison_grid, save_comparison
 
     load_plugins(plugins or ())
-    values = flags.config_values(
-        config,
-        assignments,
-        tasks=tasks,
-        first_task=first_task,
-        seed=seed,
-        classes=classes,
-        validation=validation,
-    )
-    opened = Cache(cache)
-    variants = [
-        *(comparison.default_methods(opened, ablation) if ablation or not methods else ()),
-        *split_list(methods),
-    ]
-    result = comparison.compare(opened, variants, orders, values, choose_device(device), out)
+    caches = [Cache(path) for path in {path.resolve(): path for path in cache}.values()]
+    plan = ComparisonPlan(split_list(methods), protocol or (), orders, ablation)
+    result = comparison.compare(caches, plan, values, choose_device(device), out)
     save_comparison(result)
     if as_json:
         show_json(result)
         return
     show_grid(comparison_grid(result))
-    say(
+    intervals = ", and paired 95% intervals" if len(result.groups) == 1 else ""
+    explain(
         "",
-        f"On the {result.evaluated_on} rows: mean ± standard deviation over the orders, and paired 95% intervals.",
+        f"On the {result.evaluated_on} rows: mean ± standard deviation over the orders{intervals}.",
         f"{result.path} has this table as JSON, CSV, Markdown and LaTeX.",
     )
 
 
+@flags.configurable
 def sweep(
+    values: dict[str, Any],
     cache: flags.CachePath,
     grid: Annotated[list[str] | None, Option(metavar="KEY=A,B,C", help="Try every combination. Repeatable.")] = None,
     search: Annotated[
@@ -77,10 +67,6 @@ def sweep(
         bool | None, Option(help="Stop weak trials early. By default a search does and a grid does not.")
     ] = None,
     method: flags.Method = None,
-    tasks: flags.Tasks = None,
-    seed: flags.Seed = None,
-    config: flags.ConfigFile = None,
-    assignments: flags.Assignments = None,
     out: Folder = None,
     device: flags.Device = "auto",
     plugins: flags.Plugins = None,
@@ -94,7 +80,6 @@ def sweep(
     from icon_pipeline.report.sweeps import sweep_grid
 
     load_plugins(plugins or ())
-    values = flags.config_values(config, assignments, method=method, tasks=tasks, seed=seed)
     plan = sweeps.SweepPlan(parse_space(grid or ()), parse_space(search or ()), trials, jobs, metric, prune)
     result = sweeps.sweep(Cache(cache), values, plan, choose_device(device), out)
     if as_json:

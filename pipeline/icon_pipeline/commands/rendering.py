@@ -1,15 +1,14 @@
 """Results on stdout. No text is read as markup."""
 
 import json
-from collections.abc import Sequence
+import shutil
 from dataclasses import replace
 from typing import TYPE_CHECKING
-
-from rich.cells import cell_len
 
 from icon_pipeline.environment.terminal import printable
 from icon_pipeline.report.caches import cache_facts
 from icon_pipeline.report.grids import Grid
+from icon_pipeline.report.terminal import as_text, wrapped
 from icon_pipeline.schema.assessments import Assessment
 from icon_pipeline.schema.caches import CacheSummary
 from icon_pipeline.schema.frozen import Frozen
@@ -30,23 +29,12 @@ def say(*lines: str) -> None:
         print(printable(line))
 
 
+def explain(*texts: str, indent: int = 0) -> None:
+    say(*(line for text in texts for line in wrapped(text, shutil.get_terminal_size().columns, indent)))
+
+
 def show_grid(grid: Grid) -> None:
-    """Never wraps or cuts a cell, so that the output can be piped."""
-    rows = [grid.header, *(row for rows in grid.sections.values() for row in rows)]
-    widths = [max(cell_len(printable(cell)) for cell in column) for column in zip(*rows, strict=True)]
-
-    def line(cells: Sequence[str]) -> str:
-        padded = []
-        for column, (cell, width) in enumerate(zip(map(printable, cells), widths, strict=True)):
-            padding = " " * (width - cell_len(cell))
-            padded.append(cell + padding if column in grid.text_columns else padding + cell)
-        return "  ".join(padded).rstrip()
-
-    say(line(grid.header), line(["-" * width for width in widths]))
-    for title, body in grid.sections.items():
-        say(*(["", title] if title else []), *map(line, body))
-    if grid.notes:
-        say("", *grid.notes)
+    say(*as_text(grid, shutil.get_terminal_size().columns))
 
 
 def show_cache(summary: CacheSummary) -> None:
@@ -54,13 +42,16 @@ def show_cache(summary: CacheSummary) -> None:
 
 
 def show_facts(facts: dict[str, str]) -> None:
-    say(*(f"{name:<{max(map(len, facts))}}  {value}" for name, value in facts.items()))
+    widest = max(map(len, facts))
+    explain(*(f"{name:<{widest}}  {value}" for name, value in facts.items()), indent=widest + 2)
 
 
 def show_headline(results: "Results") -> None:
     from icon_pipeline.report.summaries import headline
 
-    say("   ".join(f"{name} {value}" for name, value in headline(results).items()), *results.caveats)
+    figures = [f"{name} {value}" for name, value in headline(results).items()]
+    say("   ".join(figures[:-3]), "   ".join(figures[-3:]))
+    explain(*results.caveats)
 
 
 def show_evaluation(results: "Evaluation") -> None:

@@ -1,8 +1,8 @@
-"""train, evaluate, report, stabilize and demo."""
+"""train, evaluate, report and stabilize."""
 
 from contextlib import closing
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -13,17 +13,11 @@ from icon_pipeline.config.plugins import load_plugins
 RunOut = Annotated[Path | None, Option(help="The run's folder. By default under runs/, named by its settings.")]
 
 
+@flags.configurable
 def train(
+    values: dict[str, Any],
     cache: flags.CachePath,
     method: flags.Method = None,
-    tasks: flags.Tasks = None,
-    first_task: flags.FirstTask = None,
-    seed: flags.Seed = None,
-    classes: flags.Classes = None,
-    order: flags.Order = None,
-    validation: flags.Validation = None,
-    config: flags.ConfigFile = None,
-    assignments: flags.Assignments = None,
     out: RunOut = None,
     tensorboard: Annotated[bool, Option("--tensorboard", help="Also log to RUN/tensorboard.")] = False,
     device: flags.Device = "auto",
@@ -39,17 +33,6 @@ def train(
     from icon_pipeline.runs.training import Trainer, Watcher
 
     load_plugins(plugins or ())
-    values = flags.config_values(
-        config,
-        assignments,
-        method=method,
-        tasks=tasks,
-        first_task=first_task,
-        seed=seed,
-        classes=classes,
-        order=order,
-        validation=validation,
-    )
     if tensorboard:
         require("tensorboard", "--tensorboard")
     opened = Cache(cache)
@@ -100,9 +83,7 @@ def evaluate(
 
 
 def report(
-    runs: Annotated[
-        list[Path] | None, Argument(help="Runs, or a comparison's folder. By default the latest run.")
-    ] = None,
+    runs: Annotated[list[Path] | None, Argument(help="Runs, comparisons or sweeps. By default the latest run.")] = None,
     out: Annotated[Path, Option(help="The HTML file.")] = Path("report.html"),
     figures: Annotated[Path | None, Option(help="Also save each figure into this folder.")] = None,
     figure_format: Annotated[str, Option(help="pdf, png or svg.")] = "pdf",
@@ -113,7 +94,7 @@ def report(
     plugins: flags.Plugins = None,
     as_json: flags.AsJson = False,
 ) -> None:
-    """Write one self-contained HTML page about runs or a comparison."""
+    """Write one self-contained HTML page about runs, comparisons or sweeps."""
     from icon_pipeline.environment.devices import choose_device
     from icon_pipeline.experiments.gathering import gather
     from icon_pipeline.report.page import ReportTarget, write_report
@@ -121,7 +102,7 @@ def report(
 
     load_plugins(plugins or ())
     target = ReportTarget(out, figures, figure_format)
-    result = write_report(*gather(runs or [latest_run()], choose_device(device), without_kl), target)
+    result = write_report(gather(runs or [latest_run()], choose_device(device), without_kl), target)
     if as_json:
         show_json(result)
     else:

@@ -14,6 +14,9 @@ from icon_pipeline.config.parsing import split_list
 from icon_pipeline.config.validation import validated
 from icon_pipeline.schema.runs import ConfigValues
 
+# A plugin's setting of one of these names is older than the key, and keeps its meaning.
+YIELDING_KEYS = frozenset({"increment", "shots", "imbalance", "tail", "blurry", "task_order"})
+
 
 class ScenarioConfig(Settings):
     """The keys that every method shares."""
@@ -29,6 +32,23 @@ class ScenarioConfig(Settings):
     order: Literal["seeded", "listed", "continual-clip"] | None = None
     split_by: Literal["class", "task"] | None = None
     validation: float = Field(default=0, ge=0, lt=1)
+    increment: int | None = Field(default=None, ge=1)
+    shots: int | None = Field(default=None, ge=1)
+    imbalance: float | None = Field(default=None, gt=0)
+    tail: Literal["shuffled", "ordered"] = "shuffled"
+    blurry: float | None = Field(default=None, ge=0, lt=100)
+    task_order: Literal["listed", "seeded"] = "listed"
+
+    @field_validator("imbalance")
+    @classmethod
+    def _as_ratio(cls, value: float | None) -> float | None:
+        """Papers write it both ways."""
+        return value and min(value, 1 / value)
+
+    @field_validator("blurry")
+    @classmethod
+    def _as_share(cls, value: float | None) -> float | None:
+        return value / 100 if value and value >= 1 else value or None
 
     @field_validator("task_sizes", "classes", mode="before")
     @classmethod
@@ -47,11 +67,10 @@ class Config:
 
 def make_config(values: Mapping[str, Any], exemplars: int | None = None) -> Config:
     """`exemplars` is the dataset's protocol, which replaces a method's default memory size if it has one."""
-    shared = {key: value for key, value in values.items() if key in ScenarioConfig.model_fields}
-    own = {key: value for key, value in values.items() if key not in shared}
-    scenario = validated(ScenarioConfig(), shared)
+    scenario = scenario_in(values)
     method = method_named(scenario.method)
-    if shadowing := sorted(type(method.defaults).model_fields.keys() & ScenarioConfig.model_fields.keys()):
+    own = {key: value for key, value in values.items() if key not in scenario_keys(scenario.method)}
+    if shadowing := sorted(type(method.defaults).model_fields.keys() & scenario_keys(scenario.method)):
         raise IconError(
             f"{scenario.method} has a setting called {some(shadowing)}, which is a key of the scenario. Rename it."
         )
@@ -63,6 +82,17 @@ def make_config(values: Mapping[str, Any], exemplars: int | None = None) -> Conf
     if exemplars and getattr(method.defaults, "memory", 0) and not method.upper_bound:
         own.setdefault("memory", exemplars)
     return Config(scenario, validated(method.defaults, own))
+
+
+def scenario_in(values: Mapping[str, Any]) -> ScenarioConfig:
+    shared = scenario_keys(str(values.get("method", "icon")))
+    return validated(ScenarioConfig(), {key: value for key, value in values.items() if key in shared})
+
+
+def scenario_keys(method: str) -> set[str]:
+    """Without the method's code, none that it might have taken for itself."""
+    own = type(METHODS[method].defaults).model_fields.keys() if method in METHODS else YIELDING_KEYS
+    return set(ScenarioConfig.model_fields) - (YIELDING_KEYS & own)
 
 
 def keys_of(method: str) -> set[str]:

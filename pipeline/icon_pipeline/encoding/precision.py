@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from icon_core.errors import IconError, unknown
+from icon_pipeline.environment.devices import cpu_capabilities
 from icon_pipeline.environment.extras import is_installed, require
 from icon_pipeline.environment.terminal import note
 
@@ -72,5 +73,4 @@ def computing_in(precision: str, device: torch.device) -> Iterator[None]:
 
 
 def _cpu_has_bf16() -> bool:
-    # Older releases do not say, and get fp32.
-    return hasattr(torch.cpu, "get_capabilities") and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+    return bool(cpu_capabilities().get("avx512_bf16"))

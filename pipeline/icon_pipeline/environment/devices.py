@@ -4,6 +4,8 @@ import functools
 import os
 import shutil
 import warnings
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 
@@ -36,7 +38,20 @@ def choose_device(name: str = "auto") -> torch.device:
 
 
 def device_name(device: torch.device) -> str:
-    return torch.cuda.get_device_name(device) if device.type == "cuda" else f"cpu, {torch.get_num_threads()} threads"
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return f"cpu, {(threads := torch.get_num_threads())} thread{'s' * (threads > 1)}"
+
+
+def timed_device(device: torch.device) -> str:
+    """As a run records it: with the processor's model, where PyTorch knows that."""
+    model = cpu_capabilities().get("cpu_name") if device.type == "cpu" else None
+    return device_name(device) + (f" ({model})" if model else "")
+
+
+def cpu_capabilities() -> Mapping[str, Any]:
+    """Older releases of PyTorch do not say."""
+    return torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else {}
 
 
 def cpu_count() -> int:

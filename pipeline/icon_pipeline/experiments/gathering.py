@@ -9,19 +9,20 @@ import numpy as np
 import torch
 
 from icon_core.errors import IconError
+from icon_core.scenarios.metrics import Floats
 from icon_core.stability.breakdown import Breakdown
 from icon_pipeline.config.keys import make_config
 from icon_pipeline.environment.terminal import note
 from icon_pipeline.experiments.comparison import read_comparison
+from icon_pipeline.experiments.naming import run_names
+from icon_pipeline.experiments.sweep import best_run, read_sweep
 from icon_pipeline.experiments.worst_classes import WorstClass, worst_classes
 from icon_pipeline.runs.evaluation import by_class, evaluate_run
 from icon_pipeline.runs.store import Run
 from icon_pipeline.runs.training import Trainer
 from icon_pipeline.schema.assessments import ByClass
-from icon_pipeline.schema.experiments import Comparison
+from icon_pipeline.schema.experiments import Comparison, SweepResults
 from icon_pipeline.schema.runs import Results
-
-LONGEST_NAME = 48
 
 
 @dataclass
@@ -32,43 +33,51 @@ class Subject:
     run: Run
     results: Results
     factors: Mapping[str, Breakdown]
-    curve: list[float | None]  # the accuracy after each step, as the mean over the orders
+    curves: Floats  # the accuracy after each step, (orders, steps)
+    group: str  # of a comparison that has several
     classes: ByClass
     worst: list[WorstClass]
 
 
-def gather(paths: Sequence[Path], device: torch.device, without_kl: bool) -> tuple[list[Subject], list[Comparison]]:
-    """Each path is a run or a comparison's folder. `without_kl` adds the first run's twin, trained with the KL off."""
-    subjects, comparisons = [], []
-    runs = [Run(path) for path in paths if not (path / "comparison.json").is_file()]
-    for folder in (path for path in paths if (path / "comparison.json").is_file()):
-        comparisons.append(comparison := read_comparison(folder))
-        for method in comparison.methods:
-            subjects.append(_subject(method.method, [Run((folder / run).resolve()) for run in method.runs], device))
-    subjects += [_subject(_name(run, runs), [run], device) for run in runs]
+@dataclass(frozen=True)
+class Gathered:
+    subjects: list[Subject]
+    comparisons: list[Comparison]
+    sweeps: list[SweepResults]
+
+
+def gather(paths: Sequence[Path], device: torch.device, without_kl: bool) -> Gathered:
+    """Each path is a run, a comparison or a sweep. `without_kl` adds the first run's twin, trained with the KL off."""
+    subjects, comparisons, sweeps, runs = [], [], [], []
+    for path in paths:
+        if (path / "comparison.json").is_file():
+            comparisons.append(comparison := read_comparison(path))
+            for group in comparison.groups:
+                for method in group.methods:
+                    orders = [Run((path / run).resolve()) for run in method.runs]
+                    name = ", ".join(filter(None, (method.method, group.name)))
+                    subjects.append(_subject(name, orders, device, group.name))
+        elif (path / "sweep.json").is_file():
+            sweeps.append(read_sweep(path))
+            runs += filter(None, [best_run(path, sweeps[-1])])
+        else:
+            runs.append(Run(path))
+    subjects += [_subject(name, [run], device) for name, run in zip(run_names(runs), runs, strict=True)]
     uses = Counter(subject.name for subject in subjects)
     for position, subject in enumerate(subjects, 1):
         if uses[subject.name] > 1:
             subject.name += f" ({position})"
-    if without_kl:
+    if without_kl and subjects:
         twin = _twin_without_kl(subjects[0].run, device)
         subjects.append(_subject(f"{subjects[0].name}, kl_weight=0", [twin], device))
-    return subjects, comparisons
+    return Gathered(subjects, comparisons, sweeps)
 
 
-def _name(run: Run, runs: list[Run]) -> str:
-    """Runs of one method are told apart by the settings in which they differ."""
-    others = [other.recipe.config for other in runs if other.scenario.method == run.scenario.method]
-    changed = [f"{key}={value}" for key, value in run.recipe.config.items() if any(o.get(key) != value for o in others)]
-    stabilizer = [run.recipe.stabilizer.objective] if run.recipe.stabilizer else []
-    return ", ".join([run.scenario.method, *stabilizer, *changed[:2]])[:LONGEST_NAME]
-
-
-def _subject(name: str, runs: list[Run], device: torch.device) -> Subject:
+def _subject(name: str, runs: list[Run], device: torch.device, group: str = "") -> Subject:
     curves = np.array([run.finished_history().counts.step_accuracies for run in runs], dtype=float)
     run, classes = runs[0], by_class(runs[0])
     factors, worst = _factors(run, device), worst_classes(run, classes)
-    return Subject(name, run, run.results(), factors, curves.mean(0).tolist(), classes, worst)
+    return Subject(name, run, run.results(), factors, curves, group, classes, worst)
 
 
 def _factors(run: Run, device: torch.device) -> Mapping[str, Breakdown]:

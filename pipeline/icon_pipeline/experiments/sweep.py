@@ -16,12 +16,13 @@ import torch
 from icon_core.errors import IconError, unknown
 from icon_pipeline.cache.reader import Cache
 from icon_pipeline.config.keys import make_config
+from icon_pipeline.config.parsing import read_config
 from icon_pipeline.environment.devices import cpu_count
 from icon_pipeline.environment.terminal import note, progress
 from icon_pipeline.experiments.search import ASKED_AT_ONCE, search
 from icon_pipeline.experiments.spaces import Space, checked_space
 from icon_pipeline.experiments.trial_pool import trial_pool
-from icon_pipeline.runs.store import RUNS
+from icon_pipeline.runs.store import RUNS, Run
 from icon_pipeline.runs.training import Trainer
 from icon_pipeline.schema.experiments import (
     BestTrial,
@@ -33,7 +34,7 @@ from icon_pipeline.schema.experiments import (
 )
 from icon_pipeline.schema.runs import ConfigValues
 from icon_pipeline.storage.atomic import write_file
-from icon_pipeline.storage.json_files import write_json
+from icon_pipeline.storage.json_files import read_json, write_json
 from icon_pipeline.storage.ownership import claim_folder, is_vacant, sole_writer
 
 VALIDATION_SHARE = 0.2
@@ -126,6 +127,22 @@ def sweep(cache: Cache, values: ConfigValues, plan: SweepPlan, device: torch.dev
         return _write_results(
             listed, config_of(listed[0].settings), metric, Trainer(cache, device, out / "trials", quiet=True)
         )
+
+
+def read_sweep(folder: Path) -> SweepResults:
+    try:
+        return SweepResults(**{"caveats": []} | read_json(folder / "sweep.json"))
+    except ValueError as error:
+        raise IconError(f"{folder / 'sweep.json'} is damaged or was edited. Repeat its icon sweep.") from error
+
+
+def best_run(folder: Path, results: SweepResults) -> Run | None:
+    """None once the trials have been deleted."""
+    chosen = read_config(folder / "best.toml")
+    for run in (Run(path.parent) for path in sorted(folder.glob("trials/*/results.json"))):
+        if chosen.items() <= run.recipe.config.items() and run.results().avg_accuracy == results.best.avg_accuracy:
+            return run
+    return None
 
 
 def _write_results(

@@ -41,10 +41,10 @@ def learn_task(model: Model, lesson: Lesson, classes: Sequence[int]) -> None:
     rows = np.flatnonzero(np.isin(lesson.labels, classes))
     labels = torch.tensor([position.get(name, -1) for name in names])[lesson.labels[rows]]
     tuned_on = None if lesson.tuned_on is None else lesson.tuned_on[rows]
+    model.class_names, model.texts = class_names, texts
     model.learn(lesson.features[rows], labels, len(class_names), texts, tuned_on=tuned_on)
     if not learner.checks_itself:
         model.top(lesson.features[rows[:8]])  # raises if the last step diverged
-    model.class_names, model.texts = class_names, texts
     keys = None if lesson.keys is None else lesson.keys[rows]
     model.ledger = model.ledger.with_rows(labels.numpy(), len(class_names), keys)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -11,6 +11,9 @@ from icon_core.classifier import Classifier
 from icon_core.errors import IconError
 from icon_core.learner import FeatureSpace, Learner, Settings, state_bytes
 from icon_core.methods import method_named
+from icon_core.methods.baselines.prompts import PromptLearner
+from icon_pipeline.backbones import load_text_tower_of
+from icon_pipeline.backbones.prompting import Prompter
 from icon_pipeline.config.validation import validated
 from icon_pipeline.models.ledger import Ledger
 from icon_pipeline.schema.features import FeatureSource
@@ -34,6 +37,15 @@ class Model(Classifier):
         self.stabilized: Stabilization | None = None
         self.label_type = "str"  # of the labels that `IconClassifier` was given
         self.feature_names: list[str] | None = None  # its DataFrame's columns
+
+    def learn(self, features: Tensor, labels: Tensor, classes: int, *more: Any, **options: Any) -> None:
+        """A method that learns prompts gets the text tower, and the names of the first `classes` classes."""
+        if isinstance(self.learner, PromptLearner):
+            prompter = self.learner.tower
+            if not isinstance(prompter, Prompter):
+                prompter = self.learner.tower = Prompter(load_text_tower_of(self.source, self.method), self.device)
+            prompter.names = [name.replace("_", " ") for name in self.class_names[:classes]]
+        super().learn(features, labels, classes, *more, **options)
 
     @property
     def state_bytes(self) -> int:

@@ -1,35 +1,114 @@
 """A comparison, for reading and for spreadsheets."""
 
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from icon_pipeline.report.grids import Grid, as_csv, as_latex, as_markdown
-from icon_pipeline.schema.experiments import ComparedMethod, Comparison, Difference, Spread
+from icon_pipeline.report.grids import Best, Grid, as_csv, as_latex, as_markdown
+from icon_pipeline.schema.experiments import ComparedGroup, ComparedMethod, Comparison, Difference, Spread
 from icon_pipeline.storage.atomic import write_file
 
 UPPER_BOUNDS = "Upper bounds (not continual learners)"
 
+TITLES = {
+    "avg_accuracy": "Avg",
+    "last_accuracy": "Last",
+    "base_accuracy": "Base",
+    "novel_accuracy": "Novel",
+    "harmonic_accuracy": "Harmonic",
+    "forgetting": "Forgetting",
+}
+IN_EVERY_GROUP = ("avg_accuracy", "last_accuracy", "harmonic_accuracy")
+DISPLAY_NAMES = {
+    "icon": "ICON",
+    "icon-paper": "ICON, as published",
+    "icon-joint": "ICON, joint",
+    "zero-shot": "Zero-shot",
+    "ncm": "Class means",
+    "lda": "LDA",
+    "fecam": "FeCAM",
+    "ranpac": "RanPAC",
+    "adapter": "CLIP-Adapter",
+    "clap": "CLAP",
+    "coop": "CoOp",
+    "attriclip": "AttriCLIP",
+    "finetune": "Fine-tuning",
+    "replay": "Replay",
+    "joint": "Joint",
+}
+
+Column = tuple[str, dict[str, str]]
+"""A title, and the cell of each method that has one."""
+
 
 def save_comparison(comparison: Comparison) -> None:
     """Beside its JSON."""
-    folder, grid = Path(comparison.path), comparison_grid(comparison)
-    methods = sorted(comparison.methods, key=lambda method: method.upper_bound)
-    write_file(folder / "comparison.csv", as_csv([_numbers(method) for method in methods]))
-    write_file(folder / "comparison.md", as_markdown(grid))
-    write_file(folder / "comparison.tex", as_latex(grid))
+    folder = Path(comparison.path)
+    rows = [
+        _numbers(group, method)
+        for group in comparison.groups
+        for method in sorted(group.methods, key=lambda method: method.upper_bound)
+    ]
+    write_file(folder / "comparison.csv", as_csv(rows))
+    write_file(folder / "comparison.md", as_markdown(comparison_grid(comparison)))
+    write_file(folder / "comparison.tex", as_latex(comparison_grid(comparison, display_name)))
 
 
-def comparison_grid(comparison: Comparison) -> Grid:
-    """Mean ± standard deviation over the orders, and each difference with its 95% interval."""
-    header = ["Method", "Avg", "Last", "Forgetting", "Seconds", "State, MB"]
-    header += [f"Avg − {comparison.reference}", f"Last − {comparison.reference}"]
+def display_name(variant: str) -> str:
+    method, *assignments = variant.split(":")
+    return DISPLAY_NAMES.get(method, method) + (f" ({', '.join(assignments)})" if assignments else "")
+
+
+def comparison_grid(comparison: Comparison, name: Callable[[str], str] = str) -> Grid:
+    """Mean ± standard deviation over the orders. Several groups get their accuracies alone."""
+    if len(comparison.groups) == 1:
+        return group_grid(comparison.groups[0], comparison.caveats, name)
+    columns = [(group.name, column) for group in comparison.groups for column in _scores(group, IN_EVERY_GROUP)]
+    titles = ["", *(title for title, _ in columns)]
+    return _grid(comparison.groups, [column for _, column in columns], name, comparison.caveats, titles)
+
+
+def group_grid(group: ComparedGroup, notes: Sequence[str] = (), name: Callable[[str], str] = str) -> Grid:
+    """With the costs, and each difference with its 95% interval."""
+    methods, columns = group.methods, _scores(group, list(TITLES))
+    if group.has_one_device:
+        columns.append(("Seconds", {one.method: f"{one.train_seconds.mean:.1f}" for one in methods}))
+    else:
+        notes = [*notes, "The runs were trained on different devices, so their times are left out."]
+    columns.append(("State, MB", {one.method: f"{one.state_bytes.mean / 1e6:.1f}" for one in methods}))
+    for metric in ("avg_accuracy", "last_accuracy"):
+        cells = {one.method: _difference_cell(getattr(one.difference, metric)) for one in methods if one.difference}
+        columns += [(f"{TITLES[metric]} − {name(group.reference)}", cells)] if cells else []
+    return _grid([group], columns, name, notes)
+
+
+def _scores(group: ComparedGroup, metrics: Sequence[str]) -> list[Column]:
+    """The best is among the continual learners that ran on the reference's tasks."""
+    rivals = [m for m in group.methods if not m.upper_bound and (m.difference or m.method == group.reference)]
+    columns = []
+    for metric in metrics:
+        spreads = {one.method: spread for one in group.methods if (spread := getattr(one, metric))}
+        cells = {method: spread_cell(spread) for method, spread in spreads.items()}
+        means = {one.method: round(spreads[one.method].mean, 2) for one in rivals if one.method in spreads}
+        best = (min if metric == "forgetting" else max)(means.values(), default=None)
+        cells |= {method: Best(cells[method]) for method, mean in means.items() if mean == best}
+        columns += [(TITLES[metric], cells)] if cells else []
+    return columns
+
+
+def _grid(
+    groups: Sequence[ComparedGroup],
+    columns: Sequence[Column],
+    name: Callable[[str], str],
+    notes: Sequence[str],
+    titles: Sequence[str] = (),
+) -> Grid:
+    ranked = [one for group in groups for one in sorted(group.methods, key=lambda one: -one.avg_accuracy.mean)]
     sections: dict[str, list[list[str]]] = {"": [], UPPER_BOUNDS: []}
-    for method in sorted(comparison.methods, key=lambda method: -method.avg_accuracy.mean):
-        scores = map(spread_cell, (method.avg_accuracy, method.last_accuracy, method.forgetting))
-        costs = f"{method.train_seconds.mean:.1f}", f"{method.state_bytes.mean / 1e6:.1f}"
-        gaps = method.difference
-        differences = map(_difference_cell, (gaps.avg_accuracy, gaps.last_accuracy)) if gaps else ("", "")
-        sections[UPPER_BOUNDS if method.upper_bound else ""].append([method.method, *scores, *costs, *differences])
-    return Grid(header, {title: rows for title, rows in sections.items() if rows}, notes=comparison.caveats)
+    for method, is_bound in {one.method: one.upper_bound for one in ranked}.items():
+        row = [name(method), *(cells.get(method, "") for _, cells in columns)]
+        sections[UPPER_BOUNDS if is_bound else ""].append(row)
+    header = ["Method", *(title for title, _ in columns)]
+    return Grid(header, {title: rows for title, rows in sections.items() if rows}, notes=notes, groups=titles)
 
 
 def spread_cell(spread: Spread, digits: int = 2) -> str:
@@ -41,14 +120,19 @@ def _difference_cell(difference: Difference) -> str:
     return f"{difference.mean:+.2f} [{low:+.2f}, {high:+.2f}]"
 
 
-def _numbers(method: ComparedMethod) -> dict[str, object]:
+def _numbers(group: ComparedGroup, method: ComparedMethod) -> dict[str, object]:
     """One in each cell."""
     row: dict[str, object] = {"method": method.method, "upper_bound": method.upper_bound}
-    for metric, value in method:
-        if isinstance(value, Spread):
-            row |= {metric: value.mean, f"{metric}_std": value.std}
+
+    def spreads(*metrics: str) -> dict[str, object]:
+        found = {metric: getattr(method, metric) for metric in metrics}
+        parts = {"": "mean", "_std": "std"}
+        return {key + end: getattr(one, part, None) for key, one in found.items() for end, part in parts.items()}
+
+    row |= spreads("avg_accuracy", "last_accuracy", "forgetting", "train_seconds", "state_bytes")
     for metric in ("avg_accuracy", "last_accuracy"):
         found = getattr(method.difference, metric, None)
         mean, low, high = (found.mean, *found.interval) if found else (None, None, None)
         row |= {f"{metric}_difference": mean, f"{metric}_difference_low": low, f"{metric}_difference_high": high}
-    return row
+    where = {"group": group.name, "cache": group.cache, "device": "; ".join(method.devices)}
+    return row | spreads("base_accuracy", "novel_accuracy", "harmonic_accuracy") | where

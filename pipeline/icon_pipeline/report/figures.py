@@ -4,7 +4,7 @@ import io
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import matplotlib
 import numpy as np
@@ -34,6 +34,12 @@ STYLE: Any = {
     "svg.hashsalt": "icon",
     "figure.constrained_layout.use": True,
 }
+
+
+class Curve(NamedTuple):
+    classes_seen: Sequence[int]
+    accuracies: NDArray[np.float64]  # (orders, steps)
+    is_upper_bound: bool = False
 
 
 @matplotlib.rc_context(STYLE)
@@ -68,28 +74,29 @@ def _numbers(values: Sequence[Any]) -> NDArray[np.float64]:
 
 
 @matplotlib.rc_context(STYLE)
-def accuracy_by_step(curves: Mapping[str, Sequence[float | None]], upper_bounds: Sequence[str] = ()) -> Figure:
+def accuracy_by_step(curves: Mapping[str, Curve]) -> Figure:
+    """Over the classes seen, unless some task brings none. A band is one standard deviation over the orders."""
+    by_class = all((np.diff(curve.classes_seen) > 0).all() for curve in curves.values())
     columns = 1 if max(map(len, curves)) > 24 else 2
     legend_rows = -(-len(curves) // columns) if len(curves) > 1 else 0
     height = SIZE[1] + 0.2 * legend_rows
-    figure, axes = _axes("Tasks learned", "Accuracy on the tasks so far, %", size=(SIZE[0], height))
+    x_label = "Classes seen" if by_class else "Tasks learned"
+    figure, axes = _axes(x_label, "Accuracy on the tasks so far, %", size=(SIZE[0], height))
     lines, colours = [], matplotlib.colormaps["tab10"]
-    for index, (name, values) in enumerate(curves.items()):
+    for index, (classes_seen, orders, is_bound) in enumerate(curves.values()):
+        values, steps = orders.mean(0), classes_seen if by_class else range(1, len(classes_seen) + 1)
         look: dict[str, Any] = {
             "marker": "osd^"[index // 10 % 4],
             "markersize": 3.5 if len(values) < 25 else 2,
             "color": colours(index % 10),
         }
-        lines += axes.plot(
-            range(1, len(values) + 1),
-            _numbers(values),
-            ls="--" if name in upper_bounds else "-",
-            zorder=50 - index,
-            **look,
-        )
+        lines += axes.plot(steps, values, ls="--" if is_bound else "-", zorder=50 - index, **look)
+        if len(orders) > 1:
+            spread = orders.std(0, ddof=1)
+            axes.fill_between(steps, values - spread, values + spread, color=look["color"], alpha=0.15, linewidth=0)
     axes.grid(alpha=0.25)
     if len(curves) > 1:
-        labels = [f"{name} (upper bound)" if name in upper_bounds else name for name in curves]
+        labels = [f"{name} (upper bound)" if curve.is_upper_bound else name for name, curve in curves.items()]
         figure.legend(lines, labels, loc="outside lower center", ncols=columns, fontsize=9)
     return figure
 
@@ -163,6 +170,23 @@ def latents(rows: Mapping[str, Clouds]) -> Figure:
             axes.tick_params(labelsize=8)
         panels[0].set_ylabel(name)
     figure.legend(*grid[0, 0].get_legend_handles_labels(), loc="outside lower center", ncols=2, markerscale=2.5)
+    return figure
+
+
+@matplotlib.rc_context(STYLE)
+def trials(key: str, metric: str, points: Mapping[int, Sequence[tuple[Any, float]]]) -> Figure:
+    """`points` are each trial's value and score, by the tasks that it learned. Only those compare."""
+    figure, axes = _axes(key, f"{metric} on validation rows, %", whole_x=False)
+    values = [value for own in points.values() for value, _ in own]
+    are_numbers = all(type(value) in (int, float) for value in values)
+    for tasks, own in sorted(points.items(), reverse=True):
+        places = [value if are_numbers else str(value) for value, _ in own]
+        axes.plot(places, [score for _, score in own], "o", alpha=0.8, label=f"after task {tasks}")
+    if are_numbers and 0 < 20 * min(values) < max(values):
+        axes.set_xscale("log")
+        axes.xaxis.set_major_formatter("{x:g}")
+    axes.grid(alpha=0.25)
+    figure.legend(loc="outside lower center", ncols=3)
     return figure
 
 

@@ -3,9 +3,14 @@
 import csv
 import io
 import re
-from collections.abc import Mapping, Sequence
+import textwrap
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import groupby, zip_longest
 
+from icon_pipeline.environment.terminal import printable
+
+NOTE_WIDTH = 80
 LATEX = {
     **{character: "\\" + character for character in "&%$#_{}"},
     "\\": r"\textbackslash{}",
@@ -19,8 +24,13 @@ LATEX = {
     "*": "{*}",
     "±": r"$\pm$",
     "−": "$-$",
-    "\n": " ",
+    "–": "--",
+    "-": "-{}",  # or two would become a dash
 }
+
+
+class Best(str):
+    """A cell that a paper sets in bold."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +39,17 @@ class Grid:
     sections: Mapping[str, list[list[str]]]  # rows of cells under a title. The empty title gets no line
     text_columns: Sequence[int] = (0,)  # the others hold numbers
     notes: Sequence[str] = ()
+    groups: Sequence[str] = ()  # for each column, the title over it, if there are any
+
+    @property
+    def flat_header(self) -> list[str]:
+        return [f"{group}: {name}" if group else name for group, name in zip_longest(self.groups, self.header)]
+
+    @property
+    def spans(self) -> list[tuple[str, int, int]]:
+        """Each group's title, its first column, and the one after its last."""
+        runs = [list(columns) for _, columns in groupby(range(len(self.groups)), self.groups.__getitem__)]
+        return [(self.groups[columns[0]], columns[0], columns[-1] + 1) for columns in runs]
 
 
 def as_csv(rows: Sequence[Mapping[str, object]]) -> str:
@@ -47,7 +68,7 @@ def as_markdown(grid: Grid) -> str:
         escaped = (re.sub(r"[\\`*<>|$&~]|(?<!\w)_|_(?!\w)|\](?=[(\[])", r"\\\g<0>", " ".join(c.split())) for c in cells)
         return "| " + " | ".join(escaped) + " |"
 
-    lines = [line(grid.header), "|---|" + "--:|" * (len(grid.header) - 1)]
+    lines = [line(grid.flat_header), "|---|" + "--:|" * (len(grid.header) - 1)]
     for title, rows in grid.sections.items():
         if title:
             lines.append(f"| *{title}* |" + " |" * (len(grid.header) - 1))
@@ -58,17 +79,26 @@ def as_markdown(grid: Grid) -> str:
 def as_latex(grid: Grid) -> str:
     """Needs the booktabs package."""
 
-    def line(cells: Sequence[str]) -> str:
-        return " & ".join("".join(LATEX.get(character, character) for character in cell) for cell in cells) + r" \\"
+    def text(cell: str) -> str:
+        plain = "".join(LATEX.get(character, character) for character in printable(" ".join(cell.split())))
+        plain = re.sub(r"-\{\}(?!-)", "-", plain)
+        return rf"{{\bfseries\boldmath {plain}}}" if isinstance(cell, Best) else plain
+
+    def line(cells: Iterable[str]) -> str:
+        return " & ".join(cells) + r" \\"
 
     columns = len(grid.header)
-    lines = [rf"\begin{{tabular}}{{l{'r' * (columns - 1)}}}", r"\toprule", line(grid.header)]
+    lines = [rf"\begin{{tabular}}{{l{'r' * (columns - 1)}}}", r"\toprule"]
+    if spans := grid.spans:
+        lines.append(line(rf"\multicolumn{{{end - start}}}{{c}}{{{text(title)}}}" for title, start, end in spans))
+        lines.append(" ".join(rf"\cmidrule(lr){{{start + 1}-{end}}}" for title, start, end in spans if title))
+    lines.append(line(map(text, grid.header)))
     for title, rows in grid.sections.items():
         lines.append(r"\midrule")
         if title:
-            lines.append(rf"\multicolumn{{{columns}}}{{l}}{{\emph{{{title}}}}} \\")
-        lines += map(line, rows)
+            lines.append(line([rf"\multicolumn{{{columns}}}{{l}}{{\emph{{{text(title)}}}}}"]))
+        lines += (line(map(text, row)) for row in rows)
     lines.append(r"\bottomrule")
-    for text in grid.notes:
-        lines.append(rf"\multicolumn{{{columns}}}{{l}}{{\footnotesize {text.replace('--', '-{}-')}}} \\")
+    for part in (part for note in grid.notes for part in textwrap.wrap(note, NOTE_WIDTH)):
+        lines.append(line([rf"\multicolumn{{{columns}}}{{l}}{{\footnotesize {text(part)}}}"]))
     return "\n".join([*lines, r"\end{tabular}"]) + "\n"

@@ -1,4 +1,4 @@
-"""`icon report`: one self-contained HTML page about runs or a comparison."""
+"""`icon report`: one self-contained HTML page about runs, comparisons or sweeps."""
 
 import base64
 import json
@@ -11,12 +11,13 @@ import jinja2
 from matplotlib.figure import Figure
 
 from icon_core.errors import IconError, unknown
-from icon_pipeline.experiments.gathering import Subject
+from icon_pipeline.experiments.gathering import Gathered, Subject
 from icon_pipeline.report import figures
-from icon_pipeline.report.comparisons import comparison_grid
+from icon_pipeline.report.comparisons import TITLES, comparison_grid, group_grid
 from icon_pipeline.report.models import classes_grid, confusions_grid
-from icon_pipeline.report.summaries import factors_grid, headline, number
-from icon_pipeline.schema.experiments import Comparison
+from icon_pipeline.report.summaries import factors_grid, headline, number, runs_grid
+from icon_pipeline.report.sweeps import sweep_grid
+from icon_pipeline.schema.experiments import ScoredTrial, SweepResults
 from icon_pipeline.schema.frozen import Frozen
 from icon_pipeline.storage.atomic import write_file
 
@@ -49,11 +50,19 @@ class ReportFiles(Frozen):
     figures: list[str]
 
 
-def write_report(subjects: Sequence[Subject], comparisons: Sequence[Comparison], target: ReportTarget) -> ReportFiles:
-    bounds = [subject.name for subject in subjects if subject.results.upper_bound]
-    overview = {}
-    if any(len(subject.curve) > 1 for subject in subjects):
-        overview["Accuracy by step"] = figures.accuracy_by_step({s.name: s.curve for s in subjects}, bounds)
+def write_report(gathered: Gathered, target: ReportTarget) -> ReportFiles:
+    subjects, overview = gathered.subjects, {}
+    for position, sweep in enumerate(gathered.sweeps, 1):
+        overview |= _sweep_figures(sweep, f" (sweep {position})" if len(gathered.sweeps) > 1 else "")
+    for group in dict.fromkeys(subject.group for subject in subjects if subject.curves.shape[1] > 1):
+        curves = {
+            one.name.removesuffix(f", {group}"): figures.Curve(
+                one.results.classes_seen, one.curves, one.results.upper_bound
+            )
+            for one in subjects
+            if one.group == group
+        }
+        overview["Accuracy by step" + (f": {group}" if group else "")] = figures.accuracy_by_step(curves)
     if clouds := _latent_rows(subjects):
         overview["PTA against ATA latents"] = figures.latents(clouds)
     details = [(subject, _figures_of(subject)) for subject in subjects]
@@ -74,12 +83,25 @@ def write_report(subjects: Sequence[Subject], comparisons: Sequence[Comparison],
         confusions_grid=confusions_grid,
         classes_grid=classes_grid,
         comparison_grid=comparison_grid,
+        group_grid=group_grid,
+        sweep_grid=sweep_grid,
+        runs_grid=lambda subjects: runs_grid({subject.name: subject.results for subject in subjects}),
     )
     page = environment.get_template("report.html").render(
-        subjects=subjects, details=details, comparisons=comparisons, overview=overview, one_arm=len(clouds) == 1
+        **vars(gathered), details=details, overview=overview, one_arm=len(clouds) == 1
     )
     write_file(target.page, page)
     return ReportFiles(report=str(target.page), figures=[str(path) for path in saved])
+
+
+def _sweep_figures(sweep: SweepResults, suffix: str) -> Figures:
+    drawn, metric = {}, TITLES[sweep.metric]
+    for key in sweep.best.settings:
+        points: dict[int, list[tuple[object, float]]] = {}
+        for trial in (trial for trial in sweep.trials if isinstance(trial, ScoredTrial)):
+            points.setdefault(trial.tasks_done, []).append((trial.settings[key], getattr(trial, sweep.metric)))
+        drawn[f"{metric} by {key}{suffix}"] = figures.trials(key, metric, points)
+    return drawn
 
 
 def _figures_of(subject: Subject) -> Figures:

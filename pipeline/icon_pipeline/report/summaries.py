@@ -7,7 +7,7 @@ from icon_core.stability.breakdown import Breakdown
 from icon_pipeline.report.grids import Grid
 from icon_pipeline.schema.runs import Results, Stabilization
 
-WIDEST_MATRIX = 12
+WIDEST_MATRIX = 10
 
 
 def number(value: float | None, digits: int = 2) -> str:
@@ -19,14 +19,30 @@ def size(count: int) -> str:
 
 
 def headline(results: Results) -> dict[str, str]:
+    few_shot = {"Base": results.base_accuracy, "Novel": results.novel_accuracy, "Harmonic": results.harmonic_accuracy}
     return {
         "Avg": number(results.avg_accuracy),
         "Last": number(results.last_accuracy),
         "Forgetting": number(results.forgetting),
+        **{name: number(value) for name, value in few_shot.items() if value is not None},
         "Backward transfer": number(results.backward_transfer),
         "State": size(results.state_bytes),
         "Training": f"{results.train_seconds:.1f} s",
     }
+
+
+def runs_grid(runs: Mapping[str, Results]) -> Grid:
+    shown = "Avg", "Last", "Forgetting", "State"
+    rows = [
+        [
+            name,
+            str(len(results.class_order)),
+            str(len(results.classes_seen)),
+            *map(headline(results).__getitem__, shown),
+        ]
+        for name, results in runs.items()
+    ]
+    return Grid(["Run", "Classes", "Tasks", *shown], {"": rows})
 
 
 def matrix_grid(results: Results) -> Grid:
@@ -38,7 +54,7 @@ def matrix_grid(results: Results) -> Grid:
     for step, accuracies in enumerate(results.accuracy_matrix):
         cells = [number(accuracies[task], 1) if task <= step else "" for task in shown]
         rows.append([str(step + 1), *cells, number(results.step_accuracies[step], 1), names[step]])
-    header = ["After", *(str(task + 1) for task in shown), "All", "Task" if results.task_names else "New classes"]
+    header = ["After", *(str(task + 1) for task in shown), "All", "Task" if results.task_names else "Classes"]
     notes = []
     if any(value is not None for value in results.novelty_auroc):
         for row, cell in zip([header, *rows], ["AUROC", *(number(v, 3) for v in results.novelty_auroc)], strict=True):

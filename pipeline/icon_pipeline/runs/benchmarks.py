@@ -10,6 +10,7 @@ import torch
 from icon_core.errors import IconError, some
 from icon_core.learner import FeatureSpace
 from icon_core.loop import Benchmark
+from icon_core.scenarios import protocols
 from icon_core.scenarios import tasks as scenarios
 from icon_core.scenarios.tasks import DEFAULT_TASKS, Indices, Scenario
 from icon_pipeline.cache.reader import SPLITS, Cache, Rows
@@ -54,17 +55,21 @@ def load_benchmark(cache: Cache, config: ScenarioConfig, device: torch.device) -
             "Leave such classes out with --classes."
         )
     task_names = None
-    if _splits_by_column(config, train):
+    if splits_by_column(config, cache):
         assert train.tasks is not None and test.tasks is not None
         task_names = list(dict.fromkeys(np.array(train.tasks)[np.isin(train_labels, order)].tolist()))
         if unlearned := set(np.array(test.tasks)[np.isin(test_labels, order)].tolist()) - set(task_names):
             raise IconError(
                 f"These tasks have test rows and no training rows: {some(sorted(unlearned))}. Set split_by=class."
             )
+        if config.task_order == "seeded":
+            shuffled = [task_names[task] for task in scenarios.seeded_order(range(len(task_names)), config.seed)]
+            task_names = sorted(shuffled, key=lambda task: not adaptation or task != adaptation.task)
         scenario = scenarios.by_task_column(order, task_names, (train_labels, train.tasks), (test_labels, test.tasks))
     else:
         leading = len(list(takewhile(adapted.__contains__, order)))
         scenario = scenarios.by_class(order, _sizes(config, len(order), leading), train_labels, test_labels)
+    scenario = _under_protocols(scenario, config, train)
 
     train_features = torch.from_numpy(train.features).to(device)
     texts = cache.text_embeddings
@@ -96,21 +101,39 @@ def class_order(config: ScenarioConfig, names: list[str], adapted: Collection[in
     return sorted(scenarios.seeded_order(labels, config.seed), key=lambda label: label not in adapted)
 
 
-def _splits_by_column(config: ScenarioConfig, train: Rows) -> bool:
-    sized = bool(config.tasks or config.first_task or config.task_sizes)
-    if config.split_by == "task" and train.tasks is None:
-        raise IconError("split_by=task needs a cache made from a manifest with a task column.")
+def _under_protocols(scenario: Scenario, config: ScenarioConfig, train: Rows) -> Scenario:
+    random = np.random.default_rng(config.seed)
+    if config.imbalance:
+        scenario = protocols.long_tailed(scenario, train.labels, config.imbalance, config.tail == "shuffled", random)
+    if config.shots:
+        scenario = protocols.few_shot(scenario, train.labels, config.shots, random)
+    if config.blurry:
+        scenario = protocols.blurred(scenario, train.labels, config.blurry, random, pinned=train.tuned_on)
+    return scenario
+
+
+def splits_by_column(config: ScenarioConfig, cache: Cache) -> bool:
+    has_tasks = cache.table("train").has("task")
+    sized = bool(config.tasks or config.first_task or config.task_sizes or config.increment)
+    if config.split_by == "task" and not has_tasks:
+        raise IconError("split_by=task needs a cache with tasks: from --domains, a task column or a task array.")
     if config.split_by == "task" and sized:
-        raise IconError("With split_by=task the task column sets the tasks. Drop tasks, first_task and task_sizes.")
-    return train.tasks is not None and config.split_by != "class" and not sized
+        raise IconError("With split_by=task the cache sets the tasks. Drop the keys that give their number or sizes.")
+    return has_tasks and config.split_by != "class" and not sized
 
 
 def _sizes(config: ScenarioConfig, classes: int, leading: int) -> list[int]:
     """The first task grows to hold the `leading` classes, where the config leaves room for that."""
     if config.task_sizes:
-        if config.first_task or config.tasks not in (None, len(config.task_sizes)):
-            raise IconError("task_sizes sets every task. Drop tasks and first_task.")
+        if config.first_task or config.increment or config.tasks not in (None, len(config.task_sizes)):
+            raise IconError("task_sizes sets every task. Drop tasks, first_task and increment.")
         return config.task_sizes
+    if config.increment:
+        first = config.first_task or (leading if leading > config.increment else None)
+        found = scenarios.incremental_sizes(classes, config.increment, first)
+        if config.tasks not in (None, len(found)):
+            raise IconError(f"increment={config.increment} makes {len(found)} tasks, not {config.tasks}. Drop tasks.")
+        return found
 
     def sizes(first_task: int | None) -> list[int]:
         most = max(1, classes + 1 - (first_task or 1))

@@ -1,6 +1,7 @@
 """What the loop keeps about a run, outside the learner: counts, each test row's label, and latents."""
 
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -26,6 +27,12 @@ class Tally:
     state_bytes: int = 0
     alignment: list[LogEntry] = field(default_factory=list)
     novelty_aurocs: list[float | None] = field(default_factory=list)
+    main_classes: list[list[int]] | None = None
+
+    @property
+    def task_classes(self) -> list[list[int]]:
+        """The positions of each task's new classes, or in a blurry stream of its main ones."""
+        return self.main_classes or [list(range(*span)) for span in pairwise([0, *self.classes_seen])]
 
 
 @dataclass

@@ -14,8 +14,8 @@ import torch
 from icon_core.errors import IconError
 from icon_core.learner import LogEntry, state_bytes
 from icon_pipeline.cache.reader import Cache, is_cache
-from icon_pipeline.config.keys import ScenarioConfig
-from icon_pipeline.environment.devices import device_name
+from icon_pipeline.config.keys import scenario_in
+from icon_pipeline.environment.devices import timed_device
 from icon_pipeline.models.model import CHECKPOINT, Model, is_checkpoint, read_header
 from icon_pipeline.runs.benchmarks import splits_read
 from icon_pipeline.runs.history import History, Tally
@@ -49,7 +49,7 @@ class Run:
         self.header = RunHeader.among(RUN.migrated(self.version, stored)[0])
         self.recipe = self.header.recipe
         self.config_as_written: ConfigValues = stored["recipe"]["config"]
-        self.scenario = ScenarioConfig(**{key: self.recipe.config[key] for key in ScenarioConfig.model_fields})
+        self.scenario = scenario_in(self.recipe.config)
         self.path, self.checkpoint_path, self.log_path = path, path / CHECKPOINT, path / "log.jsonl"
 
     @classmethod
@@ -57,7 +57,7 @@ class Run:
         places = [str(cache.path.resolve())]
         with contextlib.suppress(ValueError):  # another drive has no relative path
             places.insert(0, os.path.relpath(cache.path.resolve(), path.resolve()))
-        header = RunHeader(recipe=recipe, cache_paths=places, versions=_versions(), device=device_name(device))
+        header = RunHeader(recipe=recipe, cache_paths=places, versions=_versions(), device=timed_device(device))
         write_json(path / "run.json", RUN.stamp | header.as_json() | {"checksum": digest(recipe.as_json())})
         return cls(path)
 
@@ -98,7 +98,8 @@ class Run:
 
     def results(self) -> Results:
         history, model = self.finished_history(), self._checkpoint.header
-        tally, counts, ends = history.tally, history.counts, history.tally.classes_seen
+        tally, counts = history.tally, history.counts
+        base, novel, harmonic = counts.base_and_novel if self.scenario.shots else (None, None, None)
         return Results(
             run=str(self.path),
             method=self.scenario.method,
@@ -106,6 +107,9 @@ class Run:
             evaluated_on="validation" if self.scenario.validation else "test",
             avg_accuracy=counts.average,
             last_accuracy=counts.last,
+            base_accuracy=base,
+            novel_accuracy=novel,
+            harmonic_accuracy=harmonic,
             forgetting=counts.forgetting,
             backward_transfer=counts.backward_transfer,
             calibration_error=history.calibration_error(),
@@ -119,11 +123,12 @@ class Run:
             alignment=tally.alignment,
             class_order=model.class_names,
             class_order_indices=tally.class_order,
-            task_classes=[model.class_names[start:end] for start, end in zip([0, *ends], ends, strict=False)],
+            task_classes=[[model.class_names[position] for position in task] for task in tally.task_classes],
             task_names=tally.task_names,
+            classes_seen=tally.classes_seen,
             stabilized=model.stabilized,
             teaching=model.source.teaching if model.source else None,
-            adaptation=_adaptation_in_run(model, tally),
+            adaptation=_adaptation_in_run(model, tally, bool(self.scenario.imbalance)),
             config=self.config_as_written,
         )
 
@@ -211,7 +216,7 @@ def summary_of(path: Path) -> ModelSummary:
     )
 
 
-def _adaptation_in_run(model: ModelHeader, tally: Tally) -> AdaptationInRun | None:
+def _adaptation_in_run(model: ModelHeader, tally: Tally, is_thinned: bool) -> AdaptationInRun | None:
     adaptation = model.source and model.source.adaptation
     if not adaptation:
         return None
@@ -219,8 +224,8 @@ def _adaptation_in_run(model: ModelHeader, tally: Tally) -> AdaptationInRun | No
         later = tally.task_names[1:]
         saw_later = adaptation.task in later if adaptation.task is not None else bool(later)
     else:
-        saw_later = not set(adaptation.classes).isdisjoint(model.class_names[tally.classes_seen[0] :])
-    return AdaptationInRun(**dict(adaptation), continual=not saw_later)
+        saw_later = any(model.class_names[c] in adaptation.classes for task in tally.task_classes[1:] for c in task)
+    return AdaptationInRun(**dict(adaptation), continual=not saw_later, saw_dropped_rows=is_thinned)
 
 
 def _versions() -> dict[str, str]:

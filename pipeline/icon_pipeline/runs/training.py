@@ -133,4 +133,5 @@ def steps_in_share(tasks: int, share: float) -> int:
 def _new_history(benchmark: CachedBenchmark) -> History:
     scenario = benchmark.scenario
     totals = [len(rows) for rows in scenario.test_rows]
-    return History(Tally(scenario.class_order, scenario.classes_seen, benchmark.task_names, totals))
+    tally = Tally(scenario.class_order, scenario.classes_seen, benchmark.task_names, totals)
+    return History(replace(tally, main_classes=scenario.main_classes))

@@ -33,14 +33,34 @@ class ComparedMethod(Frozen):
     upper_bound: bool
     avg_accuracy: Spread
     last_accuracy: Spread
+    base_accuracy: Spread | None  # these three with `shots` alone
+    novel_accuracy: Spread | None
+    harmonic_accuracy: Spread | None
     forgetting: Spread
     train_seconds: Spread
     state_bytes: Spread
-    difference: Differences | None  # None of the reference itself
+    difference: Differences | None  # None of the reference itself, and of a variant with other tasks
+    devices: list[str]  # that its runs were timed on
     runs: list[str]  # relative to the comparison's folder
 
 
+class ComparedGroup(Frozen):
+    """The methods on one cache, under one protocol."""
+
+    name: str
+    cache: str
+    seeds: list[int]
+    reference: str
+    methods: list[ComparedMethod]
+
+    @property
+    def has_one_device(self) -> bool:
+        return len({device for method in self.methods for device in method.devices}) <= 1
+
+
 class Comparison(Frozen):
+    """`cache`, `seeds`, `reference` and `methods` are those of the first group."""
+
     format: str
     version: int
     path: str
@@ -49,6 +69,7 @@ class Comparison(Frozen):
     seeds: list[int]
     reference: str
     methods: list[ComparedMethod]
+    groups: list[ComparedGroup]
     caveats: list[str]
 
 

@@ -12,6 +12,11 @@ class Preprocessing(Frozen):
     std: tuple[float, ...]
     resize: Literal["shortest", "squash"] = "shortest"
     cropped_from: int | None = None  # what the short side is resized to, if more than `size`
+    decoding: Literal[1, 2] = 2  # the rule from a file to 8-bit colour; see `datasets.decoding`
+    reduces_jpegs: bool = False  # whether large ones are decoded at a half, a quarter or an eighth of their size
+
+    def reading_as(self, other: Self) -> Self:
+        return self.changed(decoding=other.decoding, reduces_jpegs=other.reduces_jpegs)
 
 
 class BackboneIdentity(Frozen):
@@ -28,9 +33,15 @@ class BackboneIdentity(Frozen):
         """Without what `other` has no record of, so that the two can be compared."""
         return self.changed(all_weights_hash=None) if other and not other.all_weights_hash else self
 
+    def reading_as(self, other: "BackboneIdentity") -> Self:
+        return self.changed(preprocessing=self.preprocessing.reading_as(other.preprocessing))
+
     def conflicts(self, other: Self) -> list[str]:
-        """Why the two give different features. Another spec alone, such as a moved folder, is no reason."""
-        own, theirs = self.as_known_to(other), other.as_known_to(self)
+        """Why the two give different features. Another spec alone, such as a moved folder, is no reason.
+
+        Nor is another way of reading files, which gives ordinary images the same features, or nearly.
+        """
+        own, theirs = self.as_known_to(other), other.as_known_to(self).reading_as(self)
         return [] if own == theirs.changed(spec=own.spec) else own.differences(theirs)
 
 

@@ -58,6 +58,7 @@ class Stabilization(Frozen):
 
 class AdaptationInRun(Adaptation):
     continual: bool  # whether no later task has any of its images
+    saw_dropped_rows: bool  # that `imbalance` keeps from the learner
 
 
 class Results(Frozen):
@@ -69,6 +70,9 @@ class Results(Frozen):
     evaluated_on: EvaluatedOn
     avg_accuracy: float | None
     last_accuracy: float | None
+    base_accuracy: float | None  # these three with `shots` alone
+    novel_accuracy: float | None
+    harmonic_accuracy: float | None
     forgetting: float
     backward_transfer: float
     calibration_error: float | None
@@ -84,6 +88,7 @@ class Results(Frozen):
     class_order_indices: list[int]
     task_classes: list[list[str]]
     task_names: list[str] | None
+    classes_seen: list[int]  # after each task
     stabilized: Stabilization | None
     teaching: Teaching | None
     adaptation: AdaptationInRun | None
@@ -108,6 +113,8 @@ class Results(Frozen):
         """Those that hold for every method on these features."""
         if self.adaptation and not self.adaptation.continual:
             return ["--adapt tuned the backbone on labelled images of later tasks, so this is not a continual result."]
+        if self.adaptation and self.adaptation.saw_dropped_rows:
+            return ["--adapt tuned the backbone before the classes were thinned, so it saw more of them than this."]
         if self.adaptation or not self.teaching or len(self.task_classes) == 1:
             return []
         return [f"The backbone saw unlabelled images of later tasks: --fast taught it on {self.teaching.images:,}."]

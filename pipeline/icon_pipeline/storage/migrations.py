@@ -142,6 +142,35 @@ def _icon_2_to_3(tensors: Tensors) -> None:
     tensors |= {f"state/{name}": tensor for name, tensor in state.items()}
 
 
+def _cache_3_to_4(header: Json, _: Tensors) -> None:
+    _backbone_3_to_4(header["settings"]["backbone"])
+
+
+def _run_3_to_4(header: Json, _: Tensors) -> None:
+    recipe = header["recipe"]
+    _backbone_3_to_4(recipe["backbone"])
+    protocol = dict.fromkeys(("increment", "shots", "imbalance", "blurry")) | {
+        "tail": "shuffled",
+        "task_order": "listed",
+    }
+    recipe["config"] = protocol | recipe["config"]
+
+
+def _model_3_to_4(header: Json, _: Tensors) -> None:
+    _backbone_3_to_4(header["source"] and header["source"]["backbone"])
+
+
+def _comparison_2_to_3(header: Json, _: Tensors) -> None:
+    for method in header["methods"]:
+        method |= dict.fromkeys(("base_accuracy", "novel_accuracy", "harmonic_accuracy")) | {"devices": []}
+    header["groups"] = [{"name": "", **{key: header[key] for key in ("cache", "seeds", "reference", "methods")}}]
+
+
+def _backbone_3_to_4(identity: Json | None) -> None:
+    if identity:
+        identity["preprocessing"] |= {"decoding": 1, "reduces_jpegs": False}
+
+
 def _backbone_1_to_2(identity: Json | None) -> None:
     if identity:
         identity |= {"all_weights_hash": None, "update": None}
@@ -152,8 +181,8 @@ def _settings_1_to_2(method: str, settings: Json) -> None:
         settings["latent_dim"] = "all"
 
 
-CACHE = Format("icon-cache", [_cache_1_to_2, _cache_2_to_3])
-RUN = Format("icon-run", [_run_1_to_2, _run_2_to_3])
-MODEL = Format("icon-model", [_model_1_to_2, _model_2_to_3])  # also of a run's checkpoint
-COMPARISON = Format("icon-comparison", [_comparison_1_to_2])
+CACHE = Format("icon-cache", [_cache_1_to_2, _cache_2_to_3, _cache_3_to_4])
+RUN = Format("icon-run", [_run_1_to_2, _run_2_to_3, _run_3_to_4])
+MODEL = Format("icon-model", [_model_1_to_2, _model_2_to_3, _model_3_to_4])  # also of a run's checkpoint
+COMPARISON = Format("icon-comparison", [_comparison_1_to_2, _comparison_2_to_3])
 TUNING_PROGRESS = Format("icon-tuning")

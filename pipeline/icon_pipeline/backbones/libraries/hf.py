@@ -1,5 +1,6 @@
 """Backbones and text encoders from transformers."""
 
+import functools
 import inspect
 import tempfile
 from collections.abc import Sequence
@@ -177,17 +178,20 @@ def _pooled_text(model: Any, tokens: Any) -> Any:
 def _text_tower(name: str, model: Any) -> TextTower:
     kind = model.config.model_type
 
-    def embed(prompts: list[str]) -> Tensor:
+    @functools.cache
+    def tokenizer() -> Any:
         import transformers
 
         if kind == "siglip":
             require("hf", "SigLIP's tokenizer", ["sentencepiece"])
-        tokenizer = _opened(transformers.AutoTokenizer, name, VOCABULARY_FILES, ["tokenizer_config.json"])
+        return _opened(transformers.AutoTokenizer, name, VOCABULARY_FILES, ["tokenizer_config.json"])
+
+    def embed(prompts: list[str]) -> Tensor:
         limit = getattr(model.config, "text_config", model.config).max_position_embeddings
-        check_prompt_lengths(prompts, [len(ids) for ids in tokenizer(prompts)["input_ids"]], limit)
+        check_prompt_lengths(prompts, [len(ids) for ids in tokenizer()(prompts)["input_ids"]], limit)
         # SigLIP pools the last position, and was trained on full-length padding with no mask.
         padding = {"padding": "max_length", "max_length": limit} if kind == "siglip" else {"padding": True}
-        embeddings: Tensor = _pooled_text(model, tokenizer(prompts, return_tensors="pt", **padding))
+        embeddings: Tensor = _pooled_text(model, tokenizer()(prompts, return_tensors="pt", **padding).to(model.device))
         return embeddings
 
-    return embed
+    return TextTower(embed, model, getattr(model, "text_model", model).get_input_embeddings())

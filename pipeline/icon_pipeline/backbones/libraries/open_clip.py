@@ -1,6 +1,6 @@
 """Backbones from open_clip."""
 
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from icon_pipeline.backbones.borrowing import (
     require_from_hub,
 )
 from icon_pipeline.backbones.libraries import timm
-from icon_pipeline.backbones.registry import BackboneRequest, Pretrained, register_library
+from icon_pipeline.backbones.registry import BackboneRequest, Pretrained, TextTower, register_library
 from icon_pipeline.backbones.vit import Block, ClassToken, Stem, ViT
 from icon_pipeline.schema.features import Preprocessing
 
@@ -61,20 +61,27 @@ def load(request: BackboneRequest) -> Pretrained:
     size = request.image_size or own.size
     if size != own.size:  # only while it loads does open_clip resample every kind of tower
         clip = open_clip.create_model_from_pretrained(**arguments, force_image_size=size, return_transform=False)
-    clip.eval()
-
-    def text_tower(prompts: list[str]) -> Tensor:
-        tokenizer = open_clip.get_tokenizer(arguments["model_name"])
-        if isinstance(tokenizer, open_clip.SimpleTokenizer):
-            lengths = [len(tokenizer.encode(prompt)) + 2 for prompt in prompts]
-            check_prompt_lengths(prompts, lengths, tokenizer.context_length)
-        embeddings: Tensor = clip.encode_text(tokenizer(prompts))
-        return embeddings
-
+    text_tower = _text_tower(arguments["model_name"], clip.eval())
     activation = activation_of(clip.visual, ("QuickGELU", "GELU", "ReLU"))
     as_vit = partial(_as_vit, clip.visual, size)
     network = Bound(clip.visual, _pooled)
     return Pretrained(network, own.changed(size=size), own.size, activation, all_weights_hash, as_vit, text_tower)
+
+
+def _text_tower(model_name: str, clip: Any) -> TextTower:
+    import open_clip
+
+    words = next(layer for layer in getattr(clip, "text", clip).modules() if isinstance(layer, nn.Embedding))
+    load_tokenizer = cache(partial(open_clip.get_tokenizer, model_name))
+
+    def embed(prompts: list[str]) -> Tensor:
+        if isinstance(tokenizer := load_tokenizer(), open_clip.SimpleTokenizer):
+            lengths = [len(tokenizer.encode(prompt)) + 2 for prompt in prompts]
+            check_prompt_lengths(prompts, lengths, tokenizer.context_length)
+        embeddings: Tensor = clip.encode_text(tokenizer(prompts).to(words.weight.device))
+        return embeddings
+
+    return TextTower(embed, clip, words)
 
 
 def _require_weights(name: str) -> None:
