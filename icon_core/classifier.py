@@ -1,6 +1,7 @@
 """Drives one learner: seeds it, hands it tasks, and scores rows in bounded batches."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 import torch.nn.functional as F
@@ -18,6 +19,7 @@ from icon_core.learner import (
     assign_state,
     plain_torch,
     seeded,
+    threads_for,
 )
 from icon_core.methods import method_named
 from icon_core.stability.maps import FeatureMap
@@ -52,7 +54,7 @@ class Classifier(torch.nn.Module):
         tuned_on: Tensor | None = None,
     ) -> None:
         # A seed for each task is what lets a resumed run end like an undisturbed one.
-        with plain_torch(self.device), seeded(self.seed, 1 + self.tasks_learned):
+        with self._working_on(features), seeded(self.seed, 1 + self.tasks_learned):
             # The copy is an ordinary tensor even if the caller's was made in inference mode.
             features, labels = self.as_learned(features), labels.to(self.device, copy=True)
             texts = None if texts is None else F.normalize(texts[:classes].to(self.device).float(), dim=1)
@@ -123,12 +125,18 @@ class Classifier(torch.nn.Module):
 
     def novelty(self, features: Tensor) -> Tensor | None:
         """For each row, on the CPU: the share of the known classes' own images that look more familiar."""
-        with plain_torch(self.device):
+        with self._working_on(features):
             parts = [self.learner.novelty(self.mapped(batch)) for batch in features.split(ROWS_SCORED_AT_ONCE)]
         return None if parts[0] is None else torch.cat([part for part in parts if part is not None]).cpu()
 
+    @contextmanager
+    def _working_on(self, features: Tensor) -> Iterator[None]:
+        """However few the rows, a covariance has the square of the dimensions."""
+        with plain_torch(self.device), threads_for(max(features.shape) * features.shape[1]):
+            yield
+
     def _checked_scores(self, features: Tensor) -> Tensor:
-        with plain_torch(self.device):
+        with self._working_on(features):
             scores = self.learner.score(self.mapped(features))
         if scores.isnan().any() or scores.isposinf().any():
             raise Diverged(f"{self.method} gave scores that are not numbers. If it is trained by gradient, lower lr.")

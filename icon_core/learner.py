@@ -16,6 +16,7 @@ Recorder = Callable[[LogEntry], None]
 SharedWork = dict[Hashable, Any]
 """Results that a sweep's trials have in common, under keys that the learner chooses."""
 
+VALUES_A_THREAD = 2**20
 ROWS_SCORED_AT_ONCE = 1024
 
 
@@ -216,3 +217,17 @@ def seeded(*seeds: int) -> Iterator[None]:
     with torch.random.fork_rng(devices=range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)):
         torch.manual_seed(int(np.random.SeedSequence(seeds).generate_state(1)[0]))
         yield
+
+
+@contextmanager
+def threads_for(values: int) -> Iterator[None]:
+    """No more threads than work on that many values can use. Idle ones spin, and stall the rest on a busy machine."""
+    available = torch.get_num_threads()
+    if (wanted := 1 + values // VALUES_A_THREAD) >= available:
+        yield
+        return
+    torch.set_num_threads(wanted)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(available)

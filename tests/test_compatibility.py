@@ -108,6 +108,8 @@ def test_train_and_stabilize_report_a_finished_run_as_it_was(icon, expected, no_
 
 @pytest.mark.parametrize("method", BUILT_IN)
 def test_a_stopped_run_resumes(icon, expected, method):
+    if method not in expected["probabilities"]:
+        pytest.skip("the method is newer than the format")
     (run,) = Path("stopped").glob(f"cache-{method}-{'?' * 8}")
     is_revised = Run(run).recipe.code.revision < METHODS[method].revision
     shutil.move(run, "runs")
@@ -147,6 +149,8 @@ def test_sweep(icon, recorded_revisions, no_training):
 
 @pytest.mark.parametrize("method", BUILT_IN)
 def test_model(expected, method):
+    if method not in expected["probabilities"]:
+        pytest.skip("the method is newer than the format")
     model, features = IconClassifier.load(f"{method}.icon"), np.array(expected["test_features"])
     np.testing.assert_allclose(model.predict_proba(features), expected["probabilities"][method], atol=1e-3)
     if method != "icon-joint":

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from icon_pipeline.datasets.images import UnreadableImage, find_images, flatten, read_image
+from icon_pipeline.datasets.images import UnreadableImage, flatten, read_image
+from icon_pipeline.datasets.tree import find_images
 from icon_pipeline.encoding.pixels import fit
 from icon_pipeline.schema.features import Preprocessing
 from samples import picture

@@ -4,6 +4,8 @@ import re
 import shutil
 from pathlib import Path
 
+import numpy as np
+
 from icon_pipeline.report import figures
 from icon_pipeline.report.grids import Grid, as_csv, as_latex, as_markdown
 from samples import AWKWARD_NAMES, blobs
@@ -32,7 +34,8 @@ def test_a_comparison_without_its_cache(icon, cache):
 
 
 def test_names_stay_text_in_plots():
-    figure = figures.accuracy_by_step({"$a_1$": [1], r"$\nonsense$": [2], "_hidden": [3]})
+    curve = figures.Curve([2], np.ones((1, 1)))
+    figure = figures.accuracy_by_step(dict.fromkeys(["$a_1$", r"$\nonsense$", "_hidden"], curve))
     drawing = figures.render(figure, "svg").decode()
     assert drawing.count('xlink:href="#DejaVuSans-') > 0 and "Oblique" not in drawing
     assert [text.get_text() for text in figure.legends[0].get_texts()] == ["$a_1$", r"$\nonsense$", "_hidden"]

@@ -32,7 +32,7 @@ class ClapSettings(GradientSettings):
 
 
 class Clap(Learner):
-    """The authors' attention looks at the whole test batch. Here it looks at the exemplars, so a row is scored alone."""
+    """The authors' attention looks at the whole test batch. Here it sees the exemplars, so a row is scored alone."""
 
     defaults = ClapSettings()
     needs_aligned_text = True

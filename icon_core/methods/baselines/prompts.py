@@ -45,7 +45,7 @@ class PromptLearner(Learner):
         self.tower: PromptTower | None = None  # set by whoever calls `learn`
         self.memory = Memory(settings.memory, space.dimensions)
         self.prompts = nn.Parameter(torch.zeros(0))
-        self.class_vectors = nn.Buffer(torch.zeros(0))
+        self.class_vectors: Tensor = nn.Buffer(torch.zeros(0))
 
     def learn(self, task: Task) -> None:
         if self.tower is None:
@@ -118,7 +118,7 @@ class AttriClip(PromptLearner):
     def __init__(self, settings: AttriClipSettings, space: FeatureSpace) -> None:
         super().__init__(settings, space)
         self.keys = nn.Parameter(FIRST_KEY_STD * torch.randn(settings.attributes, space.dimensions))
-        self.choices = nn.Buffer(torch.zeros(0, settings.chosen_attributes, dtype=torch.long))
+        self.choices: Tensor = nn.Buffer(torch.zeros(0, settings.chosen_attributes, dtype=torch.long))
 
     def first_prompts(self, width: int) -> Tensor:
         return FIRST_PROMPT_STD * torch.randn(self.settings.attributes, self.settings.prompt_length, width)

@@ -17,7 +17,7 @@ from icon_core.methods.icon.network import IconNetwork
 from icon_core.methods.icon.novelty import Novelty
 from icon_core.methods.icon.paper import FlowLearner
 from icon_core.methods.icon.rehearsal import Rehearsal
-from icon_core.methods.icon.rows import folds, held_out, one_row_a_burst, some_rows
+from icon_core.methods.icon.rows import ROWS_CROSS_SCORED, folds, held_out, one_row_a_burst, some_rows
 from icon_core.methods.icon.settings import IconSettings
 from icon_core.methods.icon.two_covariances import TwoCovariances
 from icon_core.methods.memory import Memory
@@ -26,6 +26,7 @@ from icon_core.statistics.bursts import find_bursts
 from icon_core.statistics.mixtures import ClassMixtures
 
 ROWS_THAT_MAY_WAIT, SHARE_THAT_MAY_WAIT = 32, 1 / 12  # for the network's next training
+ROWS_FOR_ONE_FOLD = 300
 ROWS_SAMPLED_A_CLASS = 500  # of an appended learner
 ROWS_FOR_HALF_TRUST, ROWS_FOR_HALF_NCE = 8, 100
 LEVELLING_TEMPERATURE, ZERO_SHOT_TEMPERATURE = 0.3, 0.01
@@ -213,7 +214,8 @@ class Icon(FlowLearner):
 
     def _weigh_coarse_heads(self, raw: Tensor, task: Task) -> None:
         learned = int(self.mixtures.moments.counts.sum()) + len(task.labels)
-        for rows, moments in folds(task, self.mixtures.moments):
+        has_rows = len(self.coarse_weights.filled) >= ROWS_CROSS_SCORED and len(task.labels) >= ROWS_FOR_ONE_FOLD
+        for rows, moments in folds(task, self.mixtures.moments, one_is_enough=has_rows):
             scores = self._coarse_scores(
                 raw[rows], None if moments is self.mixtures.moments else TwoCovariances(moments)
             )

@@ -40,7 +40,7 @@ def held_out(task: Task) -> Tensor:
     return hold_out_rows(task.labels, ((counts + 2) // FOLDS).clamp_max(most), task.tuned_on)
 
 
-def folds(task: Task, earlier: ShrunkMoments) -> Iterator[tuple[Tensor, ShrunkMoments]]:
+def folds(task: Task, earlier: ShrunkMoments, one_is_enough: bool) -> Iterator[tuple[Tensor, ShrunkMoments]]:
     """Rows to score, with moments that have all earlier rows and the task's other folds.
 
     Any row will do whose class has another, so a known class's single new row is scored too.
@@ -51,7 +51,7 @@ def folds(task: Task, earlier: ShrunkMoments) -> Iterator[tuple[Tensor, ShrunkMo
     if task.tuned_on is not None:
         scorable &= ~task.tuned_on
     by_rank, wanted = ranks.argsort(stable=True), ROWS_CROSS_SCORED
-    for fold in range(FOLDS if len(earlier.scatter) <= WIDEST_FOR_ALL_FOLDS else 1):
+    for fold in range(1 if one_is_enough or len(earlier.scatter) > WIDEST_FOR_ALL_FOLDS else FOLDS):
         left_out = scorable & (ranks % FOLDS == fold)
         if len(rows := by_rank[left_out[by_rank]][:wanted]):
             others = earlier

@@ -11,13 +11,12 @@ from icon_pipeline.backbones.own_module import module_backbone, read_preprocessi
 from icon_pipeline.cache.reader import Cache
 from icon_pipeline.config.extraction import extract_options
 from icon_pipeline.config.keys import make_config
-from icon_pipeline.config.parsing import read_class_list, split_list
+from icon_pipeline.config.parsing import read_class_list, read_prompts, split_list
 from icon_pipeline.datasets.base import ImageDataset
 from icon_pipeline.datasets.objects import read_object
 from icon_pipeline.environment.devices import choose_device
 from icon_pipeline.ingest import extract as extraction
 from icon_pipeline.runs.training import Trainer
-from icon_pipeline.storage.text_files import read_lines
 
 AnyPath = str | os.PathLike[str]
 
@@ -26,12 +25,12 @@ def extract(dataset: Any, out: AnyPath | None = None, **options: Any) -> Cache:
     """Runs a backbone over a dataset and caches the features, as `icon extract` does. Repeat it to resume or update.
 
     Args:
-        dataset: `cifar100`, `imagenet100`, `digits`, a folder of classes or a CSV manifest. Or an object: a
+        dataset: What `--dataset` takes: a name, a folder, a manifest or an archive. Or an object: a
             PyTorch or Hugging Face dataset, a list of (image, label), or a dict of those under `train` and `test`.
         out: The cache's folder. By default `data/NAME.zarr`.
         **options: The command's flags, with underscores: `backbone="timm:resnet18.a1_in1k"`, `per_class=10`,
             `fast=True`. `prompts` stands for both `--prompt` and `--prompts`: one template, a list of them, or
-            the `Path` of a file of them. `shifts` and `adapt_classes` may be lists.
+            the `Path` of a file of them. `shifts`, `column` and `adapt_classes` may be lists.
             `backbone` may be your own `nn.Module`, from normalised images to (images, dimensions). It then needs
             `preprocessing`: a torchvision transform that resizes, crops and normalises, or a dict with `size`,
             `mean` and `std`.
@@ -46,10 +45,12 @@ def extract(dataset: Any, out: AnyPath | None = None, **options: Any) -> Cache:
     """
     if isinstance(options.get("shifts"), str):
         options["shifts"] = split_list(options["shifts"])
+    if isinstance(options.get("column"), str):
+        options["column"] = [options["column"]]
     if isinstance(options.get("adapt_classes"), str):
         options["adapt_classes"] = read_class_list(options["adapt_classes"])
     if isinstance(prompts := options.get("prompts"), str | os.PathLike):
-        options["prompts"] = [prompts] if isinstance(prompts, str) else read_lines(Path(prompts))
+        options["prompts"] = [prompts] if isinstance(prompts, str) else read_prompts(Path(prompts))
     module = None
     if isinstance(options.get("backbone"), nn.Module):
         module = module_backbone(options.pop("backbone"), read_preprocessing(options.pop("preprocessing", None)))

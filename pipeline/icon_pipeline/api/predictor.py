@@ -13,7 +13,7 @@ from icon_pipeline.backbones.own_module import recorded_module
 from icon_pipeline.datasets.images import as_text
 from icon_pipeline.datasets.objects import as_raw_image
 from icon_pipeline.environment.devices import choose_device
-from icon_pipeline.models.images import backbone_of, encode_images, encoder_of
+from icon_pipeline.models.images import encode_images, encoder_of, image_tower_of
 from icon_pipeline.models.prediction import check_options, predictions
 from icon_pipeline.runs import store
 
@@ -30,7 +30,7 @@ class Predictor:
         if isinstance(backbone, torch.nn.Module):
             loaded = recorded_module(backbone, model.source.backbone if model.source else None)
         else:
-            loaded = backbone_of(model, weights, backbone)
+            loaded = image_tower_of(model, weights, backbone)
         self._encoder = encoder_of(model, loaded, quiet=True)
         self.class_names = list(model.class_names)
 

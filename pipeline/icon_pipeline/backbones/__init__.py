@@ -41,6 +41,8 @@ def load_backbone(
         check_limit("pixels a side", image_size, "--image-size")
     weights = weights and weights.absolute()
     remedy = "Check the name that --backbone gives, or give this model's weights (.safetensors) with --weights FILE."
+    if weights:
+        remedy = f"Check that {weights} is whole, and holds the weights of the model that --backbone names."
     with explained(f"load {spec}", remedy):
         loaded = LIBRARIES[prefix].load(BackboneRequest(name, weights, image_size, activation))
     network, size = loaded.network.eval().requires_grad_(False), loaded.preprocessing.size
@@ -64,7 +66,9 @@ def load_backbone(
 
 def at_size(backbone: Backbone, size: int) -> Backbone:
     """The same untuned backbone for images of another size."""
-    return load_backbone(backbone.spec, backbone.weights, size, backbone.identity.activation)
+    return load_backbone(backbone.spec, backbone.weights, size, backbone.identity.activation).reading_as(
+        backbone.identity
+    )
 
 
 def load_recorded_backbone(
@@ -84,7 +88,7 @@ def load_recorded_backbone(
             f"This {spec} is not the one that made the features ({'; '.join(changed)}). "
             "Give the original weights with --weights, or their folder with --backbone."
         )
-    return backbone
+    return backbone.reading_as(identity)
 
 
 def load_text_tower_of(source: FeatureSource | None, method: str) -> TextTower:

@@ -32,6 +32,10 @@ class Backbone:
     def preprocessing(self) -> Preprocessing:
         return self.identity.preprocessing
 
+    def reading_as(self, other: BackboneIdentity) -> "Backbone":
+        """With the way of reading files that some stored features were made with."""
+        return replace(self, identity=self.identity.reading_as(other))
+
     def blank_images(self, count: int = 1) -> Tensor:
         return torch.zeros(count, 3, self.preprocessing.size, self.preprocessing.size)
 

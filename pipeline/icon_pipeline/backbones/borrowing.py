@@ -62,11 +62,6 @@ def require_from_hub(spec: str, repo: str, files: Sequence[str], otherwise: str)
         raise IconError(f"Could not get {spec}: {error}.\n{advice}") from error
 
 
-def require_all_weights(missing: list[str]) -> None:
-    if missing:
-        raise ValueError(f"the weights lack {len(missing)} of the model's tensors, such as {missing[0]}")
-
-
 def check_prompt_lengths(prompts: list[str], lengths: list[int], limit: int) -> None:
     for prompt, length in zip(prompts, lengths, strict=True):
         if length > limit:

@@ -47,7 +47,7 @@ def recorded_module(module: nn.Module, identity: BackboneIdentity | None) -> Bac
     backbone = module_backbone(module, identity.preprocessing)
     if changed := identity.conflicts(backbone.identity):
         raise IconError(f"This module is not the one that made the features ({'; '.join(changed)}).")
-    return backbone
+    return backbone.reading_as(identity)
 
 
 def read_preprocessing(given: Any) -> Preprocessing:

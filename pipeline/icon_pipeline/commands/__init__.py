@@ -38,6 +38,7 @@ GROUPS: dict[str, dict[str, Callable[..., None]]] = {
 REMEDIES = {
     errno.ENOSPC: "The disk is full. Free some space and repeat the command.",
     errno.EDQUOT: "The disk quota is used up. Free some space and repeat the command.",
+    errno.ELOOP: "That link leads back to itself. Remove it, or choose another path.",
     errno.EROFS: "The folder is read-only. Choose another --out.",
     errno.EACCES: "Check its permissions, or choose another --out.",
 }
@@ -48,8 +49,8 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for panel, commands in GROUPS.items():
-    for name, command in commands.items():
-        app.command(name, rich_help_panel=panel)(command)
+    for name in commands:
+        app.command(name, rich_help_panel=panel)(commands[name])
 
 
 def _show_version(wanted: bool) -> None:
@@ -91,6 +92,8 @@ def _explain(error: Exception) -> str | None:
     if isinstance(error, OSError):
         place = f": {error.filename}" if error.filename else ""
         return f"{error.strerror or error}{place}. {REMEDIES.get(error.errno or 0, '')}".strip()
+    if isinstance(error, RuntimeError) and str(error).startswith("Symlink loop"):  # an OSError from Python 3.13 on
+        return f"{error}. {REMEDIES[errno.ELOOP]}"
     if isinstance(error, MemoryError) or "out of memory" in str(error) or "can't allocate memory" in str(error):
         return "Out of memory. Use smaller settings, or --device cpu if a GPU ran out."
     if hasattr(error, "format_message"):  # a usage error, whose class Typer does not export

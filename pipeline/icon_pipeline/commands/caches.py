@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from icon_core.errors import IconError, some
-from icon_pipeline.commands.flags import AsJson, Strict, Weights
+from icon_pipeline.commands.flags import AsJson, Columns, Layout, Strict, Weights
 from icon_pipeline.commands.rendering import say, show_cache, show_facts, show_json
 from icon_pipeline.config.extraction import ExtractOptions, extract_options
 
@@ -23,9 +23,19 @@ def _views(text: str) -> Any:
 
 
 def extract(
-    dataset: Annotated[str, Option(help="cifar100, imagenet100, digits, a folder of classes or a CSV manifest.")],
+    dataset: Annotated[
+        str,
+        Option(
+            help="A folder, a manifest, an archive, or cifar100, imagenet100, imagenet-r, imagenet-a, cub200, digits."
+        ),
+    ],
     root: Annotated[Path | None, Option(help="Your copy of the dataset, or the base of a manifest's paths.")] = None,
     out: Annotated[Path | None, Option(help="The cache. By default data/NAME.zarr.")] = None,
+    layout: Layout = DEFAULTS.layout,
+    column: Columns = None,
+    domains: Annotated[
+        bool, Option("--domains", help="Read <domain>/<class>/ folders, each domain as a task.")
+    ] = False,
     backbone: Annotated[str, Option(help="open_clip:ARCHITECTURE/TAG, timm:NAME or hf:REPO.")] = DEFAULTS.backbone,
     weights: Weights = None,
     image_size: ImageSize = None,
@@ -59,12 +69,12 @@ def extract(
 ) -> None:
     """Run a backbone over a dataset once, and cache the features. Repeat it to resume, repair or update."""
     given = {name: value for name, value in locals().items() if name in ExtractOptions.model_fields}
-    from icon_pipeline.config.parsing import read_class_list, split_list
+    from icon_pipeline.config.parsing import read_class_list, read_prompts, split_list
     from icon_pipeline.ingest.extract import extract_features
-    from icon_pipeline.storage.text_files import read_lines
 
     given |= {
-        "prompts": [*(prompt or ()), *(read_lines(prompts) if prompts else ())],
+        "prompts": [*(prompt or ()), *(read_prompts(prompts) if prompts else ())],
+        "column": column or (),
         "shifts": split_list(shifts),
         "adapt_classes": None if adapt_classes is None else read_class_list(adapt_classes),
         "compile": compiled,
@@ -72,7 +82,10 @@ def extract(
     done = extract_features(dataset, out, extract_options(given))
     summary = done.cache.summary()
     if as_json:
-        show_json(summary.as_json() | {"rows_written": done.rows_written, "changes": done.changes})
+        show_json(
+            summary.as_json()
+            | {"rows_written": done.rows_written, "changes": done.changes, "test_copies": done.test_copies}
+        )
     else:
         show_cache(summary)
         is_unchanged = not (done.rows_written or done.changes)
@@ -80,7 +93,7 @@ def extract(
 
 
 def import_(
-    file: Annotated[Path, Argument(help="HDF5 or NPZ with train/features, train/labels and the same for test.")],
+    file: Annotated[Path, Argument(help="HDF5, NPZ, .pt or parquet, with the features and labels of each split.")],
     out: Annotated[Path | None, Option(help="The cache. By default data/NAME.zarr.")] = None,
     backbone: Annotated[str | None, Option(help="The SPEC that made the features, so that icon predict works.")] = None,
     weights: Weights = None,

@@ -17,6 +17,14 @@ MovedBackbone = Annotated[
     str | None, Option("--backbone", help="The SPEC of the model's backbone, if its folder has moved.")
 ]
 Strict = Annotated[bool, Option("--strict", help="Stop at an unreadable image instead of leaving it out.")]
+Root = Annotated[Path | None, Option(help="The folder that a manifest's paths lead from.")]
+Layout = Annotated[
+    str, Option(help="What names the classes: the top folders, the innermost (leaves), tables, or auto.")
+]
+Columns = Annotated[
+    list[str] | None,
+    Option("--column", metavar="ROLE=NAME", help="A manifest's path, label, split or task column. Repeatable."),
+]
 Plugins = Annotated[list[Path] | None, Option("--plugin", help="A Python file that registers a method of yours.")]
 ModelPath = Annotated[Path, Argument(metavar="MODEL", help="A run or an exported model.")]
 

@@ -57,11 +57,13 @@ def predict(
 def learn(
     model: flags.ModelPath,
     out: ModelOut,
-    dataset: Annotated[str | None, Option(help="New images: a folder of classes or a CSV manifest.")] = None,
+    dataset: Annotated[str | None, Option(help="New images: a folder, a manifest or an archive.")] = None,
     cache: Annotated[Path | None, Option(help="New features: a cache's training split.")] = None,
     classes: flags.Classes = None,
     tasks: Annotated[int, Option(help="Learn the classes in this many steps.")] = 1,
-    root: Annotated[Path | None, Option(help="The base of a manifest's paths.")] = None,
+    root: flags.Root = None,
+    layout: flags.Layout = "auto",
+    column: flags.Columns = None,
     weights: flags.Weights = None,
     backbone: flags.MovedBackbone = None,
     strict: flags.Strict = False,
@@ -71,7 +73,10 @@ def learn(
 ) -> None:
     """Add classes, or more images of known ones, without the old images."""
     from icon_pipeline.config.parsing import read_class_list
+    from icon_pipeline.config.reading import ReadingChoices
     from icon_pipeline.datasets import load_dataset
+    from icon_pipeline.datasets.base import Understood
+    from icon_pipeline.datasets.summary import announce, announce_parts
     from icon_pipeline.environment.devices import choose_device
     from icon_pipeline.models import learning, lessons
     from icon_pipeline.models.images import backbone_of
@@ -83,9 +88,12 @@ def learn(
 
     def read_lesson(opened: "Model") -> "Lesson":
         if cache:
-            return lessons.lesson_from_cache(opened, cache)
+            lesson = lessons.lesson_from_cache(opened, cache)
+            announce_parts(Understood("a cache", "not learned"), lesson.names, {"train": len(lesson.labels)}, {})
+            return lesson
         # All images are used, unless the dataset itself sets some aside for testing.
-        images = load_dataset(str(dataset), root, test_share=0)
+        images = load_dataset(str(dataset), root, test_share=0, choices=ReadingChoices.of(layout, column or ()))
+        announce(images)
         return lessons.lesson_from_images(opened, images, backbone_of(opened, weights, backbone), strict)
 
     load_plugins(plugins or ())

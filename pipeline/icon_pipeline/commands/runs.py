@@ -57,7 +57,9 @@ def evaluate(
     ] = None,
     dataset: Annotated[str | None, Option(help="Labelled images to test on: class folders or a manifest.")] = None,
     against: Annotated[Path | None, Option(help="An older model, to see what was won and lost since.")] = None,
-    root: Annotated[Path | None, Option(help="The base of a manifest's paths.")] = None,
+    root: flags.Root = None,
+    layout: flags.Layout = "auto",
+    column: flags.Columns = None,
     weights: flags.Weights = None,
     backbone: flags.MovedBackbone = None,
     strict: flags.Strict = False,
@@ -66,6 +68,7 @@ def evaluate(
     as_json: flags.AsJson = False,
 ) -> None:
     """Show what a run learned and forgot, or test a model on labelled images."""
+    from icon_pipeline.config.reading import ReadingChoices
     from icon_pipeline.environment.devices import choose_device
     from icon_pipeline.models.assessment import TestSet, assess
     from icon_pipeline.runs.evaluation import evaluate_run
@@ -75,7 +78,7 @@ def evaluate(
     path, chosen = run or latest_run(), choose_device(device)
     if dataset or against or path.is_file():
         models = {one: load_model(one, chosen) for one in (path, against) if one}
-        tested_on = TestSet(dataset, root, cache, weights, backbone, strict)
+        tested_on = TestSet(dataset, root, ReadingChoices.of(layout, column or ()), cache, weights, backbone, strict)
         older = tested_on.examined(against, models[against]) if against else None
         (show_json if as_json else show_assessment)(assess(tested_on.examined(path, models[path]), older))
     else:

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, model_validator
 
+from icon_pipeline.config.reading import ReadingChoices
 from icon_pipeline.config.validation import validated
 from icon_pipeline.schema.frozen import Frozen
 
@@ -17,6 +18,9 @@ class ExtractOptions(Frozen):
 
     root: Path | None = None
     class_list: str = "first100"
+    layout: str = "auto"
+    column: tuple[str, ...] = ()
+    domains: bool = False
     per_class: PositiveInt | None = None
     test_share: float = Field(default=0.2, ge=0, lt=1)
     seed: NonNegativeInt = 0
@@ -48,6 +52,14 @@ class ExtractOptions(Frozen):
     shift_per_class: PositiveInt | None = None
 
     @property
+    def reading(self) -> ReadingChoices:
+        return ReadingChoices.of(self.layout, self.column, self.domains)
+
+    @property
+    def wants_a_clusters_gpus(self) -> bool:
+        return self.device == "cuda" and self.ray not in (None, "local")
+
+    @property
     def adapts(self) -> bool:
         return self.adapt or self.adapt_classes is not None
 
@@ -55,6 +67,8 @@ class ExtractOptions(Frozen):
     def _limits_have_something_to_limit(self) -> Self:
         if self.workers and not self.ray:
             raise ValueError("--workers counts Ray actors. Add --ray local or --ray ADDRESS")
+        if self.ray not in (None, "local") and self.device.startswith("cuda:"):
+            raise ValueError("a cluster hands out its own GPUs. Use --device cuda, and --workers for their number")
         if (self.view_per_class or self.shift_per_class) and not (self.views or self.shifts):
             raise ValueError("--view-per-class and --shift-per-class limit views. Add --views or --shifts")
         return self

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from icon_core.errors import IconError
-from icon_pipeline.storage.text_files import read_lines, read_text
+from icon_pipeline.environment.terminal import note
+from icon_pipeline.storage.text_files import read_column, read_text
 
 
 def read_config(path: Path) -> dict[str, Any]:
@@ -49,4 +50,10 @@ def split_list(text: str) -> list[str]:
 def read_class_list(text: str) -> list[str]:
     """Names separated by commas, or a file with one on each line."""
     is_file = text.startswith("@") or text.lower().endswith(".txt")
-    return read_lines(Path(text.removeprefix("@"))) if is_file else split_list(text)
+    return read_column(Path(text.removeprefix("@"))) if is_file else split_list(text)
+
+
+def read_prompts(path: Path) -> list[str]:
+    if not (templates := read_column(path)):
+        note(f"Warning: {path} is empty, so it adds no prompt. Without any, the default one is used.")
+    return templates

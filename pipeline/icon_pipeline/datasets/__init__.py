@@ -4,6 +4,7 @@ from pathlib import Path
 
 from icon_core.errors import IconError
 from icon_core.limits import check_limit
+from icon_pipeline.config.reading import ReadingChoices
 from icon_pipeline.datasets import readers
 from icon_pipeline.datasets.base import ImageDataset
 from icon_pipeline.datasets.registry import LAYOUTS, NAMED, DatasetRequest
@@ -11,7 +12,12 @@ from icon_pipeline.environment.discovery import import_all_of
 
 
 def load_dataset(
-    name: str, root: Path | None = None, class_list: str = "first100", test_share: float = 0.2, seed: int = 0
+    name: str,
+    root: Path | None = None,
+    class_list: str = "first100",
+    test_share: float = 0.2,
+    seed: int = 0,
+    choices: ReadingChoices | None = None,
 ) -> ImageDataset:
     if root is not None and not root.exists():
         raise IconError(f"--root {root} does not exist.")
@@ -20,7 +26,10 @@ def load_dataset(
     reader = next((reader for reader in known if reader.claims(name)), None)
     if reader is None:
         raise IconError(f"No dataset {name!r}. Give one of: {', '.join(reader.description for reader in known)}.")
-    dataset = reader.read(DatasetRequest(name, root and root.absolute(), class_list, test_share, seed))
+    choices = choices or ReadingChoices()
+    dataset = reader.read(DatasetRequest(name, root and root.absolute(), class_list, test_share, seed, choices))
+    if choices.domains and dataset.train.tasks is None:
+        raise IconError(f"--domains reads <domain>/<class>/ folders, and {name} is not such a folder.")
     check_limit("classes", len(dataset.class_names), name)
     check_limit("rows", len(dataset.train.ids) + len(dataset.test.ids), name)
     return dataset

@@ -85,6 +85,16 @@ class ImageSplit:
 
 
 @dataclass(frozen=True)
+class Understood:
+    """How an input was read, for its owner to check."""
+
+    layout: str = "a published dataset"
+    split_source: str = "the dataset's own"
+    passed_over: Sequence[str] = ()
+    doubts: Sequence[str] = ()  # each names the other reading, and the flag for it
+
+
+@dataclass(frozen=True)
 class ImageDataset:
     name: str
     class_names: list[str]
@@ -92,6 +102,7 @@ class ImageDataset:
     test: ImageSplit
     spoken_names: list[str] | None = None  # for prompts, where they differ from the class names
     exemplars: int | None = None  # the memory size that the benchmark's protocol sets
+    understood: Understood = field(default_factory=Understood)
 
     @property
     def splits(self) -> dict[str, ImageSplit]:

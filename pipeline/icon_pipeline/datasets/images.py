@@ -1,17 +1,27 @@
-"""Finding and decoding image files."""
+"""From an image file to 8-bit colour.
 
+Features record the rule that they were read by. Rule 1 is kept for the caches and models that were made with it.
+"""
+
+import contextlib
+import functools
 import io
+import math
 import os
 import warnings
 from collections.abc import Callable
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from icon_core.errors import IconError
 from icon_core.limits import LIMITS, check_limit
+from icon_pipeline.datasets import deep_images
+from icon_pipeline.datasets.profiles import in_srgb
+from icon_pipeline.environment.extras import require
 from icon_pipeline.storage.digests import key_of
 
 ImageAtHand = str | bytes | NDArray[np.uint8]
@@ -20,13 +30,18 @@ ImageAtHand = str | bytes | NDArray[np.uint8]
 RawImage = ImageAtHand | Callable[[], ImageAtHand]
 """Or a function that fetches one, so that a dataset object is not held in memory."""
 
-# HEIC and JPEG XL are listed so that they are reported as unreadable instead of being passed over.
-EXTENSIONS = (
-    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff"),
-    *(".ppm", ".pgm", ".pbm", ".pnm", ".avif", ".jp2", ".heic", ".heif", ".jxl"),
-)
-FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "JPEG2000", "AVIF")
-LITTER = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "__pycache__", "lost+found"}
+FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "JPEG2000", "AVIF", "HEIF")
+HEIC_BRANDS = (b"ftypheic", b"ftypheix", b"ftypheim", b"ftypheis", b"ftyphevc", b"ftypmif1")
+LEAST_OVERSAMPLING = 1.5  # what a reduced JPEG keeps of the backbone's side, so that the resize still filters it
+TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 # Our own pixel limit applies instead.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
@@ -34,30 +49,6 @@ warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 class UnreadableImage(IconError):
     pass
-
-
-def is_litter(name: str) -> bool:
-    return name.startswith(".") or name in LITTER
-
-
-def subfolders(folder: Path) -> list[str]:
-    return sorted(entry.name for entry in os.scandir(folder) if entry.is_dir() and not is_litter(entry.name))
-
-
-def find_images(folder: Path, ancestors: tuple[Path, ...] = ()) -> list[str]:
-    """The image files at any depth under `folder`, by name. Links are followed, but not in circles."""
-    real = folder.resolve()
-    if real in ancestors:
-        return []
-    found = []
-    for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
-        if is_litter(entry.name):
-            continue
-        if entry.is_dir():
-            found += find_images(Path(entry.path), (*ancestors, real))
-        elif entry.name.lower().endswith(EXTENSIONS):
-            found.append(entry.path)
-    return found
 
 
 def as_text(name: str) -> str:
@@ -80,35 +71,70 @@ def content_key(raw: RawImage) -> int:
         return key_of(b"")
 
 
-def read_image(raw: RawImage) -> Image.Image:
-    """The image upright with 8 bits a channel: RGBA if it has transparency, otherwise RGB."""
+def begins_as_an_image(path: str) -> bool:
+    try:
+        with Path(path).open("rb") as file:
+            return file.read(12)[4:] in HEIC_BRANDS or bool(Image.open(file, formats=_formats()))
+    except Exception:  # Pillow's parsers raise many kinds.
+        return False
+
+
+def is_reducible(raw: RawImage, side: int) -> bool:
+    """Whether it is a JPEG that `read_image` can decode at half its size or less, for that short side."""
+    raw = at_hand(raw)
+    if isinstance(raw, np.ndarray) or (isinstance(raw, str) and not Path(raw).is_file()):
+        return False
+    try:
+        with Image.open(io.BytesIO(raw) if isinstance(raw, bytes) else raw, formats=["JPEG"]) as image:
+            return min(image.size) >= 2 * math.ceil(LEAST_OVERSAMPLING * side)
+    except (OSError, Image.DecompressionBombError):
+        return False
+
+
+def read_image(raw: RawImage, rule: int = 2, reduced_for: int | None = None) -> Image.Image:
+    """The image upright with 8 bits a channel: RGBA if it has transparency, otherwise RGB.
+
+    With `reduced_for`, a JPEG may be decoded at a fraction of its size that still serves for that short side.
+    """
     raw = at_hand(raw)
     if isinstance(raw, np.ndarray):
-        return eight_bit_colour(Image.fromarray(raw))
+        return eight_bit_colour(Image.fromarray(raw), rule)
     if isinstance(raw, str) and not Path(raw).is_file():
         raise UnreadableImage("missing, or not a regular file")
-    Image.init()
-    formats = [name for name in FORMATS if name in Image.OPEN]
     try:
-        with Image.open(io.BytesIO(raw) if isinstance(raw, bytes) else raw, formats=formats) as image:
-            check_limit("pixels", image.width * image.height, "it")
-            image.load()
-            ImageOps.exif_transpose(image, in_place=True)
-            return eight_bit_colour(image)
+        with io.BytesIO(raw) if isinstance(raw, bytes) else Path(raw).open("rb") as file:
+            head = file.read(32)
+            if head[4:12] in HEIC_BRANDS:
+                _enable_heic()
+            if rule > 1 and (deep := deep_images.read(file, head)):
+                return eight_bit_colour(_turned(deep.image, deep.orientation), rule)
+            # Opened by its path, a rotated TIFF can come out scrambled, and rule 1 opened it so.
+            return _read_with_pillow(raw if rule == 1 and isinstance(raw, str) else file, rule, reduced_for)
     except UnidentifiedImageError:
         raise UnreadableImage("not an image in a supported format") from None
     except Image.DecompressionBombError:
         raise UnreadableImage(f"it has too many pixels; the limit is {LIMITS['pixels']:,}") from None
-    except Exception as error:  # Pillow's decoders raise many kinds.
+    except Exception as error:  # the decoders raise many kinds
         raise UnreadableImage(str(error).rstrip(".") or type(error).__name__) from error
 
 
-def eight_bit_colour(image: Image.Image) -> Image.Image:
+def upright(image: Image.Image) -> Image.Image:
+    """Only the orientation is read from EXIF, and a block that cannot be parsed has none."""
+    image.load()
+    with contextlib.suppress(Exception):
+        return _turned(image, image.getexif().get(ExifTags.Base.Orientation, 1))
+    return image
+
+
+def eight_bit_colour(image: Image.Image, rule: int = 2) -> Image.Image:
     if image.mode.startswith("I") or image.mode == "F":
-        values = np.nan_to_num(np.asarray(image, dtype=np.float32))
-        white = 65535 if image.mode != "F" or values.max() > 255 else 255 if values.max() > 1 else 1
-        image = Image.fromarray((values * (255 / white)).clip(0, 255).round().astype(np.uint8))
-    return image.convert("RGBA" if image.has_transparency_data else "RGB")
+        values = np.asarray(image, dtype=np.float32)
+        levels = deep_images.levels_by_rule_1(values, image.mode == "F") if rule == 1 else deep_images.levels(values)
+        image = Image.fromarray(levels)
+    mode = "RGBA" if image.has_transparency_data else "RGB"
+    if rule > 1 and (profile := image.info.get("icc_profile")):
+        return in_srgb(image, profile, mode)
+    return image if image.mode == mode else image.convert(mode)
 
 
 def flatten(image: Image.Image, background: tuple[int, int, int] = (255, 255, 255)) -> Image.Image:
@@ -116,3 +142,28 @@ def flatten(image: Image.Image, background: tuple[int, int, int] = (255, 255, 25
     if image.mode == "RGB":
         return image
     return Image.alpha_composite(Image.new("RGBA", image.size, background), image).convert("RGB")
+
+
+def _read_with_pillow(file: str | BinaryIO, rule: int, reduced_for: int | None) -> Image.Image:
+    with Image.open(file, formats=_formats()) as image:
+        check_limit("pixels", image.width * image.height, "it")
+        if reduced_for:
+            image.draft(None, (math.ceil(LEAST_OVERSAMPLING * reduced_for),) * 2)
+        return eight_bit_colour(upright(image), rule)
+
+
+def _turned(image: Image.Image, orientation: int) -> Image.Image:
+    return image.transpose(TURNS[orientation]) if orientation in TURNS else image
+
+
+def _formats() -> list[str]:
+    Image.init()
+    return [name for name in FORMATS if name in Image.OPEN]
+
+
+@functools.cache
+def _enable_heic() -> None:
+    require("heic", "A HEIC photo")
+    from pillow_heif import register_heif_opener
+
+    register_heif_opener()

@@ -1,5 +1,6 @@
 """Images and datasets that are given as Python objects: PyTorch's, Hugging Face's, or any sequence of pairs."""
 
+import io
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -7,13 +8,13 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps
+from PIL import Image
 from torch import Tensor
 
 from icon_core.errors import IconError, some
-from icon_pipeline.datasets.base import ImageDataset, ImageSplit, distinct_names, natural_order
-from icon_pipeline.datasets.images import ImageAtHand, RawImage, eight_bit_colour
-from icon_pipeline.datasets.readers.folders import TEST_NAMES, TRAIN_NAMES
+from icon_pipeline.datasets.base import ImageDataset, ImageSplit, Understood, distinct_names, natural_order
+from icon_pipeline.datasets.images import ImageAtHand, RawImage, eight_bit_colour, upright
+from icon_pipeline.datasets.naming import SPLIT_WORDS
 
 IMAGE_KEYS, LABEL_KEYS = ("image", "img"), ("label", "labels", "fine_label", "class")
 
@@ -26,7 +27,7 @@ def as_raw_image(image: Any) -> ImageAtHand:
     if isinstance(image, bytes):
         return image
     if isinstance(image, Image.Image):
-        return np.asarray(eight_bit_colour(ImageOps.exif_transpose(image)))
+        return _unconverted(image) or np.asarray(eight_bit_colour(upright(image), rule=1))
     pixels = np.asarray(image.detach().cpu() if isinstance(image, Tensor) else image)
     if pixels.ndim == 3 and pixels.shape[0] <= 4 < pixels.shape[2]:
         pixels = pixels.transpose(1, 2, 0)
@@ -60,8 +61,8 @@ def read_object(given: Any, test_share: float, seed: int) -> ImageDataset:
     """One dataset, or a mapping from the names of splits to datasets."""
     splits = {"train": given}
     if isinstance(given, Mapping):
-        found = (next((given[name] for name in names if name in given), None) for names in (TRAIN_NAMES, TEST_NAMES))
-        splits = {name: one for name, one in zip(("train", "test"), found, strict=True) if one is not None}
+        names_given = [name for name in SPLIT_WORDS if name in given]
+        splits = {"train" if SPLIT_WORDS[name] == "train" else "test": given[name] for name in reversed(names_given)}
         if "train" not in splits:
             raise IconError(f"The dataset has no split called train, only {some(given)}.")
     read = {name: _images_and_labels(one) for name, one in splits.items()}
@@ -76,7 +77,8 @@ def read_object(given: Any, test_share: float, seed: int) -> ImageDataset:
         return ImageSplit(images, ids, np.array([position[label] for label in labels], dtype=np.int64))
 
     train, test = (split("train"), split("test")) if "test" in read else split("train").cut(test_share, seed)
-    return ImageDataset(type(splits["train"]).__name__.lower(), names, train, test)
+    kind = type(splits["train"]).__name__
+    return ImageDataset(kind.lower(), names, train, test, understood=Understood(f"a Python object, {kind}"))
 
 
 def _images_and_labels(dataset: Any) -> tuple[list[RawImage], list[str]]:
@@ -107,3 +109,15 @@ def _keys(item: Any) -> tuple[int | str, int | str]:
         if image and label:
             return image, label
     raise IconError("A dataset's item must be a pair (image, label), or a dict with the keys 'image' and 'label'.")
+
+
+def _unconverted(image: Image.Image) -> bytes | None:
+    """A deep image or one with a colour profile as a file, so that it is read by the features' own rule."""
+    if not (image.mode.startswith(("I", "F")) or image.info.get("icc_profile")):
+        return None
+    turned = upright(image)
+    if turned.mode == "P" or turned.has_transparency_data:
+        turned = turned.convert("RGBA" if turned.has_transparency_data else "RGB")
+    bare = Image.frombytes(turned.mode, turned.size, turned.tobytes())  # without the EXIF that has been applied
+    bare.save(file := io.BytesIO(), "TIFF", icc_profile=image.info.get("icc_profile"))
+    return file.getvalue()

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from icon_pipeline.config.reading import ReadingChoices
 from icon_pipeline.datasets.base import ImageDataset
 
 
@@ -14,6 +15,7 @@ class DatasetRequest:
     class_list: str
     test_share: float  # this and the seed apply only to data that comes without a test split
     seed: int
+    choices: ReadingChoices
 
     @property
     def path(self) -> Path:

@@ -1,6 +1,7 @@
 """Pixels to features, at a chosen precision, on a chosen device."""
 
 import copy
+import threading
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, Self
@@ -39,6 +40,7 @@ class Encoder:
         self.backbone, self.device, self.precision, self.merge_tokens = backbone, device, precision, merge_tokens
         self.batch_size = CUDA_BATCH if device.type == "cuda" else 4
         self._largest_that_fits: int | None = None
+        self._in_use = threading.Lock()
         self._upload = Uploader(backbone.preprocessing, device)
         self._network = self._build(compiling, int8_levelling)
 
@@ -60,7 +62,7 @@ class Encoder:
         if self.precision == "int8":
             from icon_pipeline.encoding.int8 import Int8Network
 
-            identity = [backbone.identity.as_json(), self.merge_tokens]
+            identity = [backbone.identity.of_the_network(), self.merge_tokens]
             return Int8Network(network, backbone.blank_images(), identity, int8_levelling)
         if self.device.type == "cuda":
             network = copy.deepcopy(network).to(self.device)
@@ -91,7 +93,7 @@ class Encoder:
     @torch.no_grad()
     def _encode(self, images: Sequence[Pixels]) -> Tensor:
         inputs = self._upload(images)
-        with computing_in(self.precision, self.device):
+        with self._in_use, computing_in(self.precision, self.device):
             return self._network(inputs).float()
 
     @torch.no_grad()

@@ -1,6 +1,5 @@
 """A backbone with 8-bit matrix products, on ONNX Runtime."""
 
-import os
 import tempfile
 import timeit
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +12,7 @@ import torch
 from onnxruntime.quantization import QuantType, quantize_dynamic
 from torch import Tensor, nn
 
+from icon_core.learner import threads_for
 from icon_pipeline.backbones.vit import ViT
 from icon_pipeline.encoding.levelling import levelled
 from icon_pipeline.encoding.onnx_graphs import export_graph
@@ -20,6 +20,7 @@ from icon_pipeline.environment.failures import explained
 from icon_pipeline.environment.terminal import note
 from icon_pipeline.storage.atomic import replacing
 from icon_pipeline.storage.digests import digest
+from icon_pipeline.storage.keeping import kept_path
 
 GRAPH_REVISION = 2
 LEAST_GAIN = 1.4
@@ -30,7 +31,7 @@ class Int8Network:
 
     def __init__(self, network: nn.Module, example: Tensor, identity: object, levelling: bool) -> None:
         key = digest(identity, levelling, GRAPH_REVISION, onnxruntime.__version__)
-        path = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "icon" / f"int8-{key}.onnx"
+        path = kept_path(f"int8-{key}.onnx")
         if not path.exists():
             note(f"Quantising the backbone, once, into {path}.")
             with explained("quantise this backbone", "Use --precision fp32."), replacing(path) as scratch:
@@ -48,10 +49,16 @@ class Int8Network:
         return torch.from_numpy(np.array(list(self.lanes.map(run, images.split(1)))))
 
 
-def pays_here() -> bool:
-    """Whether this processor multiplies 8-bit matrices clearly faster than fp32 ones. Zen 2, for one, does not."""
-    exact, small = _product_seconds("MatMul", "f4", "f4", "f4"), _product_seconds("MatMulInteger", "u1", "i1", "i4")
-    return exact > LEAST_GAIN * small
+def pays_here(instead_of: str = "fp32") -> bool:
+    """Whether this processor multiplies 8-bit matrices clearly faster than fp32 or bf16 ones. Zen 2 does not."""
+    floating = _bf16_product_seconds() if instead_of == "bf16" else _product_seconds("MatMul", "f4", "f4", "f4")
+    return floating > LEAST_GAIN * _product_seconds("MatMulInteger", "u1", "i1", "i4")
+
+
+def _bf16_product_seconds() -> float:
+    rows, matrix = torch.ones(192, 768, dtype=torch.bfloat16), torch.ones(768, 768, dtype=torch.bfloat16)
+    with threads_for(0):
+        return min(timeit.repeat(lambda: rows @ matrix, number=1, repeat=20))
 
 
 def _product_seconds(operator: str, inputs: str, weights: str, outputs: str) -> float:

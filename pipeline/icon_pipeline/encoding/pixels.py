@@ -41,7 +41,8 @@ def fit(image: Image.Image, preprocessing: Preprocessing) -> Image.Image:
 def decode(raw: RawImage, preprocessing: Preprocessing, view: View | None = None) -> Pixels | str:
     """The image at the backbone's size, or why there is none."""
     try:
-        image = read_image(raw)
+        side = preprocessing.cropped_from or preprocessing.size
+        image = read_image(raw, preprocessing.decoding, side if preprocessing.reduces_jpegs else None)
     except UnreadableImage as error:
         return str(error)
     fitted = partial(fit, preprocessing=preprocessing)

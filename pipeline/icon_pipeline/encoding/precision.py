@@ -33,14 +33,14 @@ def choose_precision(name: str, device: torch.device) -> str:
 def fastest_precision(device: torch.device) -> str:
     """What `auto` means with `--fast`, which has already given up exactness."""
     precision = choose_precision("auto", device)
-    if precision != "fp32":
+    if device.type != "cpu":
         return precision
     if not is_installed("onnx"):
         note("With the 'onnx' extra, --fast could use int8, which doubles the speed of many processors.")
         return precision
     from icon_pipeline.encoding.int8 import pays_here
 
-    return "int8" if pays_here() else precision
+    return "int8" if pays_here(precision) else precision
 
 
 def precision_to_continue(recorded: str, device: torch.device) -> str:

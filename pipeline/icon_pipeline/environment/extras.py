@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from icon_core.errors import IconError
 
 MODULES = {
+    "heic": ["pillow_heif"],
     "hf": ["transformers"],
     "onnx": ["onnx", "onnxruntime", "onnxscript"],
     "ray": ["ray"],

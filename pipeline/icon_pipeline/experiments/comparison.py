@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -103,11 +104,12 @@ def _group(planned: PlannedGroup, scored: dict[str, list[ScoredRun]], out: Path)
 
 def _summary(name: str, runs: list[ScoredRun], reference: list[ScoredRun], out: Path) -> ComparedMethod:
     values = {metric: [getattr(run.results, metric) for run in runs] for metric in (*METRICS, *FEW_SHOT_METRICS)}
+    spreads: dict[str, Any] = {metric: None if None in found else Spread.of(found) for metric, found in values.items()}
     is_comparable = runs is not reference and runs[0].scenario == reference[0].scenario
     return ComparedMethod(
         method=name,
         upper_bound=runs[0].results.upper_bound,
-        **{metric: None if None in found else Spread.of(found) for metric, found in values.items()},
+        **spreads,
         difference=_differences(runs, reference) if is_comparable else None,
         devices=sorted({run.device for run in runs}),
         runs=[os.path.relpath(run.path.resolve(), out.resolve()) for run in runs],

@@ -48,7 +48,7 @@ class Gathered:
 
 def gather(paths: Sequence[Path], device: torch.device, without_kl: bool) -> Gathered:
     """Each path is a run, a comparison or a sweep. `without_kl` adds the first run's twin, trained with the KL off."""
-    subjects, comparisons, sweeps, runs = [], [], [], []
+    subjects, comparisons, sweeps, runs = [], [], [], list[Run]()
     for path in paths:
         if (path / "comparison.json").is_file():
             comparisons.append(comparison := read_comparison(path))

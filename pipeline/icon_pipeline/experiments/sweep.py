@@ -131,7 +131,7 @@ def sweep(cache: Cache, values: ConfigValues, plan: SweepPlan, device: torch.dev
 
 def read_sweep(folder: Path) -> SweepResults:
     try:
-        return SweepResults(**{"caveats": []} | read_json(folder / "sweep.json"))
+        return SweepResults.model_validate({"caveats": []} | read_json(folder / "sweep.json"))
     except ValueError as error:
         raise IconError(f"{folder / 'sweep.json'} is damaged or was edited. Repeat its icon sweep.") from error
 

@@ -30,12 +30,19 @@ from icon_pipeline.config.extraction import ExtractOptions
 from icon_pipeline.datasets import load_dataset
 from icon_pipeline.datasets.base import ImageDataset
 from icon_pipeline.datasets.images import as_text
+from icon_pipeline.datasets.summary import announce, warn_of_copies
 from icon_pipeline.encoding.encoder import Encoder
 from icon_pipeline.encoding.precision import FLOATING, choose_precision, fastest_precision
 from icon_pipeline.environment.devices import choose_device, device_name
 from icon_pipeline.environment.extras import require
 from icon_pipeline.environment.terminal import note
-from icon_pipeline.ingest.calibration import Unfaithful, checked_fidelity, own_size_fidelity, sample_pixels
+from icon_pipeline.ingest.calibration import (
+    Unfaithful,
+    checked_fidelity,
+    own_size_fidelity,
+    sample_pixels,
+    with_reduced_jpegs,
+)
 from icon_pipeline.ingest.filling import Filler, compiling
 from icon_pipeline.ingest.first_task import first_task
 from icon_pipeline.ingest.growth import StoredRows, in_words, is_unchanged
@@ -57,6 +64,7 @@ class Extracted:
     cache: Cache
     rows_written: int  # that had to be encoded
     changes: Changes | None  # of the dataset, since the cache was last brought up to date
+    test_copies: int  # test images that are training images too
 
 
 def extract_features(
@@ -67,9 +75,12 @@ def extract_features(
         require("ray", "--ray")
         if module or not isinstance(source, str):
             raise IconError("Ray's workers load the dataset and the backbone by name, so neither can be an object.")
-    choose_precision(options.precision, choose_device(options.device))  # refuses before anything is downloaded
+    _precision_for(options, _device_for(options))  # refuses before anything is downloaded
     if isinstance(source, str):
-        source = load_dataset(source, options.root, options.class_list, options.test_share, options.seed)
+        source = load_dataset(
+            source, options.root, options.class_list, options.test_share, options.seed, options.reading
+        )
+    announce(source, options.seed, options.per_class)
     out = out or Path("data") / f"{source.name}.zarr"
     cache = existing_cache(out)
     recorded = cache.header.settings.backbone if cache else None
@@ -79,11 +90,20 @@ def extract_features(
     return Extraction(source, backbone, options).fill(out)
 
 
+def _device_for(options: ExtractOptions) -> torch.device:
+    """With a cluster, `--device` is for the workers, and this node need not have one like it."""
+    return choose_device("auto" if options.wants_a_clusters_gpus else options.device)
+
+
+def _precision_for(options: ExtractOptions, device: torch.device) -> str:
+    return choose_precision(options.precision, torch.device("cuda") if options.wants_a_clusters_gpus else device)
+
+
 class Extraction:
     """One command's work. With `--fast`, the backbone is given at its own size."""
 
     def __init__(self, dataset: ImageDataset, backbone: Backbone, options: ExtractOptions) -> None:
-        self.backbone, self.options, self.device = backbone, options, choose_device(options.device)
+        self.backbone, self.options, self.device = backbone, options, _device_for(options)
         self.text = text_settings(backbone, options.text_encoder, options.prompts)
         self.drawn_split = None
         if dataset.test.drawn_from:
@@ -106,7 +126,7 @@ class Extraction:
         self.settings = CacheSettings(
             dataset=DatasetIdentity(fingerprint=self.dataset.fingerprint(), per_class=options.per_class),
             backbone=self.backbone.identity,
-            precision=choose_precision(options.precision, self.device),
+            precision=_precision_for(options, self.device),
             merge_tokens=options.merge_tokens,
             text=self.text,
         )
@@ -120,7 +140,9 @@ class Extraction:
                 self._take_up(cache)
                 filler = Filler(self.backbone, self.options, self.device)
                 cache, encoded, changes = self._follow_dataset(cache, filler)
+                copies = self._count_copies()
             else:
+                copies = self._count_copies()
                 cache, encoder = self._begin(out)
                 filler = Filler(self.backbone, self.options, self.device, encoder)
             Workbench(out).clear()
@@ -128,7 +150,12 @@ class Extraction:
             self._mend_columns(cache)
             encoded += filler.fill(cache, self.plans)
             publish_left_out(cache)
-        return Extracted(cache, encoded, changes)
+        return Extracted(cache, encoded, changes, copies)
+
+    def _count_copies(self) -> int:
+        train, test = self.dataset.train, self.dataset.test
+        assert train.contents is not None and test.contents is not None
+        return warn_of_copies(train.contents, test.contents, test.ids, "images")
 
     def _begin(self, out: Path) -> tuple[Cache, Encoder]:
         options, train, precision = self.options, self.dataset.train, self.settings.precision
@@ -143,6 +170,10 @@ class Extraction:
         tuner = Tuner(self.device, precision, Workbench(out, key))
         self.backbone, teaching = self.preparation.tune(self.backbone, train, texts, self.rows, tuner)
         encoder, fidelity = self._checked_encoder(precision)
+        jpeg_fidelity = None
+        if options.precision != "fp32" or options.min_fidelity is not None:
+            encoder.backbone, jpeg_fidelity = with_reduced_jpegs(encoder, train, options.min_fidelity)
+            self.backbone = encoder.backbone
         (image,) = sample_pixels(train, self.backbone, 1)
         header = CacheHeader(
             settings=self.settings.changed(backbone=self.backbone.identity, precision=encoder.precision),
@@ -153,6 +184,7 @@ class Extraction:
             adaptation=adaptation,
             own_size_fidelity=own_size_fidelity(self.backbone, train, self.device),
             fidelity=fidelity,
+            jpeg_fidelity=jpeg_fidelity,
             dimensions=encoder([image]).shape[1],
             batch_size=options.batch_size or min(encoder.fastest_batch_size(image, self.rows), options.chunk_size),
         )
@@ -174,6 +206,8 @@ class Extraction:
     def _take_up(self, cache: Cache) -> None:
         """Checks that the cache is the one that is asked for, and takes from it what the first command chose."""
         options, stored = self.options, cache.header.settings
+        if stored.backbone:
+            self.backbone = self.backbone.reading_as(stored.backbone)
         self.backbone = self.preparation.recover(self.backbone, cache)
         wanted_settings = self.settings.changed(backbone=self.backbone.identity)
         wanted_settings = wanted_settings.changed(dataset=stored.dataset.changed(per_class=options.per_class))

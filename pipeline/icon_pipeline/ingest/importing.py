@@ -1,10 +1,9 @@
 """`icon import`: features that were made elsewhere."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
 
 from icon_core.errors import IconError, some
 from icon_core.limits import check_limit
@@ -18,14 +17,16 @@ from icon_pipeline.cache.writer import (
     publish_left_out,
     require_same,
 )
-from icon_pipeline.datasets.base import distinct_names, natural_order
+from icon_pipeline.datasets.base import Understood
+from icon_pipeline.datasets.images import content_key
+from icon_pipeline.datasets.summary import announce_parts, warn_of_copies
 from icon_pipeline.ingest.feature_files import FeatureFile, open_feature_file, texts
+from icon_pipeline.ingest.imported_classes import Classes, read_classes
 from icon_pipeline.schema.caches import CacheHeader, CacheSettings, DatasetIdentity
 from icon_pipeline.schema.chunks import Chunk, unstorable_rows
 from icon_pipeline.schema.features import BackboneIdentity, TextSettings
-from icon_pipeline.storage.digests import digest
+from icon_pipeline.storage.digests import digest, keys_of_rows
 from icon_pipeline.storage.ownership import sole_writer
-from icon_pipeline.storage.text_files import read_lines
 
 CHUNK_ROWS = 4096
 
@@ -43,28 +44,30 @@ def import_features(
     if not backbone and (weights or image_size):
         raise IconError("--weights and --image-size describe a backbone. Name it with --backbone.")
     with open_feature_file(file) as arrays:
-        splits = [
-            split
-            for split in SPLITS
-            if split == "train" or f"{split}/features" in arrays or f"{split}/labels" in arrays
-        ]
-        dimensions = _check_shapes(arrays, splits)
-        raw_labels = {split: _read_labels(arrays, split) for split in splits}
-        labels, names, embeddings = _classes(arrays, raw_labels, class_names)
-        layouts = {}
-        for split in SPLITS:
-            ids = [f"{split}/{row}" for row in range(len(labels[split]))]
-            layouts[split] = Layout.of_split(labels[split], ids)
+        splits = _splits_in(arrays)
+        dimensions = _check_shapes(arrays, list(splits.values()))
+        found, tasks = read_classes(arrays, splits, class_names), _read_tasks(arrays, splits)
+        labels, names, embeddings = found.labels, found.names, found.embeddings
+        ids = {split: [f"{splits[split]}/{row}" for row in range(len(labels[split]))] for split in SPLITS}
+        layouts = {split: Layout.of_split(labels[split], ids[split], tasks.get(split)) for split in SPLITS}
+
         # Every row is checked before anything is written.
-        content = [digest(c.features) for split in splits for c in _chunks(arrays, split, skip_bad_rows)]
-        aligned = embeddings is not None and arrays.flag("text_aligned")
+        content, keys = [], {split: [np.zeros(0, np.int64)] for split in SPLITS}
+        for split, own in splits.items():
+            for chunk in _chunks(arrays, own, skip_bad_rows):
+                content.append(digest(chunk.features))
+                keys[split].append(keys_of_rows(chunk.features))
+                keys[split][-1][list(chunk.left_out)] = content_key(b"")
+        aligned = arrays.flag("text_aligned") and embeddings is not None
         if aligned and embeddings is not None and embeddings.shape[1] != dimensions:
             raise IconError(
                 f"{file} calls its texts aligned, but they have {embeddings.shape[1]} dimensions "
                 f"and the features {dimensions}."
             )
+        _announce(arrays, splits, found, tasks.get("train", ()))
+        warn_of_copies(np.concatenate(keys["train"]), np.concatenate(keys["test"]), ids["test"], "rows")
         settings = CacheSettings(
-            dataset=DatasetIdentity(fingerprint=digest(content, *labels.values(), names, embeddings)),
+            dataset=DatasetIdentity(fingerprint=digest(content, *labels.values(), names, embeddings, *tasks.values())),
             backbone=_identity(backbone, weights, image_size, dimensions) if backbone else None,
             precision="imported",
             merge_tokens=0,
@@ -80,7 +83,7 @@ def import_features(
             for split in SPLITS:
                 if pending := set(prepare_table(cache, split, layouts[split], CHUNK_ROWS)):
                     table = cache.table(split)
-                    for chunk in _chunks(arrays, split, skip_bad_rows):
+                    for chunk in _chunks(arrays, splits[split], skip_bad_rows):
                         if chunk.index in pending:
                             table.write_chunk(chunk)
             publish_left_out(cache)
@@ -108,62 +111,34 @@ def _check_shapes(arrays: FeatureFile, splits: list[str]) -> int:
     return widths.pop()
 
 
-def _read_labels(arrays: FeatureFile, split: str) -> list[str]:
-    labels = arrays.read(f"{split}/labels").reshape(-1)
-    if labels.dtype.kind == "f":
-        if len(odd := np.flatnonzero(~np.isfinite(labels) | (labels != labels.round()))):
-            raise IconError(f"{split}/labels in {arrays.path} holds {labels[odd[0]]} in row {odd[0]}: not a class.")
-        labels = labels.astype(np.int64)
-    return texts(labels)
+def _splits_in(arrays: FeatureFile) -> dict[str, str]:
+    """From the cache's names to the file's. Without a test split, the validation split serves as one."""
+    tested = (split for split in ("test", "val") if f"{split}/features" in arrays or f"{split}/labels" in arrays)
+    return dict(zip(SPLITS, ("train", *tested), strict=False))
 
 
-def _classes(
-    arrays: FeatureFile, labels: dict[str, list[str]], names_file: Path | None
-) -> tuple[dict[str, NDArray[np.int64]], list[str], NDArray[np.float32] | None]:
-    """Each split's labels as 0, 1, 2…, with the name and the text embedding of each."""
-    used = sorted(set(labels["train"]), key=natural_order)
-    check_limit("classes", len(used), str(arrays.path))
-    if strangers := sorted(set(labels.get("test", ())) - set(used), key=natural_order):
-        raise IconError(f"{arrays.path} has test labels with no training rows: {some(strangers)}.")
-    listed = read_lines(names_file) if names_file else None
-    if listed is None and "class_names" in arrays:
-        listed = texts(arrays.read("class_names").reshape(-1))
-    embeddings = arrays.read("text_embeddings") if "text_embeddings" in arrays else None
-    if embeddings is not None:
-        if (
-            embeddings.ndim != 2
-            or embeddings.dtype.kind != "f"
-            or not np.isfinite(embeddings).all()
-            or not embeddings.any(1).all()
-        ):
-            raise IconError(f"text_embeddings in {arrays.path} must be (classes, dimensions), finite and not zero.")
-        if listed is not None and len(listed) != len(embeddings):
-            raise IconError(f"There are {len(listed)} class names and {len(embeddings)} text embeddings.")
-
-    count = len(listed) if listed is not None else len(used if embeddings is None else embeddings)
-    numeric = all(label.removeprefix("-").isdecimal() for label in used)
-    if numeric:
-        used.sort(key=int)
-    if listed is not None and (not numeric or set(listed) == set(used)):
-        if strangers := sorted(set(used) - set(listed)):
-            raise IconError(f"These labels in {arrays.path} are not among the class names: {some(strangers)}.")
-        used.sort(key=listed.index)
-        positions = [listed.index(label) for label in used]
-    elif len(used) == count:
-        positions = list(range(count))
-    elif numeric and int(used[0]) >= 0 and int(used[-1]) < count:
-        positions = [int(label) for label in used]
+def _read_tasks(arrays: FeatureFile, splits: Mapping[str, str]) -> dict[str, list[str]]:
+    """From an array for each split, or one for the training rows followed by the test rows."""
+    rows = {split: arrays.shape(f"{own}/features")[0] for split, own in splits.items()}
+    if all(f"{own}/task" in arrays for own in splits.values()):
+        tasks = {split: texts(arrays.read(f"{own}/task").reshape(-1)) for split, own in splits.items()}
+    elif "task" in arrays and arrays.shape("task") == (sum(rows.values()),):
+        both = texts(arrays.read("task"))
+        tasks = {"train": both[: rows["train"]], "test": both[rows["train"] :]}
     else:
-        raise IconError(
-            f"{arrays.path} has {len(used)} labels, from {used[0]} to {used[-1]}, "
-            f"which do not fit its {count} class names or texts."
-        )
-    index = {label: position for position, label in enumerate(used)}
-    return (
-        {split: np.array([index[label] for label in labels.get(split, ())], dtype=np.int64) for split in SPLITS},
-        used if listed is None else distinct_names([listed[position] for position in positions], used),
-        None if embeddings is None else embeddings[positions].astype(np.float32),
-    )
+        return {}
+    for split, count in rows.items():
+        if len(tasks[split]) != count:
+            raise IconError(f"{arrays.path} has {count:,} {split} rows, and tasks for {len(tasks[split]):,}.")
+    return {"test": []} | tasks
+
+
+def _announce(arrays: FeatureFile, splits: Mapping[str, str], classes: Classes, tasks: Sequence[str]) -> None:
+    unread = [f"arrays: {some(arrays.unread, 8)}"] if arrays.unread else []
+    source = arrays.key(f"{splits['test']}/features") if "test" in splits else "none"
+    understood = Understood(f"features in {arrays.kind}", source, classes.passed_over + unread, classes.doubts)
+    counts = {split: len(labels) for split, labels in classes.labels.items()}
+    announce_parts(understood, classes.names, counts, {"Tasks": list(dict.fromkeys(tasks))})
 
 
 def _chunks(arrays: FeatureFile, split: str, skip_bad_rows: bool) -> Iterator[Chunk]:

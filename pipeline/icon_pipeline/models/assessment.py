@@ -7,12 +7,15 @@ from pathlib import Path
 import numpy as np
 
 from icon_core.errors import IconError
+from icon_pipeline.config.reading import ReadingChoices
 from icon_pipeline.datasets import load_dataset
-from icon_pipeline.models.images import backbone_of
+from icon_pipeline.datasets.summary import announce
+from icon_pipeline.models.images import image_tower_of
 from icon_pipeline.models.lessons import Lesson, encoded_split, lesson_from_cache
 from icon_pipeline.models.model import Model
 from icon_pipeline.models.names import canonical
 from icon_pipeline.schema.assessments import Against, Assessment, ByClass, Change, Mistake
+from icon_pipeline.schema.features import FeatureSource
 
 
 @dataclass(frozen=True)
@@ -37,22 +40,25 @@ class TestSet:
 
     dataset: str | None
     root: Path | None
+    choices: ReadingChoices
     cache: Path | None
     weights: Path | None
     spec: str | None
     strict: bool
-    _encoded: tuple[Model, Lesson] | None = None
+    _encoded: tuple[FeatureSource | None, Lesson] | None = None
 
     def examined(self, path: Path, model: Model) -> Examined:
         if bool(self.cache) == bool(self.dataset):
             raise IconError("To test a model, give either --dataset with labelled images or --cache with features.")
         if self.cache:
             return Examined(path, model, lesson_from_cache(model, self.cache, "test"))
-        backbone = backbone_of(model, self.weights, self.spec)
-        if self._encoded is None or self._encoded[0].source != model.source:
-            images = load_dataset(str(self.dataset), self.root, test_share=0)
+        if self._encoded is None or self._encoded[0] != model.source:
+            source, backbone = model.source, image_tower_of(model, self.weights, self.spec)
+            images = load_dataset(str(self.dataset), self.root, test_share=0, choices=self.choices)
+            if self._encoded is None:
+                announce(images)
             split = images.test if images.test.ids else images.train
-            self._encoded = model, encoded_split(model, images, split, backbone, self.strict)
+            self._encoded = source, encoded_split(model, images, split, backbone, self.strict)
         return Examined(path, model, self._encoded[1])
 
 

@@ -93,6 +93,8 @@ def _require_same_features(model: Model, other: Model, both: str) -> None:
     changed = []
     if own and theirs:
         changed += own.conflicts(theirs)
+        if caveat := own.caveat(theirs):
+            note(caveat)
     else:
         note("The backbone of imported features is not on record, so only their dimensions were checked.")
     if model.source and other.source and model.source.merge_tokens != other.source.merge_tokens:

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from icon_core.errors import IconError, some
 from icon_pipeline.backbones import load_recorded_backbone
 from icon_pipeline.backbones.base import Backbone
+from icon_pipeline.backbones.ready import image_tower
 from icon_pipeline.datasets.images import RawImage
 from icon_pipeline.encoding.encoder import Encoder
 from icon_pipeline.encoding.streaming import Job, encode_jobs
@@ -38,6 +39,15 @@ def backbone_of(model: Model, weights: Path | None = None, spec: str | None = No
         backbone=source.backbone.changed(spec=backbone.spec), text=text, weights_file=weights_file
     )
     return backbone
+
+
+def image_tower_of(model: Model, weights: Path | None = None, spec: str | None = None) -> Backbone:
+    """`backbone_of` for those who need no text, which is quicker from the second time on."""
+    source = model.source
+    if weights or spec or not (source and source.backbone):
+        return backbone_of(model, weights, spec)
+    recorded = Path(source.weights_file) if source.weights_file else None
+    return image_tower(source.backbone, recorded, lambda: backbone_of(model))
 
 
 def encoder_of(model: Model, backbone: Backbone, quiet: bool = False) -> Encoder:

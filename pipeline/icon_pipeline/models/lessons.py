@@ -41,6 +41,8 @@ def lesson_from_cache(model: Model, path: Path, split: str = "train") -> Lesson:
     elif changed := own.conflicts(theirs):
         remedy = " A backbone that was tuned for one cache fits no other: use --dataset." if own.update else ""
         raise IconError(f"{path} was made with another backbone than the model ({'; '.join(changed)}).{remedy}")
+    elif caveat := own.caveat(theirs):
+        note(caveat)
     rows, texts = cache.load(split), cache.text_embeddings
     return Lesson(
         torch.from_numpy(rows.features),

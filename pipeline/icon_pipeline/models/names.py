@@ -5,6 +5,7 @@ import unicodedata
 from collections.abc import Iterable
 from pathlib import Path
 
+from icon_pipeline.datasets.naming import whole_number
 from icon_pipeline.environment.terminal import note
 
 
@@ -15,6 +16,8 @@ def canonical(name: str) -> str:
 
 def warn_of_lookalikes(known: Iterable[str], new: Iterable[str], model: Path) -> None:
     def plain(name: str) -> str:
+        if (number := whole_number(name)) is not None:
+            return str(number)
         return "".join(canonical(name).casefold().replace("_", " ").split())
 
     seen = {plain(name): name for name in known}

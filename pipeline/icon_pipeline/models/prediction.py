@@ -6,9 +6,10 @@ from pathlib import Path
 import torch
 
 from icon_core.errors import IconError, some
-from icon_pipeline.datasets.images import as_text, find_images
+from icon_pipeline.datasets.images import as_text
+from icon_pipeline.datasets.tree import find_images
 from icon_pipeline.environment.terminal import note
-from icon_pipeline.models.images import backbone_of, encode_images, encoder_of
+from icon_pipeline.models.images import encode_images, encoder_of, image_tower_of
 from icon_pipeline.models.model import Model
 from icon_pipeline.schema.models import Answer, CheckedPrediction, NoPrediction, Prediction
 
@@ -30,7 +31,7 @@ def predict(
     if not files:
         raise IconError(f"Found no images in {some(paths)}.")
     names = [as_text(file) for file in files]
-    encoder = encoder_of(model, backbone_of(model, weights, spec))
+    encoder = encoder_of(model, image_tower_of(model, weights, spec))
     features, unreadable = encode_images(encoder, model, files, names, strict)
     if not model.learner.calibrated:
         note(f"The probabilities of {model.method} are not calibrated.")

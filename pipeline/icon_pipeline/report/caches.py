@@ -27,6 +27,10 @@ def cache_facts(summary: CacheSummary) -> dict[str, str]:
     facts["Features"] = f"{summary.dimensions} dimensions, {settings.precision}"
     if summary.fidelity:
         facts["Features"] += f", cosine {summary.fidelity.mean_cosine:.4f} to fp32"
+    if summary.jpeg_fidelity:
+        facts["JPEGs"] = (
+            f"large ones decoded at a reduced size, cosine {summary.jpeg_fidelity.mean_cosine:.4f} to whole"
+        )
     facts["Classes"] = f"{summary.classes:,}"
     facts["Texts"] = "none"
     if settings.text:

@@ -51,7 +51,7 @@ class ReportFiles(Frozen):
 
 
 def write_report(gathered: Gathered, target: ReportTarget) -> ReportFiles:
-    subjects, overview = gathered.subjects, {}
+    subjects, overview = gathered.subjects, dict[str, Figure]()
     for position, sweep in enumerate(gathered.sweeps, 1):
         overview |= _sweep_figures(sweep, f" (sweep {position})" if len(gathered.sweeps) > 1 else "")
     for group in dict.fromkeys(subject.group for subject in subjects if subject.curves.shape[1] > 1):

@@ -40,7 +40,9 @@ def _blocks(grid: Grid, widths: Sequence[int], width: int) -> list[list[int]]:
     """A group of columns stays together. A row of texts, such as a file and its label, stays one line."""
     if len(grid.text_columns) > 1:
         return [list(range(len(widths)))]
-    units = [range(start, end) for _, start, end in grid.spans] or [[column] for column in range(len(widths))]
+    units = [range(start, end) for _, start, end in grid.spans] or [
+        range(column, column + 1) for column in range(len(widths))
+    ]
     blocks = [[0]]
     for unit in units[1:]:
         if len(blocks[-1]) > 1 and _span([widths[column] for column in (*blocks[-1], *unit)]) > width:

@@ -21,6 +21,8 @@ class CacheSettings(Frozen):
 
     def conflicts(self, wanted: "CacheSettings") -> list[str]:
         backbone = wanted.backbone and wanted.backbone.as_known_to(self.backbone)
+        if backbone and self.backbone:
+            backbone = backbone.reading_as(self.backbone)
         return self.differences(wanted.changed(backbone=backbone, int8_levelling=self.int8_levelling))
 
 
@@ -39,6 +41,7 @@ class CacheHeader(Frozen):
     exemplars: int | None = None  # the memory size that the benchmark's protocol sets
     batch_size: int | None = None
     fidelity: Fidelity | None = None  # of a reduced precision or of merged tokens, to fp32
+    jpeg_fidelity: Fidelity | None = None  # of large JPEGs that are decoded at a reduced size, to whole ones
     own_size_fidelity: Fidelity | None = None  # of an untuned backbone far from its own image size
     teaching: Teaching | None = None
     adaptation: Adaptation | None = None

@@ -1,6 +1,6 @@
 """How features are made."""
 
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from icon_pipeline.schema.frozen import Frozen
 
@@ -12,7 +12,7 @@ class Preprocessing(Frozen):
     std: tuple[float, ...]
     resize: Literal["shortest", "squash"] = "shortest"
     cropped_from: int | None = None  # what the short side is resized to, if more than `size`
-    decoding: Literal[1, 2] = 2  # the rule from a file to 8-bit colour; see `datasets.decoding`
+    decoding: Literal[1, 2] = 2  # the rule from a file to 8-bit colour; see `datasets.images`
     reduces_jpegs: bool = False  # whether large ones are decoded at a half, a quarter or an eighth of their size
 
     def reading_as(self, other: Self) -> Self:
@@ -43,6 +43,18 @@ class BackboneIdentity(Frozen):
         """
         own, theirs = self.as_known_to(other), other.as_known_to(self).reading_as(self)
         return [] if own == theirs.changed(spec=own.spec) else own.differences(theirs)
+
+    def of_the_network(self) -> dict[str, Any]:
+        """What decides the function from pixels to features."""
+        return self.model_dump(mode="json", exclude={"preprocessing": {"decoding", "reduces_jpegs"}})
+
+    def caveat(self, other: Self) -> str | None:
+        if self.preprocessing.decoding == other.preprocessing.decoding:
+            return None
+        return (
+            "Warning: these features were read from their files by different rules. That matters only for images of "
+            "more than 8 bits or with a colour profile. Give such images to the model with --dataset."
+        )
 
 
 class TextSettings(Frozen):

@@ -9,12 +9,20 @@ from pathlib import Path
 from icon_core.errors import IconError
 
 
+def resolved(path: Path) -> Path:
+    """Where an output really goes, with all links followed."""
+    real = Path(os.path.realpath(path))
+    if any(place.is_symlink() for place in (real, *real.parents)):
+        raise IconError(f"{path} is a link that leads back to itself. Remove it, or choose another --out.")
+    return real
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a scratch file that becomes `path` once the block has succeeded."""
     if path.is_dir():
         raise IconError(f"{path} is a folder, and a file is to be written. Choose another path.")
-    given, path = path, path.resolve()  # so that a link stays a link
+    given, path = path, resolved(path)  # so that a link stays a link
     path.parent.mkdir(parents=True, exist_ok=True)
     scratch = path.with_name(f".{path.name}.{os.getpid()}.icon-partial")
     try:

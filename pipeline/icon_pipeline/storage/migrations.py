@@ -144,6 +144,7 @@ def _icon_2_to_3(tensors: Tensors) -> None:
 
 def _cache_3_to_4(header: Json, _: Tensors) -> None:
     _backbone_3_to_4(header["settings"]["backbone"])
+    header["jpeg_fidelity"] = None
 
 
 def _run_3_to_4(header: Json, _: Tensors) -> None:
@@ -186,3 +187,4 @@ RUN = Format("icon-run", [_run_1_to_2, _run_2_to_3, _run_3_to_4])
 MODEL = Format("icon-model", [_model_1_to_2, _model_2_to_3, _model_3_to_4])  # also of a run's checkpoint
 COMPARISON = Format("icon-comparison", [_comparison_1_to_2, _comparison_2_to_3])
 TUNING_PROGRESS = Format("icon-tuning")
+READY_BACKBONE = Format("icon-backbone")

@@ -8,12 +8,13 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from icon_core.errors import IconError
+from icon_pipeline.storage.atomic import resolved
 
 
 @contextmanager
 def sole_writer(path: Path) -> Iterator[None]:
     """Refuses a second command on `path`. The system frees the lock when its holder dies."""
-    path = path.resolve()
+    path = resolved(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     lock = FileLock(path.with_name(f".{path.name}.lock"))
     try:
@@ -31,7 +32,7 @@ def sole_writer(path: Path) -> Iterator[None]:
 
 def is_vacant(path: Path) -> bool:
     """Whether nothing would be lost by putting a folder at `path`."""
-    return not path.exists() or (path.is_dir() and not any(path.iterdir()))
+    return not resolved(path).exists() or (path.is_dir() and not any(path.iterdir()))
 
 
 def claim_folder(path: Path, purpose: str) -> None:

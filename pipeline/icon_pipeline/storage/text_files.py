@@ -2,6 +2,7 @@
 
 import codecs
 import io
+import re
 from pathlib import Path
 
 from bs4.dammit import UnicodeDammit
@@ -9,6 +10,7 @@ from bs4.dammit import UnicodeDammit
 from icon_core.errors import IconError
 
 ENCODINGS = ["utf-8", "utf-16le", "utf-16be", "windows-1252"]
+QUOTED = re.compile(r'"([^"]|"")+"')
 EMPTY_FILES = (b"", codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
 
@@ -28,3 +30,9 @@ def read_text(path: Path) -> str:
 
 def read_lines(path: Path) -> list[str]:
     return [line.strip() for line in read_text(path).split("\n") if line.strip()]
+
+
+def read_column(path: Path) -> list[str]:
+    """One item on each line, without the quotes and the empty cells that a spreadsheet puts around it."""
+    lines = (line.rstrip(",;\t ") for line in read_lines(path))
+    return [line[1:-1].replace('""', '"') if QUOTED.fullmatch(line) else line for line in lines if line]

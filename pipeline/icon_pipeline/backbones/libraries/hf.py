@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -18,11 +17,11 @@ from icon_pipeline.backbones.borrowing import (
     Bound,
     check_prompt_lengths,
     hash_of_weights,
-    require_all_weights,
     require_from_hub,
 )
 from icon_pipeline.backbones.registry import BackboneRequest, Pretrained, TextTower, register_library
 from icon_pipeline.backbones.vit import AttentionPool, Block, ClassToken, Stem, ViT
+from icon_pipeline.backbones.weight_files import as_safetensors, patches_a_side, read_weights, require_fit
 from icon_pipeline.environment.extras import require
 from icon_pipeline.environment.hub import is_downloaded
 from icon_pipeline.schema.features import Preprocessing
@@ -37,12 +36,13 @@ VOCABULARY_FILES = ("tokenizer.json", "spiece.model", "vocab.txt", "merges.txt")
 @register_library("hf", "REPO", extra="hf")
 def load(request: BackboneRequest) -> Pretrained:
     name = request.name
-    model = _pretrained(name, request.weights)
+    model, saved_size = _pretrained(name, request.weights)
     kind = model.config.model_type
     if model.main_input_name != "pixel_values" and not hasattr(model, "get_image_features"):
         raise IconError(f"hf:{name} is a {kind} model, which takes no images.")
     config = getattr(model.config, "vision_config", model.config)
     own = _preprocessing(name, kind)
+    own = own.changed(size=saved_size or own.size)
     size = request.image_size or own.size
     options = {}
     takes_the_option = "interpolate_pos_encoding" in inspect.signature(model.forward).parameters
@@ -75,7 +75,7 @@ def load(request: BackboneRequest) -> Pretrained:
 
 
 def load_text_tower(name: str) -> TextTower:
-    return _text_tower(name, _pretrained(name, None))
+    return _text_tower(name, _pretrained(name, None)[0])
 
 
 def _opened(loader: Any, name: str, *needs: Sequence[str], **options: Any) -> Any:
@@ -91,24 +91,34 @@ def _opened(loader: Any, name: str, *needs: Sequence[str], **options: Any) -> An
     return loader.from_pretrained(name, trust_remote_code=False, local_files_only=is_here, **options)
 
 
-def _pretrained(name: str, weights: Path | None) -> Any:
+def _pretrained(name: str, weights: Path | None) -> tuple[Any, int | None]:
+    """The model, and the image size of a ViT whose `weights` were saved at another than its own."""
     import transformers
 
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    with tempfile.TemporaryDirectory() as folder:
-        if weights:
-            _opened(transformers.AutoConfig, name, ["config.json"]).save_pretrained(folder)
-            file_name = "model.safetensors" if weights.suffix == ".safetensors" else "pytorch_model.bin"
-            Path(folder, file_name).symlink_to(weights.resolve())
-        place, options = folder if weights else name, {"dtype": "float32", "output_loading_info": True}
-        model, report = _opened(transformers.AutoModel, place, WEIGHT_FILES, ["config.json"], **options)
-    missing = sorted(report["missing_keys"])
+    options, size = {"dtype": "float32", "output_loading_info": True}, None
+    if weights:
+        config, tensors = _opened(transformers.AutoConfig, name, ["config.json"]), read_weights(weights)
+        vision, side = getattr(config, "vision_config", config), patches_a_side(tensors)
+        if (
+            side
+            and config.model_type in (*CLASS_TOKEN_KINDS, *IMAGE_TEXT_KINDS)
+            and side != vision.image_size // vision.patch_size
+        ):
+            size = vision.image_size = side * vision.patch_size
+        with as_safetensors(tensors, weights) as file:
+            config.save_pretrained(file.parent)
+            model, report = _opened(transformers.AutoModel, str(file.parent), **options)
+    else:
+        model, report = _opened(transformers.AutoModel, name, WEIGHT_FILES, ["config.json"], **options)
+    missing = report["missing_keys"]
     if model.config.model_type == "vit" or model.main_input_name != "pixel_values":
         model.pooler = None  # unused, and random in most checkpoints
         missing = [key for key in missing if not key.startswith("pooler.")]
-    require_all_weights(missing)
-    return model.eval()
+    # A repository's own config fits its weights, and what is left over there served its training.
+    require_fit(weights or name, missing, report["unexpected_keys"] if weights else ())
+    return model.eval(), size
 
 
 def _preprocessing(name: str, kind: str) -> Preprocessing:

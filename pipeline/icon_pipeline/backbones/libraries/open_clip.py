@@ -1,5 +1,6 @@
 """Backbones from open_clip."""
 
+import re
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -19,9 +20,11 @@ from icon_pipeline.backbones.borrowing import (
 from icon_pipeline.backbones.libraries import timm
 from icon_pipeline.backbones.registry import BackboneRequest, Pretrained, TextTower, register_library
 from icon_pipeline.backbones.vit import Block, ClassToken, Stem, ViT
+from icon_pipeline.backbones.weight_files import as_safetensors, read_weights, require_fit
 from icon_pipeline.schema.features import Preprocessing
 
 WEIGHT_FILES = ("open_clip_model.safetensors", "open_clip_pytorch_model.bin")
+OPENAI_SIZES = ("input_resolution", "context_length", "vocab_size")  # which its state dicts hold as tensors
 
 
 def resolve(name: str, weights: Path | None) -> dict[str, Any]:
@@ -51,11 +54,32 @@ def resolve(name: str, weights: Path | None) -> dict[str, Any]:
 
 @register_library("open_clip", "ARCHITECTURE/TAG")
 def load(request: BackboneRequest) -> Pretrained:
-    import open_clip
-
     arguments = resolve(request.name, request.weights)
     if not request.weights:
         _require_weights(request.name)
+        return _load(request, arguments)
+    tensors = read_weights(request.weights)
+    if any(name.startswith("vision_model.") for name in tensors):
+        raise IconError(
+            f"{request.weights} holds weights in the naming of transformers, which open_clip does not read.\n"
+            "Give them with --backbone hf:REPO, such as hf:openai/clip-vit-base-patch16."
+        )
+    with as_safetensors(
+        {name: one for name, one in tensors.items() if name not in OPENAI_SIZES}, request.weights
+    ) as file:
+        try:
+            return _load(request, arguments | {"pretrained": str(file)})
+        except RuntimeError as error:  # open_clip gives only PyTorch's message
+            listed = (
+                re.search(rf"{kind} key\(s\) in state_dict: (.*)", str(error)) for kind in ("Missing", "Unexpected")
+            )
+            require_fit(request.weights, *(re.findall(r'"(.*?)"', found[1]) if found else [] for found in listed))
+            raise
+
+
+def _load(request: BackboneRequest, arguments: dict[str, Any]) -> Pretrained:
+    import open_clip
+
     clip = open_clip.create_model_from_pretrained(**arguments, return_transform=False)
     own, all_weights_hash = _preprocessing(request.name, clip), hash_of_weights(clip.state_dict().values())
     size = request.image_size or own.size

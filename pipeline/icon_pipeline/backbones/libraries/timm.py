@@ -1,6 +1,7 @@
 """Backbones from timm."""
 
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
@@ -9,11 +10,11 @@ from icon_pipeline.backbones.borrowing import (
     activation_of,
     hash_of_weights,
     offsets_before,
-    require_all_weights,
     require_from_hub,
 )
 from icon_pipeline.backbones.registry import BackboneRequest, Pretrained, register_library
 from icon_pipeline.backbones.vit import AllTokens, Block, ClassToken, Stem, ViT
+from icon_pipeline.backbones.weight_files import patches_a_side, read_weights, require_fit
 from icon_pipeline.environment.terminal import note
 from icon_pipeline.schema.features import Preprocessing
 
@@ -33,13 +34,11 @@ def load(request: BackboneRequest) -> Pretrained:
         require_from_hub(f"timm:{name}", repo, [*WEIGHT_FILES, own_file] if own_file else WEIGHT_FILES, by_hand)
     options = {"act_layer": "quick_gelu"} if _runs_quick_gelu(request, published) else {}
     network = timm.create_model(name, pretrained=weights is None, num_classes=0, **options).eval()
-    if weights:
-        # timm's own loader goes lenient once the classifier is dropped, and would leave layers random.
-        state = timm.models.load_state_dict(str(weights))
-        require_all_weights(network.load_state_dict(state, strict=False).missing_keys)
-    all_weights_hash = hash_of_weights(network.state_dict().values())
     config = timm.data.resolve_model_data_config(network)
     own_size = config["input_size"][-1]
+    if weights:
+        own_size = _load_weights(network, weights) or own_size
+    all_weights_hash = hash_of_weights(network.state_dict().values())
     size = request.image_size or own_size
     if size != own_size and hasattr(network, "set_input_size"):
         network.set_input_size(img_size=(size, size))
@@ -51,6 +50,21 @@ def load(request: BackboneRequest) -> Pretrained:
         all_weights_hash,
         partial(as_vit, network, size),
     )
+
+
+def _load_weights(network: Any, path: Path) -> int | None:
+    """Returns the image size of a ViT that was saved at another than its own.
+
+    timm's loader goes lenient once the classifier is dropped, and would leave layers random.
+    """
+    weights, size = read_weights(path, network.state_dict()), None
+    side = patches_a_side(weights)
+    if side and hasattr(network, "set_input_size") and side != patches_a_side(network.state_dict()):
+        size = side * network.patch_embed.patch_size[0]
+        network.set_input_size(img_size=(size, size))
+    report = network.load_state_dict(weights, strict=False)
+    require_fit(path, report.missing_keys, report.unexpected_keys)
+    return size
 
 
 def _runs_quick_gelu(request: BackboneRequest, published: Any) -> bool:

@@ -5,7 +5,6 @@ import pickle
 import tarfile
 import zlib
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +15,7 @@ from icon_pipeline.datasets.base import ImageDataset, ImageSplit
 from icon_pipeline.datasets.download import DownloadFailed, download, download_from_hub
 from icon_pipeline.datasets.images import RawImage
 from icon_pipeline.datasets.protocols import CIFAR100_NAMES
-from icon_pipeline.datasets.readers.folders import read_folders
+from icon_pipeline.datasets.readers.folders import read_folder
 from icon_pipeline.datasets.registry import DatasetRequest, register_dataset
 from icon_pipeline.environment.terminal import note
 
@@ -49,10 +48,10 @@ def read_cifar100(request: DatasetRequest) -> ImageDataset:
     if splits is not None:
         return ImageDataset("cifar100", CIFAR100_NAMES, *splits)
     if root.is_dir() and all((root / split).is_dir() for split in SPLITS):
-        dataset = read_folders(root, test_share=0, seed=0)
+        dataset = read_folder(root, request, "cifar100")
         if dataset.class_names != CIFAR100_NAMES:
             raise IconError(f"The folders in {root} are not CIFAR-100's classes. Use --dataset {root}.")
-        return replace(dataset, name="cifar100")
+        return dataset
     raise IconError(
         f"Found no CIFAR-100 at {root}. --root takes the official archive, its unpacked folder, "
         "a folder with the hub's parquet files, or one with train/<class>/ and test/<class>/."

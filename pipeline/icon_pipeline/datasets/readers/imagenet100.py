@@ -7,9 +7,9 @@ from pathlib import Path
 
 from icon_core.errors import IconError, some, unknown
 from icon_pipeline.datasets.base import ImageDataset, ImageSplit, distinct_names
-from icon_pipeline.datasets.images import find_images
-from icon_pipeline.datasets.protocols import IMAGENET100_LISTS
+from icon_pipeline.datasets.protocols import IMAGENET100_LISTS, imagenet_names
 from icon_pipeline.datasets.registry import DatasetRequest, register_dataset
+from icon_pipeline.datasets.tree import find_images
 from icon_pipeline.storage.text_files import read_lines
 
 EXEMPLARS = 1000
@@ -28,7 +28,7 @@ def read_imagenet100(request: DatasetRequest) -> ImageDataset:
     base = next((c for c in candidates if (c / "train").is_dir() and (c / "val").is_dir()), None)
     if base is None:
         raise IconError(f"Found no train/ and val/ in {root} or in its ILSVRC/Data/CLS-LOC/.")
-    names = _names(IMAGENET100_LISTS[class_list])
+    names = {wnid: imagenet_names()[wnid] for wnid in IMAGENET100_LISTS[class_list]}
 
     def in_folders(split: str) -> dict[str, list[str]]:
         return {wnid: find_images(base / split / wnid) for wnid in names if (base / split / wnid).is_dir()}
@@ -46,15 +46,6 @@ def read_imagenet100(request: DatasetRequest) -> ImageDataset:
         splits.append(ImageSplit.of_files(base, [files[wnid] for wnid in names]))
     spoken = list(names.values())
     return ImageDataset("imagenet100", distinct_names(spoken, list(names)), splits[0], splits[1], spoken, EXEMPLARS)
-
-
-def _names(wnids: list[str]) -> dict[str, str]:
-    """The names that CLIP's zero-shot results use."""
-    from open_clip import IMAGENET_CLASSNAMES
-    from timm.data import ImageNetInfo
-
-    names = dict(zip(ImageNetInfo().label_names(), IMAGENET_CLASSNAMES, strict=True))
-    return {wnid: names[wnid] for wnid in wnids}
 
 
 def _flat_validation(base: Path) -> dict[str, list[str]]:

@@ -1,0 +1,100 @@
+"""Readings of the paper, on a fifth of the training rows: python paper_readings.py CACHE READING…
+
+A reading is names from READINGS and settings of icon-paper, joined by colons, as in reverse-kl:kl_weight=0.1.
+`zero-shot` is the figure to beat. The test split is never opened.
+"""
+
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import torch
+
+from icon_core.classifier import Classifier
+from icon_core.flows import GIN, PosteriorFlow
+from icon_core.loop import run_tasks
+from icon_core.methods.icon import nce_heads, network
+from icon_core.objectives import gaussian_kl
+from icon_core.statistics.input_map import InputMap
+from icon_pipeline.cache.reader import Cache
+from icon_pipeline.config.keys import make_config
+from icon_pipeline.config.parsing import parse_assignments
+from icon_pipeline.runs.benchmarks import feature_space, load_benchmark
+
+CPU, ORDER = torch.device("cpu"), 7  # which no table reports
+
+
+def input_map(rotate):
+    fit = InputMap.fit
+    return mock.patch.object(InputMap, "fit", lambda self, features, *_, **__: fit(self, features, rotate))
+
+
+def text_axes(texts):
+    """The latents start as the principal axes of all class texts. That sees the future."""
+    fit, axes = InputMap.fit, torch.linalg.svd(texts - texts.mean(0)).Vh.T
+
+    def fit_to_texts(self, features, *_, **__):
+        fit(self, features, False)
+        self.axes = axes * self.axes
+
+    return mock.patch.object(InputMap, "fit", fit_to_texts)
+
+
+def all_texts(texts):
+    """The NCE loss has every class's text from the start. That sees the future."""
+
+    def add_classes(self, task, encode):
+        self.class_vectors = torch.nn.Parameter(texts.clone())
+
+    return mock.patch.object(nce_heads.CosineHead, "add_classes", add_classes)
+
+
+def linear_latents(_):
+    """The flow begins with one more coupling, which adds any linear mix of the other coordinates to the latents."""
+    build = PosteriorFlow.__init__
+
+    class Sheared(GIN):
+        def forward(self, points):
+            latents, rest = points.split(self.shear.shape, dim=1)
+            return super().forward(torch.cat([latents + rest @ self.shear.T, rest], 1))
+
+    def build_sheared(self, dimensions, latent_dim, blocks, width, std):
+        build(self, dimensions, latent_dim, blocks, width, std)
+        self.gin = Sheared(dimensions, blocks, width)
+        self.gin.shear = torch.nn.Parameter(torch.zeros(latent_dim, dimensions - latent_dim))
+
+    return mock.patch.object(PosteriorFlow, "__init__", build_sheared)
+
+
+READINGS = {
+    "principal-axes": lambda _: input_map(True),
+    "own-axes": lambda _: input_map(False),
+    "no-input-map": lambda _: mock.patch.object(InputMap, "fit", lambda *_, **__: None),
+    "linear-latents": linear_latents,
+    "reverse-kl": lambda _: mock.patch.object(network, "gaussian_kl", lambda ata, pta: gaussian_kl(pta, ata)),
+    "text-axes": text_axes,
+    "all-texts": all_texts,
+}
+
+
+def accuracies(cache, reading):
+    parts = reading.split(":")
+    method = next((part for part in parts if "=" not in part and part not in READINGS), None)
+    values = parse_assignments(part for part in parts if "=" in part)
+    config = make_config({"method": method or "icon-paper", "seed": ORDER, "validation": 0.2} | values)
+    benchmark = load_benchmark(cache, config.scenario, CPU)
+    with ExitStack() as patches:
+        for part in parts:
+            if part in READINGS:
+                patches.enter_context(READINGS[part](benchmark.texts))
+        classifier = Classifier(config.scenario.method, config.settings, feature_space(cache), ORDER, CPU)
+        return [100 * step.predictions.hits.mean() for step in run_tasks(classifier, benchmark)]
+
+
+if __name__ == "__main__":
+    opened = Cache(Path(sys.argv[1]))
+    for text in sys.argv[2:]:
+        found = accuracies(opened, text)
+        print(f"{text:60} Avg {np.mean(found):.2f}  Last {found[-1]:.2f}", flush=True)

@@ -1,0 +1,57 @@
+"""What was understood of an input, said before the slow part."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from icon_core.errors import some
+from icon_pipeline.datasets.base import ImageDataset, Understood, first_rows
+from icon_pipeline.datasets.images import content_key
+from icon_pipeline.environment.terminal import note
+
+NAMES_SHOWN = 8
+
+
+def announce(dataset: ImageDataset, seed: int = 0, per_class: int | None = None) -> None:
+    understood, train = dataset.understood, dataset.train
+    if not dataset.test.ids:
+        source = "none"
+    elif dataset.test.drawn_from:
+        source = f"drawn at random from each class, with seed {seed}, since the data has none"
+    else:
+        source = understood.split_source
+    counts = {name: len(first_rows(split.labels, per_class)) for name, split in dataset.splits.items()}
+    if beyond := len(train.ids) + len(dataset.test.ids) - sum(counts.values()):
+        understood = replace(understood, passed_over=[*understood.passed_over, f"{beyond:,} images, by --per-class"])
+    more = {"Tasks": list(dict.fromkeys(train.tasks or ())), "Factors": list(train.factors)}
+    announce_parts(replace(understood, split_source=source), dataset.class_names, counts, more)
+
+
+def announce_parts(
+    understood: Understood, class_names: Sequence[str], counts: Mapping[str, int], more: Mapping[str, Sequence[str]]
+) -> None:
+    lists = {"Classes": class_names, **more}
+    lines = [
+        ("Layout", understood.layout),
+        *((title, f"{len(names):,}: {some(names, NAMES_SHOWN)}") for title, names in lists.items() if names),
+        ("Rows", ", ".join(f"{count:,} {split}" for split, count in counts.items())),
+        ("Test split", understood.split_source),
+        *(("Passed over", text) for text in understood.passed_over),
+    ]
+    for title, text in lines:
+        note(f"{title:<12} {text}")
+    for doubt in understood.doubts:
+        note(f"Warning: {doubt}")
+
+
+def warn_of_copies(train_keys: NDArray[np.int64], test_keys: NDArray[np.int64], ids: Sequence[str], noun: str) -> int:
+    """How many of the test rows, which `ids` names, are also training rows."""
+    copies = np.flatnonzero(np.isin(test_keys, train_keys) & (test_keys != content_key(b"")))
+    if len(copies):
+        note(
+            f"Warning: {len(copies):,} of the {len(ids):,} test {noun} are copies of training {noun}, "
+            f"which flatters every accuracy: {some((ids[row] for row in copies.tolist()), 3)}."
+        )
+    return len(copies)

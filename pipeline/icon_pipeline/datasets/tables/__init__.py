@@ -1,0 +1,1 @@
+"""Manifests: tables that give images their labels."""

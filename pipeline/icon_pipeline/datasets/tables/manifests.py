@@ -1,0 +1,139 @@
+"""From one table, or a folder's, to a listing."""
+
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from unicodedata import normalize
+
+from icon_core.errors import IconError, some
+from icon_pipeline.datasets.images import RawImage, as_text
+from icon_pipeline.datasets.listing import Listing
+from icon_pipeline.datasets.naming import split_in, split_of_path, whole_number
+from icon_pipeline.datasets.tables.columns import read_labels, read_splits
+from icon_pipeline.datasets.tables.locating import locate
+from icon_pipeline.datasets.tables.parquet import read_parquet_table
+from icon_pipeline.datasets.tables.sheet import NoManifest, Sheet, column_for
+from icon_pipeline.datasets.tables.text import read_text_table
+from icon_pipeline.datasets.tree import EXTENSIONS, Folder
+
+TABLES = (".csv", ".tsv", ".txt", ".jsonl", ".parquet")
+SPREADSHEETS = (".xlsx", ".xls", ".xlsm", ".ods", ".numbers")
+MOST_TEXT_TABLES = 20  # more are notes on single images
+
+
+def read_table(path: Path, base: Path, top: Path, chosen: Mapping[str, str], split: str = "train") -> Listing:
+    """Its paths are relative to `base`, and the ids to `top`. `split` is that of a table with no column for it."""
+    if path.suffix.lower() in SPREADSHEETS:
+        raise NoManifest(f"{path} is a spreadsheet's own file. Save it as CSV.")
+    sheet = read_parquet_table(path) if path.suffix.lower() == ".parquet" else read_text_table(path, chosen)
+    for role, name in chosen.items():
+        if name != "none" and not column_for(role, sheet.header, chosen):
+            raise NoManifest(f"{path} has no column {name!r}, only {some(sheet.header, 8)}.")
+    paths, tasks = _path_column(sheet, chosen), column_for("task", sheet.header, chosen)
+    others = [name for name in sheet.header if name and name not in (paths, tasks)]
+    label = column_for("label", others, chosen)
+    # Among one-hot columns, "train" is a class.
+    splitting = read_splits(sheet, [name for name in others if name != label and (label or name != "train")], chosen)
+    others = [name for name in others if not splitting or name != splitting[0]]
+    label_columns, labels = read_labels(sheet, others, chosen)
+    splitting = splitting and read_splits(sheet, [splitting[0]], {"split": splitting[0]})  # of the rows that stayed
+    splits = splitting[1] if splitting else [split] * len(labels)
+
+    images: list[RawImage]
+    if sheet.embedded is None:
+        files = locate(sheet, sheet.filled(str(paths), "path"), splits, base, top)
+        images, ids = list(files), _ids(sheet.cells(str(paths)), files, top)
+    else:
+        images, ids = sheet.embedded, [f"{as_text(os.path.relpath(path, top))}/{row}" for row in sheet.lines]
+    numbers = {name.lower(): sheet.numbers(name) for name in others if name not in label_columns}
+    source = "one column for each class" if len(label_columns) > 1 else f"the column {label_columns[0]!r}"
+    return Listing(
+        sheet.kind if sheet.kind.startswith("a list") else f"{sheet.kind}, with the labels in {source}",
+        images,
+        ids,
+        labels,
+        splits,
+        [f"the column {splitting[0]!r}"] if splitting else [] if split == "train" else [os.path.relpath(path, top)],
+        sheet.names(tasks, "task") if tasks else None,
+        {name: values for name, values in numbers.items() if values is not None},
+        [path],
+        sheet.remarks,
+    )
+
+
+def read_tables_in(folder: Folder, top: Path, chosen: Mapping[str, str], split: str | None = None) -> Listing:
+    """The tables that label a folder's images. `split` is the folder's, if it is one."""
+    listings, reasons = {}, []
+    for path in tables_in(folder):
+        role = split or split_of_path(path.relative_to(folder.path).parts)
+        try:
+            listings[path] = role, read_table(path, path.parent, folder.path, chosen, role or "train")
+        except NoManifest as error:
+            reasons += [str(error)] if path.suffix.lower() != ".txt" else []
+    if any(role == "train" for role, _ in listings.values()):
+        listings = {path: found for path, found in listings.items() if found[0]}
+    if not listings:
+        raise NoManifest(reasons[0] if reasons else "")
+    for role in {role for role, _ in listings.values()}:
+        rivals = [path for path, (own, _) in listings.items() if own == role]
+        if len({_shard_of(path) for path in rivals}) > 1:
+            raise IconError(f"Several tables give labels: {some(rivals)}. Name one, or its folder, with --dataset.")
+    whole = Listing.joined([listing for _, listing in listings.values()])
+    if "test" in whole.splits:
+        whole.split_source = [text for _, one in listings.values() if "test" in one.splits for text in one.split_source]
+    prefix = "" if folder.path == top else as_text(folder.path.relative_to(top).as_posix()) + "/"
+    whole.ids, whole.split_source = ([prefix + name for name in names] for names in (whole.ids, whole.split_source))
+    return whole
+
+
+def tables_in(folder: Folder) -> list[Path]:
+    """Those in the folder itself, and in its subfolders that hold no images."""
+
+    def files(one: Folder) -> Iterator[Path]:
+        yield from (path for path in one.others if path.suffix.lower() in TABLES + SPREADSHEETS and path.is_file())
+        for subfolder in one.subfolders:
+            yield from () if subfolder.images or subfolder.folders else files(subfolder)
+
+    found = [path for path in files(folder) if "submission" not in path.name.lower()]
+    lists = [path for path in found if path.suffix.lower() == ".txt"]
+    return [path for path in found if len(lists) <= MOST_TEXT_TABLES or path.suffix != ".txt" or split_in(path.name)]
+
+
+def name_by_folders(listing: Listing) -> None:
+    """Where the labels are numbers and each has a folder of its own, the folders' names are the classes'."""
+    if not all(whole_number(label) is not None for label in set(listing.labels)):
+        return
+    folders = [Path(name).parent.name for name in listing.ids]
+    pairs = set(zip(listing.labels, folders, strict=True))
+    if 1 < len(pairs) == len(set(listing.labels)) == len(set(folders)) and all(folders):
+        listing.labels = folders
+        listing.layout += "; each number is named by its images' folder"
+
+
+def _path_column(sheet: Sheet, chosen: Mapping[str, str]) -> str | None:
+    if sheet.embedded is not None:
+        return None
+    with_files = (
+        name for name, cell in zip(sheet.header, sheet.rows[0], strict=False) if cell.lower().endswith(EXTENSIONS)
+    )
+    named = column_for("path", sheet.header, chosen)
+    is_an_id = "path" not in chosen and named and named.lower().endswith("id")
+    if column := (next(with_files, named) if is_an_id or not named else named):
+        return column
+    raise NoManifest(f"{sheet.path} has no path column among {some(sheet.header, 8)}. Add --column path=NAME.")
+
+
+def _ids(cells: list[str], files: list[str], top: Path) -> list[str]:
+    """As the table writes them, where that leads from `top` to the file."""
+    written = (os.path.normpath(cell.replace("\\", "/")).replace("\\", "/") for cell in cells)
+    return [
+        name
+        if normalize("NFC", str(top / name)) == normalize("NFC", file)
+        else as_text(Path(os.path.relpath(file, top)).as_posix())
+        for name, file in zip(written, files, strict=True)
+    ]
+
+
+def _shard_of(path: Path) -> Path:
+    """Equal for the parquet files that are parts of one split."""
+    return path.parent if path.suffix.lower() == ".parquet" else path
