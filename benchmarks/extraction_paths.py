@@ -1,8 +1,8 @@
 """Speed against accuracy for every path on a CPU: python extraction_paths.py TAUGHT_CACHE FOLDER
 
-TAUGHT_CACHE is from --fast with a transformers image-text model, and gives the backbone, its update and the class texts.
-FOLDER has a folder for each of its classes. Rates are from files to features, once the encoder is built, against
-plain_loop.py at its best batch size.
+TAUGHT_CACHE is from --fast with a transformers image-text model. It gives the backbone, its update and the class
+texts. FOLDER has a folder for each of its classes. Rates are from files to features, once the encoder is built,
+against plain_loop.py at its best batch size.
 """
 
 import argparse

@@ -14,9 +14,13 @@ from icon_core.loop import Benchmark
 from icon_core.methods import METHODS
 from icon_core.methods.baselines.prompts import PromptLearner
 from icon_core.scenarios.tasks import by_class, task_sizes
+from icon_pipeline.config.reading import ReadingChoices
+from icon_pipeline.datasets import load_dataset
+from icon_pipeline.datasets.images import read_image
 
 CPU = torch.device("cpu")
 COLOURS = {"red": (220, 30, 30), "green": (30, 200, 40), "blue": (30, 40, 220), "yellow": (230, 220, 30)}
+RIGHT = {(name, name) for name in COLOURS}
 AWKWARD_NAMES = ["<b>x</b>", "[red]", "$a_1$", "=1+1", "50% & \\more", "\x1b[31mé"]
 TINY = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 64}
 EYE = TINY | {"image_size": 32, "patch_size": 8}
@@ -79,6 +83,35 @@ def write_classes(folder, count, colours=COLOURS, seed=0):
         for index in range(count):
             picture(colour, seed + 1000 * label + index).save(folder / name / f"{index:03}.png")
     return folder
+
+
+def write_flat(folder, count=5):
+    """Numbered images in one folder, as (file, class, place in its class)."""
+    folder.mkdir(parents=True, exist_ok=True)
+    rows = [
+        (f"{len(COLOURS) * place + label}.png", name, place)
+        for place in range(count)
+        for label, name in enumerate(COLOURS)
+    ]
+    for seed, (file, name, _) in enumerate(rows):
+        picture(COLOURS[name], seed).save(folder / file)
+    return rows
+
+
+def read_dataset(name, root=None, **choices):
+    return load_dataset(name, root, choices=ReadingChoices(**choices))
+
+
+def contents_of(dataset):
+    """Which labels go with which colours, and the rows of each split."""
+
+    def colour_of(image):
+        mean = np.asarray(read_image(image)).mean((0, 1))
+        return min(COLOURS, key=lambda name: np.abs(mean - COLOURS[name]).sum())
+
+    rows = [row for split in dataset.splits.values() for row in zip(split.labels, split.images, strict=True)]
+    pairs = {(dataset.class_names[label], colour_of(image)) for label, image in rows}
+    return pairs, len(dataset.train.ids), len(dataset.test.ids)
 
 
 def write_tiny_clip(folder, seed=0):

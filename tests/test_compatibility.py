@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 import surface
 from icon_core.methods import BUILT_IN, METHODS
@@ -189,6 +190,17 @@ def test_a_stored_hash_still_verifies_its_backbone(icon, expected):
     icon(*surface.EXTRACT.split(), "--out", "new.zarr")
     learned = icon.json("learn", "icon.icon", "--cache", "new.zarr", "--out", "more.icon")
     assert learned["already_learned"] or learned["updated"]["blue"] == 6  # only from format 3 on are its images known
+
+
+def test_a_stored_model_decodes_as_it_did_and_a_new_one_by_todays_rule(icon, monkeypatch):
+    unpack("v1")
+    icon(*surface.EXTRACT.split(), "--out", "new.zarr")
+    icon("train", "--cache", "new.zarr", "--method", "ncm", "--out", "new")
+    Image.fromarray(np.full((32, 32), 4095, np.uint16)).save("twelve-bits.tif")
+    seen, encode = [], Encoder.__call__
+    monkeypatch.setattr(Encoder, "__call__", lambda self, images: seen.append(images[0].max()) or encode(self, images))
+    icon("predict", "ncm.icon", "twelve-bits.tif"), icon("predict", "new", "twelve-bits.tif")
+    assert seen == [16, 255]
 
 
 def test_int8_features_of_format_1_go_on_without_levelling(monkeypatch):

@@ -4,7 +4,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from icon_core.errors import IconError
-from icon_core.scenarios.tasks import by_class, by_task_column, hold_out, seeded_order, task_sizes
+from icon_core.scenarios.protocols import blurred, few_shot, long_tailed
+from icon_core.scenarios.tasks import by_class, by_task_column, hold_out, incremental_sizes, seeded_order, task_sizes
+
+LABELS = np.arange(1000) % 10
+PLAIN = by_class(range(9, -1, -1), [4, 3, 3], LABELS, LABELS)
 
 
 def test_the_usual_order():
@@ -15,6 +19,8 @@ def test_task_sizes():
     assert task_sizes(19, 10) == [2] * 9 + [1]
     assert task_sizes(100, 6, first_task=50) == [50] + [10] * 5
     assert task_sizes(5, 1, first_task=5) == [5]
+    assert incremental_sizes(100, 10, first_task=50) == [50] + [10] * 5
+    assert incremental_sizes(25, 10) == [10, 10, 5]
 
 
 @pytest.mark.parametrize("arguments", [(3, 4), (5, 3, 4), (5, 1, 4), (5, 2, 9)])
@@ -48,3 +54,29 @@ def test_hold_out_is_stratified_and_leaves_every_class_a_row(labels, share):
         count = held[labels == label].sum()
         assert abs(count - share * rows) <= 1
         assert (rows > 1) <= count < rows
+
+
+def rows_by_task(scenario):
+    """(tasks, classes), with the classes in the plain order."""
+    return np.array([np.bincount(LABELS[rows], minlength=10)[::-1] for rows in scenario.train_rows])
+
+
+def test_few_shots_spare_the_base_task():
+    assert rows_by_task(few_shot(PLAIN, LABELS, 5, np.random.default_rng(0))).sum(0).tolist() == [100] * 4 + [5] * 6
+
+
+def test_a_long_tail_decays_exponentially():
+    ordered, shuffled = (
+        rows_by_task(long_tailed(PLAIN, LABELS, 0.01, is_shuffled, np.random.default_rng(0))).sum(0).tolist()
+        for is_shuffled in (False, True)
+    )
+    assert ordered == [100, 59, 35, 21, 12, 7, 4, 2, 1, 1] == sorted(shuffled, reverse=True) != shuffled
+
+
+@given(st.integers(0, 99))
+def test_blurring_deals_out_a_share_of_each_class_and_no_pinned_row(seed):
+    pinned = (np.arange(1000) < 500) & (LABELS == 9)
+    scenario = blurred(PLAIN, LABELS, 0.1, np.random.default_rng(seed), pinned)
+    assert np.array_equal(rows_by_task(scenario), np.where(rows_by_task(PLAIN), 90, 5))
+    assert sorted(np.concatenate(scenario.train_rows)) == list(range(1000))
+    assert pinned[scenario.train_rows[0]].sum() == 50 and scenario.test_rows == PLAIN.test_rows

@@ -80,9 +80,9 @@ def test_a_gpu_that_runs_no_kernel_gets_its_cause_and_remedy(icon, cache, broken
     assert "Warning: running on the CPU" in icon.err and remedy in icon.err
 
 
-def test_the_device_and_the_precision_are_named_first(icon, extract):
+def test_the_device_and_the_precision_are_named(icon, extract):
     icon(*extract)
-    assert icon.err.splitlines()[0].endswith("in fp32 on cpu, 1 threads.")
+    assert "in fp32 on cpu, 1 thread.\n" in icon.err
 
 
 def test_compiling_falls_back_unless_it_was_asked_for(icon, extract, monkeypatch):

@@ -33,8 +33,13 @@ def test_compare(icon, hard, monkeypatch):
         difference = ncm["difference"][metric]
         assert difference["mean"] == pytest.approx(ncm[metric]["mean"] - lda[metric]["mean"])
         assert difference["interval"][0] < difference["mean"] < difference["interval"][1]
-    for text in (icon(*command), Path("table/comparison.md").read_text(), Path("table/comparison.tex").read_text()):
+    for text in (
+        icon(*command),
+        Path("table/comparison.md").read_text(),
+    ):
         assert text.index("ncm") < text.index("Upper bounds") < text.index("joint")
+    latex = Path("table/comparison.tex").read_text()
+    assert latex.index("Class means") < latex.index("Upper bounds") < latex.index("Joint")
     rows = list(csv.DictReader(Path("table/comparison.csv").read_text().splitlines()))
     assert float(rows[-1]["last_accuracy"]) == joint["last_accuracy"]["mean"]
 

@@ -3,11 +3,14 @@ from pathlib import Path
 
 import h5py
 import numpy as np
+import pyarrow
+import pyarrow.parquet
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from icon_pipeline import open_cache
+from icon_pipeline import IconClassifier, open_cache
 from icon_pipeline.ingest.importing import import_features
 from samples import blobs
 
@@ -55,6 +58,63 @@ def test_results_name_the_users_classes(icon, make_cache, labels, listed, expect
 def test_class_names_saved_on_windows(make_cache):
     Path("names.txt").write_bytes("é\r\nb \r\n\r\nc\r\n".encode("utf-8-sig"))
     assert open_cache(make_cache(blobs(3), flags=["--class-names", "names.txt"])).class_names == ["é", "b", "c"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "name\ncat\ndog\nfox",
+        "My animals\nClass name\ncat\ndog\nfox",
+        "id,name\n2,fox\n0,cat\n1,dog",
+        "cat;0\ndog;1\nfox;2",
+        "0 cat\n1 dog\n2 fox",
+    ],
+)
+def test_a_title_or_numbers_never_shift_the_class_names(make_cache, text):
+    Path("names.csv").write_text(text)
+    arrays = {key: array for key, array in blobs(3).items() if "/" in key}
+    assert open_cache(make_cache(arrays, flags=["--class-names", "names.csv"])).class_names == ["cat", "dog", "fox"]
+
+
+def test_a_line_too_many_is_asked_about(icon):
+    np.savez("f.npz", **{key: array for key, array in blobs(3).items() if "/" in key})
+    Path("names.txt").write_text("Animals\ncat\ndog\nfox")
+    assert "If 'Animals' is a title" in icon.fails("import", "f.npz", "--class-names", "names.txt")
+
+
+def test_numeric_names_in_text_order_keep_their_places_and_texts(make_cache):
+    arrays = blobs(12) | {"class_names": sorted(map(str, range(12)))}
+    cache = open_cache(make_cache(arrays))
+    label = cache.load("train").labels[2 * 40]
+    assert cache.class_names[label] == "10"
+    np.testing.assert_allclose(cache.text_embeddings[label], arrays["text_embeddings"][2], rtol=1e-6)
+
+
+def test_validation_rows_and_tasks_are_used_and_other_arrays_are_named(icon, make_cache):
+    x, y, held_x, held_y = (
+        blobs()[f"{split}/{role}"] for split in ("train", "test") for role in ("features", "labels")
+    )
+    arrays = {"X_train": x, "y_train": y, "val_features": held_x, "val_labels": held_y, "paths": y}
+    cache = make_cache(arrays | {"task": ["day", "night"] * 165})
+    assert "arrays: paths" in icon.err and "val_features" in icon.err
+    results = icon.json("train", "--cache", cache, "--method", "ncm", "--out", "run")
+    assert (results["task_names"], results["counts"]["totals"]) == (["day", "night"], [45, 45])
+    assert IconClassifier.load("run").score(held_x, held_y) == pytest.approx(results["last_accuracy"] / 100)
+
+
+@pytest.mark.parametrize("file", ["flat.pt", "pairs.pt", "lists.parquet", "columns.parquet"])
+def test_pytorch_and_parquet_features(icon, file):
+    arrays = {key: array for key, array in blobs().items() if "/" in key}
+    x, y = (np.concatenate([arrays[f"train/{role}"], arrays[f"test/{role}"]]) for role in ("features", "labels"))
+    tensors = {key.replace("/", "_"): torch.tensor(array) for key, array in arrays.items()}
+    torch.save(tensors, "flat.pt")
+    torch.save({one: (tensors[f"{one}_features"], tensors[f"{one}_labels"]) for one in ("train", "test")}, "pairs.pt")
+    columns = {"label": y, "set": ["train"] * 240 + ["test"] * 90}
+    pyarrow.parquet.write_table(pyarrow.table(columns | {"embedding": x.tolist()}), "lists.parquet")
+    pyarrow.parquet.write_table(pyarrow.table(columns | {f"f{n}": x[:, n] for n in range(16)}), "columns.parquet")
+    icon("import", file, "--out", "cache")
+    rows = open_cache("cache").load("test")
+    assert np.array_equal(rows.features, x[240:].astype(np.float16)) and np.array_equal(rows.labels, y[240:])
 
 
 @pytest.mark.parametrize(

@@ -3,9 +3,12 @@ import signal
 from pathlib import Path
 
 import numpy as np
+import pytest
 
+from icon_core.errors import IconError
 from icon_pipeline import open_cache
-from icon_pipeline.ingest import filling, ray_session
+from icon_pipeline.config.extraction import ExtractOptions
+from icon_pipeline.ingest import filling, ray_session, ray_workers
 
 
 def test_two_workers_match_one_process_though_one_is_killed(icon, extract, monkeypatch):
@@ -28,6 +31,11 @@ def test_two_workers_match_one_process_though_one_is_killed(icon, extract, monke
 
         monkeypatch.setattr(filling, "_report_unreadable", kill_a_worker_once)
         summary = icon.json(*extract, "--chunk-size", 2, "--out", "ray.zarr", "--ray", "local", "--workers", 2)
+
+        monkeypatch.setattr(ray_workers, "SECONDS_TO_START", 0.5)
+        without_a_gpu = ray.remote(num_gpus=1)(ray_workers.Worker).remote(None, None, "cuda", 1, 1, "never")
+        with pytest.raises(IconError, match="No Ray worker started"):
+            ray_workers._those_that_start(ray, [without_a_gpu])
     assert killed
     assert summary["complete"]
     for split in ("train", "test"):
@@ -48,3 +56,24 @@ def test_an_imported_ray_is_kept_local_and_a_changed_one_starts_with_a_warning(m
     monkeypatch.setitem(ray_session.KEPT_LOCAL, "ray._private.node.Node.renamed", None)
     with ray_session.connected("local"):
         assert started == [False, False] and "metadata addresses" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("device", "precision", "free", "expected"),
+    [
+        ("auto", "fp16", 3, ("cuda", 3)),
+        ("cpu", "fp32", 4, ("cpu", 4)),
+        ("auto", "int8", 4, ("cpu", 4)),
+        ("cuda:1", "fp16", 4, ("cuda:1", 1)),
+    ],
+)
+def test_the_crew_takes_the_device_asked_for_and_only_free_gpus(device, precision, free, expected):
+    options = ExtractOptions(ray="local", device=device)
+    crew = ray_workers.plan_crew(options, precision, {"CPU": 32, "GPU": 4}, {"GPU": free})
+    assert (crew.device, crew.count) == expected
+
+
+@pytest.mark.parametrize(("workers", "free"), [(None, 0), (4, 3)])
+def test_gpus_that_others_hold_are_not_waited_for(workers, free):
+    with pytest.raises(IconError, match=f"4 GPUs, of which {free} are free"):
+        ray_workers.plan_crew(ExtractOptions(ray="local", workers=workers), "fp16", {"GPU": 4}, {"GPU": free})

@@ -1,0 +1,186 @@
+"""Folders and archives as people have them. An image's colour is its class, so any wrong label shows."""
+
+import shutil
+import tarfile
+import unicodedata
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from icon_core.errors import IconError
+from icon_pipeline.datasets import load_dataset
+from samples import COLOURS, RIGHT, contents_of, picture, read_dataset, write_classes, write_flat
+
+
+@pytest.mark.parametrize(
+    ("train", "test"),
+    [
+        ("Training", "Testing"),
+        ("training_set", "validation_set"),
+        ("seg_train/seg_train", "seg_test/seg_test"),
+        ("train/images", "valid/images"),
+        ("cats_train", "cats_test"),
+        ("archive/set/train", "archive/set/test"),
+    ],
+)
+def test_split_folders_under_other_names_or_nested(train, test):
+    write_classes(Path("data", train), 3), write_classes(Path("data", test), 2, seed=50)
+    assert contents_of(read_dataset("data")) == (RIGHT, 12, 8)
+
+
+def test_splits_inside_each_class():
+    for name, colour in COLOURS.items():
+        write_classes(Path("data", name), 2, {"train": colour, "test": colour})
+    assert contents_of(read_dataset("data")) == (RIGHT, 8, 8)
+
+
+@pytest.mark.parametrize("unlabelled", ["test", "test/images", "test/unknown"])
+def test_an_unlabelled_test_folder_gives_way_to_val(unlabelled):
+    write_classes(Path("data/train"), 3), write_classes(Path("data/val"), 2), write_flat(Path("data", unlabelled), 1)
+    dataset = read_dataset("data")
+    assert contents_of(dataset) == (RIGHT, 12, 8)
+    assert (dataset.understood.split_source, dataset.understood.passed_over) == ("val/", ["images: test/ (4)"])
+
+
+def test_tiny_imagenet():
+    for name, colour in COLOURS.items():
+        write_classes(Path("data/train", name), 3, {"images": colour})
+        Path("data/train", name, f"{name}_boxes.txt").write_text("000.png\t0\t0\t9\t9\n")
+    rows = write_flat(Path("data/val/images"), 2)
+    Path("data/val/val_annotations.txt").write_text("".join(f"{file}\t{name}\t0\t0\t9\t9\n" for file, name, _ in rows))
+    write_flat(Path("data/test/images"), 1)
+    assert contents_of(read_dataset("data")) == (RIGHT, 12, 8)
+
+
+def test_a_folder_one_level_too_high():
+    write_classes(Path("data/images"), 5)
+    with pytest.raises(IconError, match=r"--dataset \S*data/images.*--layout top"):
+        read_dataset("data")
+    assert read_dataset("data", layout="top").class_names == ["images"]
+
+
+def test_classes_under_groups_have_two_readings():
+    write_classes(Path("data/cold"), 5, {name: COLOURS[name] for name in ("blue", "green")})
+    write_classes(Path("data/warm"), 5, {name: COLOURS[name] for name in ("red", "yellow")})
+    merged = read_dataset("data")
+    assert merged.class_names == ["cold", "warm"] and "--layout leaves" in merged.understood.doubts[0]
+    assert not read_dataset("data", layout="top").understood.doubts
+    assert contents_of(read_dataset("data", layout="leaves")) == (RIGHT, 16, 4)
+
+
+def test_domains_are_asked_about():
+    write_classes(Path("data/photo"), 5), write_classes(Path("data/sketch"), 5, seed=50)
+    with pytest.raises(IconError, match=r"--domains.*--layout leaves.*--layout top"):
+        read_dataset("data")
+    dataset = read_dataset("data", domains=True)
+    assert contents_of(dataset) == (RIGHT, 32, 8) and dataset.test.tasks == ["photo"] * 4 + ["sketch"] * 4
+    with pytest.raises(IconError, match="no class folders"):
+        read_dataset("data/photo", domains=True)
+
+
+@pytest.mark.parametrize("target", ["..", "../..", "../blue", "."])
+def test_a_link_never_gives_an_image_a_second_label(target):
+    write_classes(Path("data"), 5)
+    Path("data/red/link").symlink_to(target)
+    assert contents_of(read_dataset("data")) == (RIGHT, 16, 4)
+
+
+def test_a_class_that_is_a_link_elsewhere_is_read():
+    write_classes(Path("data"), 5)
+    Path("data/red").symlink_to(Path(shutil.move("data/red", "elsewhere")).absolute())
+    assert contents_of(read_dataset("data")) == (RIGHT, 16, 4)
+
+
+def test_both_forms_of_an_accented_name_are_one_class():
+    forms = [unicodedata.normalize(form, "café") for form in ("NFD", "NFC")]
+    for split, form in zip(("train", "test"), forms, strict=True):
+        write_classes(Path("data", split), 2, {form: (1, 2, 3), "tea": (4, 5, 6)})
+    assert read_dataset("data").class_names == [forms[1], "tea"]
+
+
+@pytest.mark.parametrize("kind", ["zip", "tar", "gztar", "xztar"])
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_archives(photos, kind, wrapped):
+    archive = shutil.make_archive("packed", kind, *((".", "photos") if wrapped else ("photos",)))
+    dataset = read_dataset(archive)
+    assert contents_of(dataset) == (RIGHT, 32, 12) and dataset.name == "packed"
+    assert dataset.fingerprint() == read_dataset("photos").fingerprint()
+
+
+def test_a_changed_archive_is_unpacked_again_and_a_cut_one_is_refused(photos):
+    read_dataset(shutil.make_archive("packed", "zip", "photos"))
+    with zipfile.ZipFile("packed.zip", "a") as archive:
+        archive.write("photos/test/red/000.png", "train\\red\\from windows.png")
+    assert contents_of(read_dataset("packed.zip")) == (RIGHT, 33, 12)
+    assert len(list(Path("data/unpacked").glob("packed-*"))) == 1
+    Path("cut.zip").write_bytes(Path("packed.zip").read_bytes()[:999])
+    with pytest.raises(IconError, match="Cannot unpack"):
+        read_dataset("cut.zip")
+
+
+def test_no_member_of_an_archive_lands_outside_its_folder(photos):
+    with tarfile.open("packed.tar", "w") as archive:
+        archive.add("photos/test/red/000.png", "../../../outside.png")
+    with pytest.raises(IconError, match="Cannot unpack"):
+        read_dataset("packed.tar")
+    assert not list(Path().rglob("outside.png"))
+
+
+def test_what_was_understood_comes_before_the_backbone_is_loaded(icon, photos):
+    Path("photos/notes.pdf").touch(), Path("photos/train/pink").mkdir()
+    picture((1, 2, 3)).save("photos/train/stray.png")
+    icon.fails("extract", "--dataset", photos, "--backbone", "no:such")
+    assert [" ".join(line.split()) for line in icon.err.splitlines()[:7]] == [
+        "Layout a folder for each class",
+        "Classes 4: blue, green, red, yellow",
+        "Rows 32 train, 12 test",
+        "Test split test/",
+        "Passed over images: train/stray.png",
+        "Passed over other files: notes.pdf",
+        "Passed over folders with no images: train/pink",
+    ]
+
+
+def test_copies_of_training_images_are_counted(icon, extract):
+    shutil.copy("photos/train/red/003.png", "photos/test/red/again.png")
+    assert icon.json(*extract)["test_copies"] == 1
+    assert "1 of the 13 test images are copies" in icon.err and "test/red/again.png" in icon.err
+
+
+def test_learn_says_what_it_understood(icon, model):
+    write_classes(Path("more/a"), 2, {"pink": (250, 120, 200)}), write_classes(Path("more/b"), 2, {"grey": (99,) * 3})
+    learned = icon.json("learn", model, "--dataset", "more", "--layout", "leaves", "--out", "more.icon")
+    assert "2: grey, pink" in icon.err and set(learned["added"]) == {"grey", "pink"}
+
+
+@pytest.mark.parametrize("command", ["extract", "import", "train", "export"])
+def test_an_out_that_links_to_itself(icon, extract, cache, command):
+    Path("loop").symlink_to("loop")
+    train = "train", "--cache", cache, "--method", "ncm"
+    icon(*train, "--out", "run")
+    commands = {"extract": extract, "import": ("import", "blobs.npz"), "train": train, "export": ("export", "run")}
+    assert "loop" in icon.fails(*commands[command], "--out", "loop")
+
+
+@pytest.mark.parametrize("name", ["imagenet-r", "imagenet-a"])
+@pytest.mark.parametrize("folders", [[""], ["train", "test"]], ids=["as shipped", "LAMDA-PILOT"])
+def test_imagenets_variants_have_readable_names(name, folders):
+    for folder in folders:
+        write_classes(Path("root", name, folder), 5, {"n01443537": (9, 9, 9), "n01484850": (1, 2, 3)})
+    dataset = load_dataset(name, Path("root"))
+    assert dataset.class_names == dataset.prompt_names == ["goldfish", "great white shark"]
+    assert len(dataset.test.ids) == (10 if len(folders) == 2 else 2) and "200 classes" in dataset.understood.doubts[0]
+    with pytest.raises(IconError, match="WordNet"):
+        load_dataset(name, write_classes(Path("other"), 2))
+
+
+def test_cub_as_shipped_keeps_its_split():
+    root = Path("root/CUB_200_2011")
+    write_classes(root / "images", 3, {"001.Black_footed_Albatross": (9, 9, 9), "017.Cardinal": (200, 0, 0)})
+    files = sorted(path.relative_to(root / "images").as_posix() for path in root.rglob("*.png"))[::-1]
+    (root / "images.txt").write_text("".join(f"{n} {file}\n" for n, file in enumerate(files, 1)))
+    (root / "train_test_split.txt").write_text("".join(f"{n} {n % 2}\n" for n in range(1, 7)))
+    dataset = load_dataset("cub200", Path("root"))
+    assert dataset.class_names == ["Black footed Albatross", "Cardinal"]
+    assert sorted(dataset.test.ids) == sorted(files[1::2])

@@ -1,0 +1,105 @@
+"""Work that is done once, or beside other work. How long it takes is for the benchmarks."""
+
+import os
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import timm
+import torch
+from PIL import Image
+
+import samples
+from icon_core import learner
+from icon_core.loop import run_tasks
+from icon_pipeline import open_cache
+from icon_pipeline.backbones import load_backbone
+from icon_pipeline.backbones.ready import image_tower
+from icon_pipeline.encoding import streaming
+from icon_pipeline.encoding.encoder import Encoder
+from icon_pipeline.ingest import calibration
+from icon_pipeline.models import images
+
+
+@pytest.mark.parametrize("kind", ["clip", "siglip", "test_vit", "test_vit3"])
+def test_a_ready_backbone_is_the_same_network(request, kind):
+    if kind.startswith("test_"):
+        torch.save(timm.create_model(kind).state_dict(), "weights.pth")
+        backbone = load_backbone(f"timm:{kind}", Path("weights.pth"))
+    else:
+        backbone = load_backbone(request.getfixturevalue(kind))
+    loads, probe = [], torch.randn(backbone.blank_images().shape)
+    for _ in range(2):
+        ready = image_tower(backbone.identity, backbone.weights, lambda: loads.append(1) or backbone)
+    assert len(loads) == (1 if backbone.vit else 2)
+    torch.testing.assert_close(ready.network(probe), backbone.network(probe), atol=1e-4, rtol=1e-3)
+
+
+def test_predict_loads_the_library_again_only_when_it_must(icon, model, clip, monkeypatch):
+    loads, load = [], images.load_recorded_backbone
+    monkeypatch.setattr(images, "load_recorded_backbone", lambda *given: loads.append(1) or load(*given))
+
+    def predicted():
+        return [entry["probability"] for entry in icon.json("predict", model, "photos/test")], len(loads)
+
+    expected = pytest.approx(predicted()[0], abs=1e-4)
+    assert predicted() == (expected, 1)
+    samples.flip_a_bit(*Path(".cache").rglob("backbone-*.safetensors"))
+    assert predicted() == (expected, 2)
+    os.utime(Path(clip.split(":", 2)[2], "open_clip_model.safetensors"))
+    assert [predicted(), predicted()] == [(expected, 3)] * 2
+
+
+def test_a_good_fidelity_is_measured_once_for_a_backbone(icon, extract, monkeypatch):
+    first = icon.json(*extract, "--precision", "bf16")["fidelity"]
+    monkeypatch.setattr(Encoder, "fidelity", None)
+    assert icon.json(*extract, "--precision", "bf16", "--per-class", 2, "--out", "less.zarr")["fidelity"] == first
+    assert "under 1" in icon.fails(*extract, "--precision", "bf16", "--min-fidelity", 1, "--out", "strict.zarr")
+
+
+@pytest.mark.parametrize(
+    ("precision", "least", "is_reduced"), [("auto", 0.99, True), ("auto", 2, False), ("fp32", 0.99, False)]
+)
+def test_large_jpegs_are_reduced_where_that_is_faithful(icon, extract, precision, least, is_reduced, monkeypatch):
+    for path in list(Path("photos").rglob("*.png")):
+        Image.open(path).resize((400, 480)).save(path, "JPEG")
+    monkeypatch.setattr(calibration, "MIN_FIDELITY_REDUCED", least)
+    icon(*extract, "--precision", precision)
+    header = open_cache("photos.zarr").header
+    assert header.settings.backbone.preprocessing.reduces_jpegs == is_reduced == bool(header.jpeg_fidelity)
+    assert icon.json(*extract, "--precision", precision)["rows_written"] == 0
+
+    icon("train", "--cache", "photos.zarr", "--method", "ncm", "--out", "run")
+    sizes, load = set(), Image.Image.resize
+    monkeypatch.setattr(Image.Image, "resize", lambda image, *a, **k: sizes.add(image.size) or load(image, *a, **k))
+    icon("predict", "run", "photos/test/red")
+    assert sizes == {(50, 60) if is_reduced else (400, 480)}
+
+
+def test_a_device_gets_the_next_chunk_before_the_last_is_waited_for(clip, photos, monkeypatch):
+    encoder, files = Encoder(load_backbone(clip), samples.CPU), sorted(map(str, photos.glob("test/*/*")))
+    jobs = [streaming.Job("test", index, files[4 * index : 4 * index + 4]) for index in range(3)]
+    expected, events = list(streaming.encode_jobs(jobs, encoder, 16)), []
+    mark = SimpleNamespace(synchronize=lambda: events.append("waited"))
+    monkeypatch.setattr(streaming, "_mark_in_the_queue", lambda device: events.append("queued") or mark)
+    for chunk, same in zip(streaming.encode_jobs(jobs, encoder, 16), expected, strict=True):
+        assert chunk.index == same.index and np.array_equal(chunk.features, same.features)
+    assert events == ["queued", "queued", "waited", "queued", "waited", "waited"]
+
+
+def test_threads_follow_the_size_of_the_work_and_are_given_back():
+    used = []
+    torch.set_num_threads(3)
+    try:
+        for values in (0, learner.VALUES_A_THREAD, 100 * learner.VALUES_A_THREAD):
+            with learner.threads_for(values):
+                used.append(torch.get_num_threads())
+        list(
+            run_tasks(
+                samples.classifier("icon"), samples.benchmark(), record=lambda _: used.append(torch.get_num_threads())
+            )
+        )
+        assert (used[:3], set(used[3:]), torch.get_num_threads()) == ([1, 2, 3], {1}, 3)
+    finally:
+        torch.set_num_threads(1)
