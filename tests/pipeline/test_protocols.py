@@ -10,7 +10,8 @@ import typer
 
 from icon_pipeline import commands
 from icon_pipeline.commands.flags import SCENARIO_FLAGS
-from icon_pipeline.runs import training
+from icon_pipeline.config.keys import make_config
+from icon_pipeline.runs import store
 from samples import blobs, write_classes
 
 
@@ -39,10 +40,14 @@ def test_protocols_compose_and_leave_the_test_rows(icon, hard):
 
 @pytest.mark.parametrize(
     ("flags", "cause"),
-    [("--increment 5 --tasks 3", "makes 2 tasks"), ("--imbalance 100", "imbalance"), ("--blurry 1", "blurry")],
+    [("--increment 5 --tasks 3", "makes 2 tasks"), ("--imbalance 0", "imbalance"), ("--blurry 100", "blurry")],
 )
 def test_bad_protocols(icon, hard, flags, cause):
     assert cause in icon.fails("train", "--cache", hard, *flags.split())
+
+
+def test_a_ratio_and_a_share_are_taken_as_papers_write_them():
+    assert make_config({"imbalance": 100, "blurry": 10}) == make_config({"imbalance": 0.01, "blurry": 0.1})
 
 
 def test_orders_shuffle_the_domains(icon, clip):
@@ -80,7 +85,7 @@ def test_one_table_over_caches_and_protocols(icon, hard, make_cache, monkeypatch
 def test_no_difference_across_protocols_and_no_times_across_devices(icon, hard, monkeypatch):
     command = "compare", "--cache", hard, "--orders", 1, "--tasks", 2, "--methods"
     assert "Seconds" in icon(*command, "ncm")
-    monkeypatch.setattr(training, "timed_device", lambda device: "another")
+    monkeypatch.setattr(store, "timed_device", lambda device: "another")
     assert icon.json(*command, "ncm,ncm:shots=1")["methods"][1]["difference"] is None
     assert "Seconds" not in icon(*command, "ncm,lda")
 

@@ -3,6 +3,7 @@
 import argparse
 from pathlib import Path
 
+import open_clip
 import pytest
 import timm
 import torch
@@ -26,14 +27,17 @@ def loaded(spec, content, size=None):
 
 
 @pytest.fixture(params=["timm", "hf", "open_clip"])
-def known(request, clip):
+def known(request, clip, monkeypatch):
     """A SPEC, a model's weights, and the name of a tensor in its first block."""
     torch.manual_seed(0)
     if request.param == "timm":
         return "timm:test_vit", timm.create_model("test_vit", num_classes=7).state_dict(), "blocks.0.norm1.weight"
     if request.param == "open_clip":
-        state = load_file(Path(clip.split(":", 2)[2], "open_clip_model.safetensors"))
-        return clip, state, "visual.transformer.resblocks.0.ln_1.weight"
+        folder = clip.split(":", 2)[2]
+        config = open_clip.get_model_config(f"local-dir:{folder}")
+        monkeypatch.setitem(open_clip.factory._MODEL_CONFIGS, "ViT-B-16", config)
+        state = load_file(Path(folder, "open_clip_model.safetensors"))
+        return "open_clip:ViT-B-16/openai", state, "visual.transformer.resblocks.0.ln_1.weight"
     transformers.Dinov2Model(transformers.Dinov2Config(**EYE)).save_pretrained("dino")
     transformers.BitImageProcessor(crop_size=32).save_pretrained("dino")
     return "hf:dino", load_file("dino/model.safetensors"), "encoder.layer.0.norm1.weight"
@@ -66,7 +70,8 @@ def test_a_vit_that_was_saved_at_another_size():
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
-def test_files_of_other_kinds_get_advice_that_fits(clip):
+def test_files_of_other_kinds_get_advice_that_fits():
+    clip = "open_clip:ViT-B-32/openai"
     torch.jit.trace(torch.nn.Linear(2, 2), torch.zeros(1, 2)).save(FILE)
     with pytest.raises(IconError, match=r"TorchScript.*\n.*open_clip_model\.safetensors"):
         load_backbone(clip, FILE)

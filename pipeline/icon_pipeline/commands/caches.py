@@ -36,7 +36,9 @@ def extract(
     domains: Annotated[
         bool, Option("--domains", help="Read <domain>/<class>/ folders, each domain as a task.")
     ] = False,
-    backbone: Annotated[str, Option(help="open_clip:ARCHITECTURE/TAG, timm:NAME or hf:REPO.")] = DEFAULTS.backbone,
+    backbone: Annotated[
+        str, Option(help="open_clip:ARCHITECTURE/TAG, timm:NAME or hf:REPO.", show_default="OpenAI's CLIP ViT-B/16")
+    ] = DEFAULTS.backbone,
     weights: Weights = None,
     image_size: ImageSize = None,
     text_encoder: Annotated[str | None, Option(help="A SPEC or none. By default the backbone's text tower.")] = None,

@@ -138,7 +138,7 @@ def edit(
 
 
 def merge(
-    models: Annotated[list[Path], Argument(metavar="MODEL…", help="Runs or models, made on the same features.")],
+    models: Annotated[list[Path], Argument(metavar="MODELS", help="Runs or models, made on the same features.")],
     out: ModelOut,
     device: flags.Device = "auto",
     plugins: flags.Plugins = None,

@@ -148,8 +148,10 @@ def split_folders(folder: Folder) -> dict[str, Folder]:
     return in_order if has_labels or is_all_splits else {}
 
 
-def _is_class_in(name: str, folder: Folder) -> bool:
-    return any(one.name == name for one in _unwrapped(folder).walk() if one is not folder)
+def _is_class_in(name: str, split: Folder) -> bool:
+    """Tiny-ImageNet has an images/ in every class, and its unlabelled test images in another."""
+    folder = _unwrapped(split)
+    return any(one.name == name for one in (folder.folders if is_plain(folder) else folder.walk()) if one is not split)
 
 
 def _unwrapped(split: Folder) -> Folder:
