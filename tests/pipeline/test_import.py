@@ -68,12 +68,24 @@ def test_class_names_saved_on_windows(make_cache):
         "id,name\n2,fox\n0,cat\n1,dog",
         "cat;0\ndog;1\nfox;2",
         "0 cat\n1 dog\n2 fox",
+        '"2","fox"\n"0","cat"\n"1","dog"',
+        '"id","name"\n"0","cat"\n"1","dog"\n"2","fox"',
+        "0.0,cat\n1.0,dog\n2.0,fox",
+        "Animals\nseen;class name;images;class id\nyes;fox;9;2\n;cat;7;0\nno;dog;8;1",
+        "name,images\ncat,2\ndog,0\nfox,1",
     ],
 )
 def test_a_title_or_numbers_never_shift_the_class_names(make_cache, text):
     Path("names.csv").write_text(text)
     arrays = {key: array for key, array in blobs(3).items() if "/" in key}
     assert open_cache(make_cache(arrays, flags=["--class-names", "names.csv"])).class_names == ["cat", "dog", "fox"]
+
+
+@pytest.mark.parametrize("header", ["", "id,name\n", '"","x"\n'])
+def test_numbers_that_are_not_the_labels_are_refused(icon, header):
+    np.savez("f.npz", **{key: array for key, array in blobs(3).items() if "/" in key})
+    Path("names.csv").write_text(header + "1,cat\n2,dog\n3,fox")
+    assert "not the labels, which run from 0 to 2" in icon.fails("import", "f.npz", "--class-names", "names.csv")
 
 
 def test_a_line_too_many_is_asked_about(icon):

@@ -1,6 +1,5 @@
 """Which name and which text each label of imported features has."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,17 +10,9 @@ from numpy.typing import NDArray
 from icon_core.errors import IconError, some
 from icon_core.limits import check_limit
 from icon_pipeline.datasets.base import distinct_names, natural_order
-from icon_pipeline.datasets.naming import with_one_spelling, words_of
+from icon_pipeline.datasets.naming import with_one_spelling
 from icon_pipeline.ingest.feature_files import FeatureFile, texts
-from icon_pipeline.storage.text_files import read_column
-
-HEADER_WORDS = {"name", "names", "class", "classes", "classname", "label", "labels", "category", "categories"}
-NUMBER_WORDS = {"id", "idx", "index", "number"}
-MOST_TITLE_LINES = 3
-NUMBERED = (
-    re.compile(r"""(?P<number>\d+)\s*[,;:\t ]\s*["']?(?P<name>.+?)["']?"""),
-    re.compile(r"""["']?(?P<name>.+?)["']?\s*[,;\t]\s*(?P<number>\d+)"""),
-)
+from icon_pipeline.ingest.name_files import read_names
 
 
 @dataclass(frozen=True)
@@ -47,7 +38,7 @@ def read_classes(arrays: FeatureFile, splits: Mapping[str, str], names_file: Pat
 
     embeddings, listed, passed_over, doubts = _read_embeddings(arrays), None, list[str](), []
     if names_file:
-        listed, passed_over = _read_names(names_file, used if is_numeric else [], embeddings is not None)
+        listed, passed_over = read_names(names_file, used if is_numeric else [], embeddings is not None)
     elif "class_names" in arrays:
         listed = texts(arrays.read("class_names").reshape(-1))
     if listed is not None and embeddings is not None and len(listed) != len(embeddings):
@@ -99,35 +90,3 @@ def _read_embeddings(arrays: FeatureFile) -> NDArray[np.float32] | None:
     if found.ndim != 2 or found.dtype.kind != "f" or not np.isfinite(found).all() or not found.any(1).all():
         raise IconError(f"text_embeddings in {arrays.path} must be (classes, dimensions), finite and not zero.")
     return found.astype(np.float32)
-
-
-def _read_names(path: Path, numbers: list[str], is_counted: bool) -> tuple[list[str], list[str]]:
-    """The names, and what was passed over. `numbers` are the labels, if they are numbers.
-
-    With `is_counted`, something else will show whether the file has a line too many.
-    """
-    lines = read_column(path)
-    is_header = [bool(words := set(words_of(line))) and words <= HEADER_WORDS | NUMBER_WORDS for line in lines]
-    # "class 1" and "class 2" are names.
-    headers = [at for at, line in enumerate(lines[:MOST_TITLE_LINES]) if is_header[at] and not re.search(r"\d", line)]
-    start = headers[0] + 1 if headers and (headers[0] == 0 or len(lines) - headers[0] - 1 == len(numbers)) else 0
-    for first in range(MOST_TITLE_LINES + 1) if numbers else ():
-        for pattern in NUMBERED:
-            matches = [pattern.fullmatch(line) for line in lines[first:]]
-            names = {str(int(match["number"])): match["name"] for match in matches if match}
-            if len(names) == len(matches) and names.keys() >= set(numbers):
-                ordered = sorted(names, key=int) if is_counted else numbers
-                return [names[number] for number in ordered], _title(path, lines[:first])
-    names_given = lines[start:]
-    extra = len(names_given) - int(numbers[-1]) - 1 if numbers else 0
-    if 0 < extra <= MOST_TITLE_LINES and not is_counted:
-        raise IconError(
-            f"{path} has {extra} more lines than the labels up to {numbers[-1]} need. "
-            f"If {names_given[0]!r} is a title, remove it. If the last classes have no rows, remove those, "
-            "or put each label's number before its name."
-        )
-    return names_given, _title(path, lines[:start])
-
-
-def _title(path: Path, lines: list[str]) -> list[str]:
-    return [f"the top of {path.name}: {some(lines)}"] if lines else []
