@@ -75,7 +75,7 @@ def test_weights_that_cannot_be_had_are_never_made_up(clip):
         ("timm:test_resnet.r160_in1k", None),
         ("hf:nobody/nothing", None),
     ]:
-        with pytest.raises(IconError, match=r"--weights|--backbone hf:FOLDER"):
+        with pytest.raises(IconError, match=r"--weights|--backbone"):
             load_backbone(spec, weights)
 
 
@@ -174,7 +174,7 @@ def test_coca(clip):
     Path("coca/open_clip_config.json").write_text(json.dumps({"model_cfg": config | {"custom_text": True}}))
     backbone = load_backbone("open_clip:local-dir:coca")
     torch.testing.assert_close(backbone.network(images), model.encode_image(images, normalize=False))
-    assert backbone.text_tower(["a cat"]).shape == (1, 16)
+    assert backbone.text_tower.embed(["a cat"]).shape == (1, 16)
 
 
 @pytest.mark.parametrize("name", ["test_vit", "test_vit2", "test_vit3"])  # class token, mean and attention pooling

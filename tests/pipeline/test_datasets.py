@@ -85,7 +85,7 @@ def test_a_manifest_reads_the_same_however_it_was_saved(label, delimiter, encodi
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("name,kind\n1.png,cat", "no header"),
+        ("name,kind\nTom,cat", "no header"),
         ("path,label", "no rows"),
         ("path,label,Label\n1.png,a,b", "more than one column"),
         ("path,label\n1.png,", "line 2: the label is empty"),

@@ -209,7 +209,7 @@ def test_an_interrupted_tuning_goes_on_from_its_step(icon, extract, photos, monk
 @pytest.mark.parametrize(("pays", "least", "precision"), [(True, 0.9, "int8"), (False, 0.9, "fp32"), (True, 1, "fp32")])
 def test_int8_is_chosen_where_it_pays_and_is_faithful(icon, extract, monkeypatch, pays, least, precision):
     monkeypatch.setattr(torch.cpu, "get_capabilities", dict, raising=False)
-    monkeypatch.setattr(int8, "pays_here", lambda: pays)
+    monkeypatch.setattr(int8, "pays_here", lambda _: pays)
     monkeypatch.setattr(extraction, "QUANTISE_FROM_ROWS", 1)
     monkeypatch.setattr(calibration, "MIN_FIDELITY", least)
     command = *extract, "--fast", "--image-size", 16, "--precision", "auto"

@@ -116,10 +116,11 @@ def test_learning_later_equals_one_run(icon, cache, method):
 
 
 @pytest.mark.parametrize("method", BUILT_IN)
-def test_onnx_matches_pytorch(icon, make_cache, method):
+def test_onnx_matches_pytorch(icon, make_cache, clip, method):
     arrays = blobs(noise=1.5)
+    cache = make_cache(arrays, flags=["--backbone", clip] if method in ("coop", "attriclip") else [])
     flags = ["--method", method, *(f"--set={key}={value}" for key, value in small_settings(method).items())]
-    icon("train", "--cache", make_cache(arrays), *flags, "--tasks", 2, "--order", "listed", "--out", "run")
+    icon("train", "--cache", cache, *flags, "--tasks", 2, "--order", "listed", "--out", "run")
     session = onnxruntime.InferenceSession(icon.json("export", "run", "--out", "model.icon", "--onnx")["onnx"])
     assert json.loads(session.get_modelmeta().custom_metadata_map["class_names"]) == list("012345")
     for features in (arrays["test/features"], arrays["test/features"][:1]):

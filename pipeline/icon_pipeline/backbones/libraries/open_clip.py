@@ -20,7 +20,7 @@ from icon_pipeline.backbones.borrowing import (
 from icon_pipeline.backbones.libraries import timm
 from icon_pipeline.backbones.registry import BackboneRequest, Pretrained, TextTower, register_library
 from icon_pipeline.backbones.vit import Block, ClassToken, Stem, ViT
-from icon_pipeline.backbones.weight_files import as_safetensors, read_weights, require_fit
+from icon_pipeline.backbones.weight_files import HEADS, as_safetensors, read_weights, require_fit
 from icon_pipeline.schema.features import Preprocessing
 
 WEIGHT_FILES = ("open_clip_model.safetensors", "open_clip_pytorch_model.bin")
@@ -64,9 +64,8 @@ def load(request: BackboneRequest) -> Pretrained:
             f"{request.weights} holds weights in the naming of transformers, which open_clip does not read.\n"
             "Give them with --backbone hf:REPO, such as hf:openai/clip-vit-base-patch16."
         )
-    with as_safetensors(
-        {name: one for name, one in tensors.items() if name not in OPENAI_SIZES}, request.weights
-    ) as file:
+    own = {name: one for name, one in tensors.items() if name.split(".")[0] not in (*OPENAI_SIZES, *HEADS)}
+    with as_safetensors(own, request.weights) as file:
         try:
             return _load(request, arguments | {"pretrained": str(file)})
         except RuntimeError as error:  # open_clip gives only PyTorch's message
