@@ -113,6 +113,15 @@ def test_ranpac_against_scikit_learn(monkeypatch):
     np.testing.assert_allclose(learner.score(data.test_features), expected, atol=1e-3)
 
 
+def test_ranpacs_balance_lifts_small_classes_alone():
+    data = benchmark()
+    first, *later = data.scenario.train_rows
+    data = replace(data, scenario=replace(data.scenario, train_rows=[first, *(rows[::10] for rows in later)]))
+    plain, balanced = (trained("ranpac", data, balance=power)[0].learner for power in (0, 0.5))
+    lifts = torch.tensor([1, 1, 10, 10, 10, 10]).sqrt()
+    torch.testing.assert_close(balanced.score(data.test_features), lifts * plain.score(data.test_features))
+
+
 def test_the_kl_stage_brings_the_flows_closer():
     log = []
     list(run_tasks(classifier("icon-paper", latent_dim=8), benchmark(), record=log.append))

@@ -17,6 +17,7 @@ RIDGES = tuple(10 ** (power / 2) for power in range(-6, 3))  # in units of a row
 class RanpacSettings(Settings):
     columns: int = Field(default=10_000, ge=1, le=50_000)
     ridge: float | None = Field(default=None, gt=0)  # None: chosen on held-out rows of each task
+    balance: float = Field(default=0, ge=0, le=1)  # a class's scores are divided by its rows to this power
 
 
 class Ranpac(Learner):
@@ -26,6 +27,7 @@ class Ranpac(Learner):
     projection: Tensor
     targets: Tensor
     weights: Tensor
+    counts: Tensor  # kept only with `balance`
 
     def __init__(self, settings: RanpacSettings, space: FeatureSpace) -> None:
         super().__init__(settings, space)
@@ -33,6 +35,8 @@ class Ranpac(Learner):
         self.register_buffer("projection", torch.randn(space.dimensions, columns) * (2 / columns) ** 0.5)
         self.register_buffer("targets", torch.zeros(0, columns))
         self.register_buffer("weights", torch.zeros(columns, 0))
+        if settings.balance:
+            self.register_buffer("counts", torch.zeros(0, dtype=torch.long))
         self.starts = range(0, columns, PANEL_COLUMNS)
         for start in self.starts:
             self.register_buffer(f"panel_{start}", torch.zeros(columns - start, min(PANEL_COLUMNS, columns - start)))
@@ -50,6 +54,9 @@ class Ranpac(Learner):
         ridge = self.settings.ridge or self._choose_ridge(task)
         while not self._solve(ridge):
             ridge *= 10
+        if self.settings.balance:
+            self.counts = grown(self.counts, task.classes) + task.labels.bincount(minlength=task.classes)
+            self.weights *= (self.counts.max() / self.counts.clamp_min(1)) ** self.settings.balance
         task.record({"stage": "ridge", "ridge": ridge})
 
     def _solve(self, ridge: float) -> bool:

@@ -155,10 +155,12 @@ def _run_3_to_4(header: Json, _: Tensors) -> None:
         "task_order": "listed",
     }
     recipe["config"] = protocol | recipe["config"]
+    _settings_3_to_4(recipe["config"]["method"], recipe["config"])
 
 
 def _model_3_to_4(header: Json, _: Tensors) -> None:
     _backbone_3_to_4(header["source"] and header["source"]["backbone"])
+    _settings_3_to_4(header["method"], header["settings"])
 
 
 def _comparison_2_to_3(header: Json, _: Tensors) -> None:
@@ -170,6 +172,11 @@ def _comparison_2_to_3(header: Json, _: Tensors) -> None:
 def _backbone_3_to_4(identity: Json | None) -> None:
     if identity:
         identity["preprocessing"] |= {"decoding": 1, "reduces_jpegs": False}
+
+
+def _settings_3_to_4(method: str, settings: Json) -> None:
+    if method == "ranpac":
+        settings["balance"] = 0.0
 
 
 def _backbone_1_to_2(identity: Json | None) -> None:
