@@ -13,7 +13,6 @@ import numpy as np
 import torch
 
 from icon_core.classifier import Classifier
-from icon_core.flows import GIN, PosteriorFlow
 from icon_core.loop import run_tasks
 from icon_core.methods.icon import nce_heads, network
 from icon_core.objectives import gaussian_kl
@@ -24,11 +23,6 @@ from icon_pipeline.config.parsing import parse_assignments
 from icon_pipeline.runs.benchmarks import feature_space, load_benchmark
 
 CPU, ORDER = torch.device("cpu"), 7  # which no table reports
-
-
-def input_map(rotate):
-    fit = InputMap.fit
-    return mock.patch.object(InputMap, "fit", lambda self, features, *_, **__: fit(self, features, rotate))
 
 
 def text_axes(texts):
@@ -51,28 +45,8 @@ def all_texts(texts):
     return mock.patch.object(nce_heads.CosineHead, "add_classes", add_classes)
 
 
-def linear_latents(_):
-    """The flow begins with one more coupling, which adds any linear mix of the other coordinates to the latents."""
-    build = PosteriorFlow.__init__
-
-    class Sheared(GIN):
-        def forward(self, points):
-            latents, rest = points.split(self.shear.shape, dim=1)
-            return super().forward(torch.cat([latents + rest @ self.shear.T, rest], 1))
-
-    def build_sheared(self, dimensions, latent_dim, blocks, width, std):
-        build(self, dimensions, latent_dim, blocks, width, std)
-        self.gin = Sheared(dimensions, blocks, width)
-        self.gin.shear = torch.nn.Parameter(torch.zeros(latent_dim, dimensions - latent_dim))
-
-    return mock.patch.object(PosteriorFlow, "__init__", build_sheared)
-
-
 READINGS = {
-    "principal-axes": lambda _: input_map(True),
-    "own-axes": lambda _: input_map(False),
     "no-input-map": lambda _: mock.patch.object(InputMap, "fit", lambda *_, **__: None),
-    "linear-latents": linear_latents,
     "reverse-kl": lambda _: mock.patch.object(network, "gaussian_kl", lambda ata, pta: gaussian_kl(pta, ata)),
     "text-axes": text_axes,
     "all-texts": all_texts,

@@ -61,14 +61,37 @@ class GIN(nn.Module):
         return restored
 
 
+class ShearedGIN(GIN):
+    """It begins with one linear coupling, which adds any mix of the other coordinates to the first `latent_dim`."""
+
+    def __init__(self, dimensions: int, blocks: int, width: int, latent_dim: int) -> None:
+        super().__init__(dimensions, blocks, width)
+        self.shear = nn.Parameter(torch.zeros(latent_dim, dimensions - latent_dim))
+
+    def forward(self, points: Tensor) -> Tensor:
+        return super().forward(self._sheared(points, 1))
+
+    def inverse(self, points: Tensor) -> Tensor:
+        return self._sheared(super().inverse(points), -1)
+
+    def _sheared(self, points: Tensor, sign: int) -> Tensor:
+        latents, rest = points.tensor_split([len(self.shear)], dim=1)
+        return torch.cat([latents + sign * (rest @ self.shear.T), rest], 1)
+
+
 class PosteriorFlow(nn.Module):
     """q(z | x) of Eq. 9 and 11: the flow's first `latent_dim` outputs are its mean, and the rest are noise."""
 
-    def __init__(self, dimensions: int, latent_dim: int, blocks: int, width: int, std: float = 0.22) -> None:
+    def __init__(
+        self, dimensions: int, latent_dim: int, blocks: int, width: int, std: float = 0.22, sheared: bool = False
+    ) -> None:
         super().__init__()
         self.first_log_std = math.log(std)
         self.latent_dim = min(latent_dim, dimensions)
-        self.gin = GIN(dimensions, blocks, width)
+        if sheared and self.latent_dim < dimensions:
+            self.gin: GIN = ShearedGIN(dimensions, blocks, width, self.latent_dim)
+        else:
+            self.gin = GIN(dimensions, blocks, width)
         self.deviation = nn.Parameter(torch.zeros(2, self.latent_dim))  # a slope and an offset for each latent
 
     def mean(self, points: Tensor) -> Tensor:

@@ -28,7 +28,8 @@ SMALL = {"columns": 300, "head_width": 64, "flow_width": 16, "width": 64, "batch
 
 
 def small_settings(method):
-    return {key: value for key, value in SMALL.items() if key in type(METHODS[method].defaults).model_fields}
+    small = SMALL | ({"min_steps": 30} if method in ("icon-paper", "icon-joint") else {})
+    return {key: value for key, value in small.items() if key in type(METHODS[method].defaults).model_fields}
 
 
 def blobs(classes=6, train=40, test=15, dimensions=16, noise=0.6, seed=0):

@@ -1,18 +1,21 @@
+from functools import partial
+
 import pytest
 import torch
 from torch.distributions import Normal, kl_divergence
 
-from icon_core.flows import GIN, Gaussian, PosteriorFlow
+from icon_core.flows import GIN, Gaussian, PosteriorFlow, ShearedGIN
 from icon_core.objectives import LatentPrior, gaussian_kl, group_sums, nce_logits
 
 
-@pytest.fixture(params=[4, 7])
+@pytest.fixture(params=[(4, GIN), (7, GIN), (7, partial(ShearedGIN, latent_dim=2))])
 def flow(request):
     torch.manual_seed(0)
-    flow = GIN(request.param, blocks=3, width=8).double()
+    dimensions, kind = request.param
+    flow = kind(dimensions, blocks=3, width=8).double()
     for parameter in flow.parameters():
         torch.nn.init.normal_(parameter, std=0.4)
-    return flow, torch.randn(5, request.param, dtype=torch.float64)
+    return flow, torch.randn(5, dimensions, dtype=torch.float64)
 
 
 def test_a_new_flow_is_the_identity():

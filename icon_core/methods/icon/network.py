@@ -56,12 +56,14 @@ class Batch(NamedTuple):
 
 
 class IconNetwork(nn.Module):
-    def __init__(self, settings: NetworkSettings, space: FeatureSpace, fixed_texts: bool) -> None:
+    def __init__(
+        self, settings: NetworkSettings, space: FeatureSpace, fixed_texts: bool, sheared: bool = False
+    ) -> None:
         super().__init__()
         self.settings = settings
         latent_dim = space.dimensions if settings.latent_dim == "all" else settings.latent_dim
         self.ata = PosteriorFlow(
-            space.dimensions, latent_dim, settings.flow_blocks, settings.flow_width, settings.posterior_std
+            space.dimensions, latent_dim, settings.flow_blocks, settings.flow_width, settings.posterior_std, sheared
         )
         self.head: CosineHead | DotHead
         if settings.similarity == "cosine":

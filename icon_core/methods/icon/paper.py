@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
+from pydantic import Field
 from torch import Tensor
 
 from icon_core.flows import Gaussian, PosteriorFlow
@@ -12,6 +13,15 @@ from icon_core.methods.icon.network import Batch, IconNetwork, NetworkSettings
 from icon_core.methods.memory import Memory
 from icon_core.optimisation import shuffled_batches
 from icon_core.statistics.input_map import InputMap
+
+
+class PaperSettings(NetworkSettings):
+    """What the paper leaves open was chosen with benchmarks/paper_readings.py."""
+
+    min_steps: int = Field(default=100, ge=1)
+    posterior_std: float = Field(default=0.6, gt=0)
+    principal_axes: bool = False
+    linear_coupling: bool = True
 
 
 class FlowLearner(Learner):
@@ -31,16 +41,18 @@ class FlowLearner(Learner):
 class PaperIcon(FlowLearner):
     """Each exemplar is stored with its PTA posterior, so earlier PTA flows need not be kept."""
 
-    defaults = NetworkSettings()
+    defaults = PaperSettings()
+    settings: PaperSettings
 
-    def __init__(self, settings: NetworkSettings, space: FeatureSpace) -> None:
-        super().__init__(settings, space, IconNetwork(settings, space, fixed_texts=True))
+    def __init__(self, settings: PaperSettings, space: FeatureSpace) -> None:
+        network = IconNetwork(settings, space, fixed_texts=True, sheared=settings.linear_coupling)
+        super().__init__(settings, space, network)
         self.uses_texts = bool(space.text_dimensions) and settings.similarity == "cosine"
         self.memory = Memory(settings.memory, space.dimensions + 2 * self.network.ata.latent_dim)
 
     def learn(self, task: Task) -> None:
         if task.index == 0:
-            self.input_map.fit(task.features)
+            self.input_map.fit(task.features, self.settings.principal_axes)
         task = replace(task, features=self.input_map(task.features))
         pta = self.network.learn(task, self._batches(task), len(task.labels) + len(self.memory))
         self.latest_pta = [pta]
@@ -65,6 +77,6 @@ class PaperIcon(FlowLearner):
 class JointIcon(PaperIcon):
     """Eq. 13 read literally: all tasks and all class texts at once."""
 
-    defaults = NetworkSettings(memory=0)
+    defaults = PaperSettings(memory=0)
     upper_bound = True
     sees_future = True

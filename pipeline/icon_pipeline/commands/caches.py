@@ -64,7 +64,7 @@ def extract(
     ray: Annotated[str | None, _speed("Spread the work over Ray: local, or a cluster's address.")] = None,
     workers: Annotated[int | None, _speed("Ray actors. By default one for each GPU.")] = None,
     views: Annotated[int, _views("Augmented views of each training image.")] = 0,
-    shifts: Annotated[str, _views("A list, as hue,blur, of rotation, location, hue, blur, texture and background; or all.")] = "",
+    shifts: Annotated[str, _views("Any of rotation, location, hue, blur, texture, background; or all.")] = "",
     view_per_class: Annotated[int | None, _views("Only the first N images of each class get views and shifts.")] = None,
     shift_per_class: Annotated[int | None, _views("The same limit for test images, if it is to differ.")] = None,
     as_json: AsJson = False,

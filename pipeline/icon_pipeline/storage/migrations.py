@@ -177,6 +177,8 @@ def _backbone_3_to_4(identity: Json | None) -> None:
 def _settings_3_to_4(method: str, settings: Json) -> None:
     if method == "ranpac":
         settings["balance"] = 0.0
+    if method in ("icon-paper", "icon-joint"):
+        settings |= {"principal_axes": True, "linear_coupling": False}
 
 
 def _backbone_1_to_2(identity: Json | None) -> None:
