@@ -20,7 +20,7 @@ from icon_pipeline.encoding.encoder import Encoder
 from icon_pipeline.runs import training
 from icon_pipeline.runs.store import Run
 from icon_pipeline.storage.migrations import MODEL, RUN
-from samples import picture, write_classes
+from samples import SMALL, picture, write_classes
 
 FIXTURES = Path(__file__).parent / "fixtures"
 EXTRACT = [*surface.EXTRACT.split(), "--out", "cache.zarr", "--views", 1, "--shifts", "rotation"]
@@ -50,8 +50,9 @@ def content_of(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
-def assignments(run):
-    return [f"--set={key}={json.dumps(value)}" for key, value in stored(f"{run}/run.json")["recipe"]["config"].items()]
+def assignments(run, keys=None):
+    config = Run(Path(run)).recipe.config
+    return [f"--set={key}={json.dumps(value)}" for key, value in config.items() if keys is None or key in keys]
 
 
 def holds(found, earlier):
@@ -119,6 +120,20 @@ def test_a_stopped_run_resumes(icon, expected, method):
     assert f"Resuming runs/{run.name} after task 1 of 2" in icon.err
     assert results["counts"] == stored("stopped/finished.json")[method]
     assert icon.json("evaluate", "--cache", "cache.zarr")["check"]["differing"] == 0
+
+
+@pytest.mark.parametrize("has_checkpoint", [True, False])
+def test_the_command_that_began_a_run_finishes_it_whatever_defaults_have_changed(icon, has_checkpoint):
+    unpack("v1")
+    for run in Path("stopped").glob("cache-*"):
+        if not has_checkpoint:
+            Run(run).checkpoint_path.unlink()
+        config, given = Run(run).recipe.config, assignments(run, {"method", "seed", "tasks", *SMALL})
+        icon("train", "--cache", "cache.zarr", *given, "--out", run)
+        assert ("keeps the defaults of its time" in icon.err) == config["method"].startswith("icon")
+        assert Run(run).model(torch.device("cpu")).learner.settings.model_dump().items() <= config.items()
+    (run,) = Path("stopped").glob(f"cache-icon-{'?' * 8}")
+    assert "epochs" in icon.fails("train", "--cache", "cache.zarr", *assignments(run), "--set=epochs=3", "--out", run)
 
 
 def test_a_run_of_an_earlier_revision_is_not_passed_off_as_todays():

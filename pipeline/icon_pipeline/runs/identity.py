@@ -12,9 +12,9 @@ from icon_pipeline.config.plugins import plugin_digest
 from icon_pipeline.environment.terminal import note
 from icon_pipeline.runs.benchmarks import splits_read
 from icon_pipeline.runs.store import Run
-from icon_pipeline.schema.runs import MapRecipe, MethodCode, Recipe
+from icon_pipeline.schema.runs import ConfigValues, MapRecipe, MethodCode, Recipe
 from icon_pipeline.storage.digests import digest
-from icon_pipeline.storage.migrations import RUN
+from icon_pipeline.storage.migrations import FORMER_DEFAULTS, RUN
 from icon_pipeline.storage.ownership import is_vacant
 
 
@@ -50,7 +50,8 @@ def existing_run(out: Path, recipe: Recipe) -> Run | None:
     if not (out / "run.json").is_file():
         raise IconError(f"{out} exists and is not an icon run. Choose another --out.")
     run = Run(out)
-    stored = run.recipe
+    stored, former = run.recipe, _former_defaults(run, recipe)
+    recipe = recipe.changed(config=recipe.config | former)
     if stored.cache_fingerprint != recipe.cache_fingerprint and stored.config == recipe.config:
         raise IconError(f"The cache has changed since {out} was trained, or is another one. Choose another --out.")
     if changed := _conflicts(stored, recipe.changed(code=stored.code)):
@@ -60,7 +61,11 @@ def existing_run(out: Path, recipe: Recipe) -> Run | None:
             f"The code of {run.scenario.method} has been edited since {out} was trained. "
             "Choose another --out, or delete it."
         )
-    warn_of_other_code(run)  # an upgrade of icon never locks a user out of the run that they name
+    # An upgrade of icon never locks a user out of the run that they name.
+    warn_of_other_code(run)
+    if former:
+        kept = ", ".join(f"{key}={value}" for key, value in former.items())
+        note(f"Warning: {out} keeps the defaults of its time ({kept}). For today's, train into another --out.")
     return run
 
 
@@ -68,6 +73,18 @@ def warn_of_other_code(run: Run) -> None:
     method = run.scenario.method
     if run.recipe.code != code_of(method):
         note(f"Warning: {run.path} may not be what today's code of {method} gives. For that, train into another --out.")
+
+
+def _former_defaults(run: Run, wanted: Recipe) -> ConfigValues:
+    """The run's settings that were the defaults then, where `wanted` has today's."""
+    method = str(wanted.config["method"])
+    today = method_named(method).defaults.model_dump(mode="json")
+    return {
+        key: run.recipe.config[key]
+        for version, by_method in FORMER_DEFAULTS.items()
+        for key, value in by_method.get(method, {}).items()
+        if run.version <= version and run.recipe.config.get(key) == value and wanted.config[key] == today[key]
+    }
 
 
 def _conflicts(stored: Recipe, wanted: Recipe) -> list[str]:

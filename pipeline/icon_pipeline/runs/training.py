@@ -12,7 +12,7 @@ from icon_core.learner import SharedWork
 from icon_core.loop import run_tasks
 from icon_core.stability.maps import FeatureMap
 from icon_pipeline.cache.reader import Cache
-from icon_pipeline.config.keys import Config, ScenarioConfig
+from icon_pipeline.config.keys import Config, ScenarioConfig, make_config
 from icon_pipeline.environment.devices import device_name
 from icon_pipeline.environment.terminal import note, progress
 from icon_pipeline.models.ledger import Ledger
@@ -58,6 +58,7 @@ class Trainer:
         out = out or default_folder(self.runs, self.cache, recipe)
         with sole_writer(out):
             run = existing_run(out, recipe)
+            config = make_config(run.recipe.config) if run else config  # which may have former defaults
             history = run.history() if run and run.checkpoint_path.exists() else None
             if run and history and history.steps_done >= steps_in_share(len(history.tally.totals), share_of_tasks):
                 self._say(f"Reusing {out}, which is already trained.")

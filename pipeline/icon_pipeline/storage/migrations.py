@@ -191,6 +191,12 @@ def _settings_1_to_2(method: str, settings: Json) -> None:
         settings["latent_dim"] = "all"
 
 
+_PAPER_DEFAULTS_3 = {"min_steps": 30, "posterior_std": 0.22, "principal_axes": True, "linear_coupling": False}
+FORMER_DEFAULTS: dict[int, dict[str, Json]] = {
+    3: {"icon": {"epochs": 2}, "icon-paper": _PAPER_DEFAULTS_3, "icon-joint": _PAPER_DEFAULTS_3}
+}
+"""Each method's defaults that have changed, under the last version of a run that had them."""
+
 CACHE = Format("icon-cache", [_cache_1_to_2, _cache_2_to_3, _cache_3_to_4])
 RUN = Format("icon-run", [_run_1_to_2, _run_2_to_3, _run_3_to_4])
 MODEL = Format("icon-model", [_model_1_to_2, _model_2_to_3, _model_3_to_4])  # also of a run's checkpoint
