@@ -65,7 +65,7 @@ def _axes(x_label: str, y_label: str, whole_x: bool = True, size: tuple[float, f
     axes = figure.subplots()
     axes.set(xlabel=x_label, ylabel=y_label)
     if whole_x:
-        axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1, steps=[1, 2, 5, 10]))
     return figure, axes
 
 
