@@ -36,7 +36,7 @@ def unpack(version):
     return stored("expected.json")
 
 
-@pytest.fixture(params=["v1", "v2", "v3"])
+@pytest.fixture(params=["v1", "v2", "v3", "v4"])
 def expected(request):
     return unpack(request.param)
 
@@ -165,12 +165,16 @@ def test_sweep(icon, recorded_revisions, no_training):
 
 
 @pytest.mark.parametrize("method", BUILT_IN)
-def test_model(expected, method):
+def test_model(expected, method, request):
     if method not in expected["probabilities"]:
         pytest.skip("the method is newer than the format")
     model, features = IconClassifier.load(f"{method}.icon"), np.array(expected["test_features"])
-    np.testing.assert_allclose(model.predict_proba(features), expected["probabilities"][method], atol=1e-3)
-    if method != "icon-joint":
+    found, earlier = model.predict_proba(features), np.array(expected["probabilities"][method])
+    if request.node.callspec.id == "v3-icon":  # which trusted the fine heads with classes that were still waiting
+        assert (found.argmax(1) == earlier.argmax(1)).all()
+    else:
+        np.testing.assert_allclose(found, earlier, atol=1e-3)
+    if method not in ("icon-joint", "coop", "attriclip"):  # which need all tasks, or a text tower
         model.partial_fit(-features[:3], ["new"] * 3, texts=texts_for(model, -features[0])).save("more.icon")
         assert "new" in IconClassifier.load("more.icon").classes_
 
@@ -228,7 +232,7 @@ def test_int8_features_of_format_1_go_on_without_levelling(monkeypatch):
         assert 0.99 < encoder.fidelity([np.zeros((32, 32, 3), np.uint8)]).mean_cosine < 1
 
 
-@pytest.mark.parametrize("version", ["v2", "v3"])
+@pytest.mark.parametrize("version", ["v2", "v3", "v4"])
 def test_a_tuned_backbone(icon, version):
     expected = unpack(version)["fast"]
     assert icon.json(*surface.EXTRACT.split(), "--fast", "--out", "fast.zarr")["rows_written"] == 0
@@ -245,6 +249,12 @@ def test_an_adapted_cache_that_has_grown_and_a_model_with_novelty(icon):
         pytest.approx(pair, abs=1e-3) for pair in expected["adapted"]
     ]
     assert icon.json("learn", "adapted.icon", "--cache", "adapted.zarr", "--out", "more.icon")["already_learned"]
+
+
+def test_a_run_of_composed_protocols(icon):
+    expected, results = unpack("v4"), icon.json("evaluate", "protocols")
+    assert results["accuracy_matrix"] == expected["protocols"] and results["check"]["differing"] == 0
+    assert holds(results, stored("protocols/results.json"))
 
 
 def test_a_migration_adds_a_setting_and_a_buffer(expected, recorded_revisions, monkeypatch):

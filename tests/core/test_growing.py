@@ -93,6 +93,15 @@ def test_a_small_update_builds_no_fine_head(ten, monkeypatch):
     assert model.learner.mixtures.moments.counts[[3, 10]].tolist() == [102, 2]
 
 
+def test_a_class_that_waits_for_the_network_keeps_its_coarse_score(ten):
+    model = copy.deepcopy(ten)
+    model.learn(*rows([10, 11], 30), 12)
+    learner, tested = model.learner, DATA.test_features[::20]
+    assert len(learner.rehearsed) == 10
+    differences = (learner.score(tested) - learner.coarse_weights(learner._coarse_scores(tested))).abs().amax(0)
+    assert differences[:10].all() and not differences[10:].any()
+
+
 def test_a_burst_counts_as_one_image():
     features, labels = (values.repeat_interleave(8, 0) for values in rows(range(10), 12))
     model = fitted(features + 0.2 * torch.randn(features.shape, generator=torch.Generator().manual_seed(0)), labels)

@@ -20,12 +20,12 @@ FIRST_STD, SMALLEST_STD = 0.005, 0.001
 
 
 class ClapSettings(GradientSettings):
-    lr: float = Field(default=0.0005, gt=0, le=1e6)
+    lr: float = Field(default=0.0001, gt=0, le=1e6)
     batch_size: int = Field(default=256, ge=4, le=65_536)
     epochs: float = Field(default=3, gt=0)
     consolidation_epochs: float = Field(default=2, ge=0)
     consolidation_rate: float = Field(default=0.1, gt=0)  # as a share of `lr`
-    distillation: float = Field(default=15, ge=0)
+    distillation: float = Field(default=1.5, ge=0)
     samples: int = Field(default=20, ge=1, le=1000)
     width: int = Field(default=2048, ge=1, le=65_536)
     memory: int = Field(default=2000, ge=1)

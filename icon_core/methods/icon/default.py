@@ -116,7 +116,8 @@ class Icon(FlowLearner):
             pairs = zip(REVISION_1_SCORES, self.revision_1_weights, strict=True)
             return torch.stack([weight * scores[name] for name, weight in pairs if name in scores]).sum(0)
         coarse, fine = self.coarse_weights(scores), self.fine_weights(self._all_scores(features, scores))
-        beyond_one = (self.mixtures.moments.counts - 1).clamp_min(0).float() ** 3
+        # Rows that wait earn no trust: the fine heads would lose their class to those that the network knows.
+        beyond_one = (grown(self.rehearsed, len(self.mixtures.sizes)) - 1).clamp_min(0).float() ** 3
         return refined(coarse, fine, beyond_one / (beyond_one + ROWS_FOR_HALF_TRUST**3), LEVELLING_TEMPERATURE)
 
     def novelty(self, features: Tensor) -> Tensor | None:
