@@ -22,6 +22,7 @@ from icon_pipeline.runs.store import Run
 from icon_pipeline.storage.migrations import MODEL, RUN
 from samples import SMALL, picture, write_classes
 
+VERSIONS = ["v1", "v2", "v3", "v4"]
 FIXTURES = Path(__file__).parent / "fixtures"
 EXTRACT = [*surface.EXTRACT.split(), "--out", "cache.zarr", "--views", 1, "--shifts", "rotation"]
 
@@ -36,7 +37,7 @@ def unpack(version):
     return stored("expected.json")
 
 
-@pytest.fixture(params=["v1", "v2", "v3", "v4"])
+@pytest.fixture(params=VERSIONS)
 def expected(request):
     return unpack(request.param)
 
@@ -68,8 +69,14 @@ def test_the_first_archive_is_never_made_again():
     assert hashlib.sha256((FIXTURES / "v1.tar.gz").read_bytes()).hexdigest().startswith("fb71e6da321dddd26a11c346")
 
 
-def test_every_released_flag_key_and_name_is_still_there(expected):
-    assert set(stored("surface.json")) - set(surface.surface()) == set()
+def test_every_released_flag_key_and_name_is_still_there(monkeypatch, tmp_path):
+    released = set()
+    for version in VERSIONS:
+        (tmp_path / version).mkdir()
+        monkeypatch.chdir(tmp_path / version)
+        unpack(version)
+        released.update(stored("surface.json"))
+    assert released - set(surface.surface()) == set()
 
 
 def test_cache(icon, expected):
@@ -232,7 +239,7 @@ def test_int8_features_of_format_1_go_on_without_levelling(monkeypatch):
         assert 0.99 < encoder.fidelity([np.zeros((32, 32, 3), np.uint8)]).mean_cosine < 1
 
 
-@pytest.mark.parametrize("version", ["v2", "v3", "v4"])
+@pytest.mark.parametrize("version", VERSIONS[1:])
 def test_a_tuned_backbone(icon, version):
     expected = unpack(version)["fast"]
     assert icon.json(*surface.EXTRACT.split(), "--fast", "--out", "fast.zarr")["rows_written"] == 0

@@ -13,7 +13,7 @@ from icon_pipeline.commands import caches, demo, experiments, models, runs
 from icon_pipeline.environment.terminal import note
 
 USER_ERROR, INTERRUPTED = 2, 130
-GROUPS: dict[str, dict[str, Callable[..., None]]] = {
+GROUPS: dict[str, dict[str, Callable[..., object]]] = {
     "Features": {"extract": caches.extract, "import": caches.import_, "info": caches.info},
     "Runs": {
         "train": runs.train,
