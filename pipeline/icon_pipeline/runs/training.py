@@ -58,12 +58,12 @@ class Trainer:
         out = out or default_folder(self.runs, self.cache, recipe)
         with sole_writer(out):
             run = existing_run(out, recipe)
-            config = make_config(run.recipe.config) if run else config  # which may have former defaults
             history = run.history() if run and run.checkpoint_path.exists() else None
             if run and history and history.steps_done >= steps_in_share(len(history.tally.totals), share_of_tasks):
                 self._say(f"Reusing {out}, which is already trained.")
                 self._tell_watchers(run, history)
             else:
+                config = make_config(run.recipe.config) if run else config  # which may have former defaults
                 benchmark = self._benchmark(config.scenario)
                 model = run.model(self.device) if run and history else self._new_model(config, benchmark, fitted)
                 run = run or Run.create(out, recipe, self.cache, self.device)
