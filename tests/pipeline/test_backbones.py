@@ -68,15 +68,11 @@ def test_weights_that_cannot_be_had_are_never_made_up(clip):
     Path("bare").mkdir()
     Path("bare/open_clip_config.json").write_text(Path(clip.split(":", 2)[2], "open_clip_config.json").read_text())
     save_file({"unrelated": torch.zeros(1)}, "other.safetensors")
-    for spec, weights in [
-        ("open_clip:local-dir:bare", None),
-        ("open_clip:ViT-B-16", None),
-        ("timm:resnet10t", Path("other.safetensors")),
-        ("timm:test_resnet.r160_in1k", None),
-        ("hf:nobody/nothing", None),
-    ]:
-        with pytest.raises(IconError, match=r"--weights|--backbone"):
-            load_backbone(spec, weights)
+    for spec in ("open_clip:local-dir:bare", "open_clip:ViT-B-16", "timm:test_resnet.r160_in1k", "hf:nobody/nothing"):
+        with pytest.raises(IconError, match=r"--weights|--backbone hf:FOLDER"):
+            load_backbone(spec, None)
+    with pytest.raises(IconError, match=r"lack \d+ of the model's tensors"):
+        load_backbone("timm:resnet10t", Path("other.safetensors"))
 
 
 def test_timm_with_a_weights_file():
