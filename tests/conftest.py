@@ -39,6 +39,12 @@ def own_folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
+def wide_terminal(monkeypatch):
+    """Whoever runs the tests, no phrase that they look for is split by a wrapped line."""
+    monkeypatch.setenv("COLUMNS", "1000")
+
+
+@pytest.fixture(autouse=True)
 def no_plugins_left():
     yield
     plugins.LOADED.clear()
