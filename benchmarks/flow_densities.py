@@ -12,7 +12,7 @@ import torch.nn.functional as F
 
 from icon_core.flows import GIN
 from icon_core.methods.icon.head_weights import HeadWeights, Prior
-from icon_core.methods.icon.heads import LikelihoodHead
+from icon_core.methods.icon.heads import LIKELIHOOD_SCORES, MixtureHeads
 from icon_core.optimisation import GradientSettings, minimise, shuffled_batches
 from icon_core.scenarios.tasks import hold_out
 from icon_core.statistics.input_map import InputMap
@@ -89,6 +89,7 @@ if __name__ == "__main__":
     }
     for way, (fitted_on, (rows, truths)) in ways.items():
         flow = fitted_flow(*fitted_on) if fitted_on else torch.nn.Identity()
-        scores = LikelihoodHead(statistics(flow(rows), truths), 0.4)(flow(points[held]))
+        closed_form = MixtureHeads(statistics(flow(rows), truths), 0.4)(flow(points[held]))
+        scores = {name: closed_form[name] for name in LIKELIHOOD_SCORES}
         scores["beside icon's heads"] = as_one_more_head(logits, scores, labels[held])
         print(way, {name: round(accuracy(values, labels[held]), 2) for name, values in scores.items()})

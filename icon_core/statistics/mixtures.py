@@ -92,11 +92,16 @@ class ClassMixtures(nn.Module):
         counts = self.moments.counts
         return counts / (counts + ROWS_TO_TRUST_A_CLASS)
 
-    def factors(self, classes: slice) -> Tensor:
-        """F, (classes, clusters + rank, dimensions), with FᵀF the stored part of each class's covariance."""
-        shares = self.sizes[classes] / self.moments.counts[classes, None].clamp_min(1)
-        between = (self.centres[classes].float() - self.moments.means[classes, None]) * shares.sqrt()[..., None]
-        return torch.cat([between, self.directions[classes].float()], 1)
+    def spreads(self, classes: slice) -> Tensor:
+        """(classes, clusters + rank, dimensions): each class's centres less its mean, and then its directions."""
+        return torch.cat(
+            [self.centres[classes] - self.moments.means[classes, None], self.directions[classes].float()], 1
+        )
+
+    def shares(self) -> Tensor:
+        """(classes, clusters + rank): the weights of the spreads' outer products in a class's stored covariance."""
+        of_centres = self.sizes / self.moments.counts[:, None].clamp_min(1)
+        return F.pad(of_centres, (0, self.directions.shape[1]), value=1)
 
     def batches(self, classes: Tensor, size: int) -> Iterator[tuple[Tensor, Tensor]]:
         """Samples and their labels without end, equally from each of `classes`."""

@@ -83,6 +83,12 @@ class ShrunkMoments(ClassMoments):
             self._whitened = self.scatter, _triangular_inverse(lower).T
         return self._whitened[1]
 
+    def whitened(self, points: Tensor) -> Tensor:
+        """`points @ whitener()`, without the work on that triangular matrix's zeros."""
+        whitener, width = self.whitener(), PANEL_COLUMNS // 2
+        rows, ends = points.reshape(-1, len(whitener)), range(width, len(whitener) + width, width)
+        return torch.cat([rows[:, :end] @ whitener[:end, end - width : end] for end in ends], 1).view(points.shape)
+
 
 def _triangular_inverse(lower: Tensor) -> Tensor:
     """By panels, which skips the zeros that one solve would work through."""

@@ -88,7 +88,7 @@ def test_a_mislabelled_early_row_never_turns_the_classifier_around():
 
 def test_a_small_update_builds_no_fine_head(ten, monkeypatch):
     model = copy.deepcopy(ten)
-    monkeypatch.setattr(default, "LikelihoodHead", None)
+    monkeypatch.setattr(default, "MixtureHeads", None)
     model.learn(*rows([3, 10], 2), 11)
     assert model.learner.mixtures.moments.counts[[3, 10]].tolist() == [102, 2]
 

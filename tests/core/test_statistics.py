@@ -5,7 +5,7 @@ from scipy.stats import multivariate_t
 from torch.distributions import MultivariateNormal
 
 from icon_core.methods.icon.head_weights import BANK_ROWS, HeadWeights, Prior, refined
-from icon_core.methods.icon.heads import CentreHead, LikelihoodHead
+from icon_core.methods.icon.heads import MixtureHeads
 from icon_core.methods.icon.two_covariances import EVEN_SHARE, STIFFNESS, TwoCovariances
 from icon_core.statistics.bursts import find_bursts
 from icon_core.statistics.input_map import InputMap
@@ -27,6 +27,16 @@ def mixtures_of(features, labels, parts=1, rank=8):
     return mixtures
 
 
+def stored_covariances(mixtures):
+    spreads = mixtures.spreads(slice(None))
+    return spreads.mT @ (mixtures.shares()[..., None] * spreads)
+
+
+@pytest.fixture
+def two_blocks(monkeypatch):
+    monkeypatch.setattr("icon_core.methods.icon.heads.CLASSES_AT_ONCE", 2)
+
+
 @pytest.mark.parametrize("rank", [0, 2, 8])
 def test_classes_met_again_lose_no_scatter(rows, rank):
     features, labels = rows
@@ -35,8 +45,7 @@ def test_classes_met_again_lose_no_scatter(rows, rank):
     scatter = (features - means[labels]).T @ (features - means[labels])
     torch.testing.assert_close(mixtures.moments.means, means)
     torch.testing.assert_close(mixtures.moments.scatter, scatter, rtol=1e-4, atol=0.01)
-    factors = mixtures.factors(slice(None))
-    assert (600 * (factors.mT @ factors).sum(0) + mixtures.remainder - scatter).norm() < 0.005 * scatter.norm()
+    assert (600 * stored_covariances(mixtures).sum(0) + mixtures.remainder - scatter).norm() < 0.005 * scatter.norm()
 
 
 def test_samples_follow_their_class(rows):
@@ -56,24 +65,24 @@ def test_an_outlier_never_becomes_a_centre(rows):
     assert sizes.sum(1).tolist() == [600] * 3
 
 
-def test_woodbury_scores_against_scipy(rows):
+def test_woodbury_scores_against_scipy(rows, two_blocks):
     features, labels = rows
     mixtures = mixtures_of(features, labels)
-    head = LikelihoodHead(mixtures, class_weight=0.5)
+    head = MixtureHeads(mixtures, class_weight=0.5)
     head.mean_errors.zero_()
-    factors, expected = mixtures.factors(slice(None)).double(), []
+    own, expected = stored_covariances(mixtures).double(), []
     for c in range(3):
-        shape = mixtures.moments.shrunk_covariance() + 0.5 * mixtures.trust()[c] * factors[c].T @ factors[c]
+        shape = mixtures.moments.shrunk_covariance() + 0.5 * mixtures.trust()[c] * own[c]
         expected.append(torch.tensor(multivariate_t(mixtures.moments.means[c], shape, df=1).logpdf(features[:20])))
     offsets = head(features[:20])["class_likelihood"] - torch.stack(expected, 1)
     assert offsets.std() < 1e-3
 
 
-def test_centre_scores_against_a_loop(rows):
+def test_centre_scores_against_a_loop(rows, two_blocks):
     features, labels = rows
     mixtures = mixtures_of(features[:60], labels[:60])  # too few rows to fill every cluster
     middle, whitener, point = mixtures.moments.means.mean(0), mixtures.moments.whitener(), features[99]
-    scores = CentreHead(mixtures)(point[None])
+    scores = MixtureHeads(mixtures, class_weight=0.5)(point[None])
     near, like = scores["nearest_centres"], scores["class_mean"]
     for c in range(3):
         cosines = [
@@ -82,6 +91,12 @@ def test_centre_scores_against_a_loop(rows):
         density = sum(size / 20 * (40 * cosine).exp() for size, cosine in zip(mixtures.sizes[c], cosines, strict=True))
         torch.testing.assert_close(near[0, c], density.log(), atol=1e-3, rtol=0)
     torch.testing.assert_close(like[0], F.cosine_similarity(point - middle, mixtures.moments.means - middle))
+
+
+def test_a_centre_or_a_row_at_the_middle_has_no_direction():
+    features = torch.tensor([-1, 0, 1])[:, None] * torch.arange(8.0)
+    near = MixtureHeads(mixtures_of(features, torch.arange(3)), class_weight=0.5)(features)["nearest_centres"]
+    torch.testing.assert_close(near, torch.tensor([[40.0, 0, -40], [0, 0, 0], [-40, 0, 40]]), atol=0.1, rtol=0)
 
 
 def test_head_weights_find_the_true_ones_in_a_bounded_bank():
@@ -137,6 +152,8 @@ def test_the_whitener_whitens_across_panels():
     moments.add(torch.randn(50, 600), torch.arange(50) % 2, 2)
     whitened = moments.whitener().T @ moments.shrunk_covariance().float() @ moments.whitener()
     torch.testing.assert_close(whitened, torch.eye(600), atol=1e-4, rtol=0)
+    points = torch.randn(2, 3, 600)
+    torch.testing.assert_close(moments.whitened(points), points @ moments.whitener())
 
 
 def test_bursts_are_found_and_nothing_else():
@@ -158,8 +175,8 @@ def test_joined_and_moved_mixtures_are_those_of_the_rows(rows):
     mixtures.regroup(torch.tensor([1, 0, 1]))
     expected.add(features @ matrix + offset, 1 - labels % 2, 2)
     torch.testing.assert_close(mixtures.moments.state_dict(), expected.moments.state_dict(), rtol=1e-3, atol=0.1)
-    own, theirs = (one.factors(slice(None)) for one in (mixtures, expected))
-    assert (own.mT @ own - theirs.mT @ theirs).norm() < 0.05 * (theirs.mT @ theirs).norm()
+    own, theirs = stored_covariances(mixtures), stored_covariances(expected)
+    assert (own - theirs).norm() < 0.05 * theirs.norm()
 
 
 @pytest.mark.parametrize("rotations", [(True, False), (False, True)])

@@ -12,7 +12,7 @@ from torch import Tensor
 from icon_core.errors import Diverged
 from icon_core.learner import ROWS_SCORED_AT_ONCE, FeatureSpace, State, Task, assign_state, first_members, grown, seeded
 from icon_core.methods.icon.head_weights import HeadWeights, Prior, Scores, refined
-from icon_core.methods.icon.heads import CentreHead, Derived, LikelihoodHead
+from icon_core.methods.icon.heads import CENTRE_SCORES, LIKELIHOOD_SCORES, MixtureHeads
 from icon_core.methods.icon.network import IconNetwork
 from icon_core.methods.icon.novelty import Novelty
 from icon_core.methods.icon.paper import FlowLearner
@@ -170,11 +170,8 @@ class Icon(FlowLearner):
         return TwoCovariances(self.mixtures.moments)
 
     @cached_property
-    def _fine_heads(self) -> list[Derived]:
-        heads: list[Derived] = [CentreHead(self.mixtures)] if self.settings.centre_head else []
-        if self.settings.likelihood_head:
-            heads.append(LikelihoodHead(self.mixtures, self.settings.class_weight))
-        return heads
+    def _fine_heads(self) -> MixtureHeads:
+        return MixtureHeads(self.mixtures, self.settings.class_weight)
 
     def _drop_heads(self) -> None:
         for name in ("_coarse_head", "_fine_heads"):
@@ -186,7 +183,9 @@ class Icon(FlowLearner):
 
     def _fine_scores(self, raw: Tensor) -> Scores:
         features = self.input_map(raw)
-        scores = {name: values for head in self._fine_heads for name, values in head(features).items()}
+        names = CENTRE_SCORES * self.settings.centre_head + LIKELIHOOD_SCORES * self.settings.likelihood_head
+        closed_form = self._fine_heads(features) if names else {}
+        scores = {name: closed_form[name] for name in names}
         if self.settings.nce_head:
             logits = self.network(features)
             scores["nce"] = F.pad(logits, (0, len(self.mixtures.sizes) - logits.shape[1]))

@@ -1,4 +1,4 @@
-"""The closed-form heads that need a class to have many rows. Each gives two named scores."""
+"""The closed-form heads that need a class to have many rows."""
 
 import torch
 import torch.nn.functional as F
@@ -7,9 +7,11 @@ from torch import Tensor, nn
 from icon_core.methods.icon.head_weights import Scores
 from icon_core.statistics.mixtures import ClassMixtures
 
-CLASSES_AT_ONCE = 128
+CLASSES_AT_ONCE = 64
 CENTRE_SHARPNESS = 40.0
 NO_CENTRE = -1e4  # as a log share; finite, so that it survives any arithmetic
+SHORTEST = 1e-3  # of a whitened vector whose direction is more than rounding
+LIKELIHOOD_SCORES, CENTRE_SCORES = ("class_likelihood", "pooled_likelihood"), ("nearest_centres", "class_mean")
 
 
 class Derived(nn.Module):
@@ -20,52 +22,86 @@ class Derived(nn.Module):
             self.register_buffer(name, tensor, persistent=False)
 
 
-class LikelihoodHead(Derived):
-    """Each class as a heavy-tailed Gaussian: the pooled covariance plus `class_weight` times its own part."""
+class MixtureHeads(Derived):
+    """Two heads of two scores each. They share their main cost, a row's products with every centre and direction.
 
+    The likelihood head takes each class as a heavy-tailed Gaussian, with the pooled covariance plus `class_weight`
+    times its own part, and again with the pooled one alone.
+
+    The centre head takes cosines, seen from the middle of all classes: to each class's nearest centres, and to its
+    mean. The second tends to get a negative weight. Being near some part of a class then counts for more than being
+    like the class in general.
+    """
+
+    middle: Tensor
     whitener: Tensor
-    means: Tensor
-    axes: Tensor
+    means: Tensor  # whitened, from the middle
+    mean_directions: Tensor  # not whitened
+    mean_errors: Tensor
+    spreads: Tensor  # (classes, centres + directions, dimensions), whitened
+    mixers: Tensor  # (classes, centres + directions, the same)
     offsets: Tensor
     log_determinants: Tensor
-    mean_errors: Tensor
+    sharpnesses: Tensor  # (classes, centres, 1), each over its centre's length
+    log_shares: Tensor
 
     def __init__(self, mixtures: ClassMixtures, class_weight: float) -> None:
         super().__init__()
-        whitener, counts = mixtures.moments.whitener(), mixtures.moments.counts
-        means, weights = mixtures.moments.means @ whitener, class_weight * mixtures.trust()
+        moments, weights = mixtures.moments, class_weight * mixtures.trust()
+        middle, whitener, counts = moments.means.mean(0), moments.whitener(), moments.counts.clamp_min(1)
+        means = (moments.means - middle) @ whitener
         # Small classes leave most of their clusters and directions empty.
-        used = torch.cat([mixtures.sizes.any(0), mixtures.directions.any(2).any(0)])
-        blocks, log_determinants = [], []
-        for start in range(0, len(means), CLASSES_AT_ONCE):
-            block = slice(start, start + CLASSES_AT_ONCE)
-            factors = mixtures.factors(block)[:, used] @ whitener * weights[block, None, None].sqrt()
-            # Woodbury: (I + FᵀF)⁻¹ = I − AᵀA, where A = L⁻¹F and LLᵀ = I + FFᵀ.
-            inner = factors.double() @ factors.double().mT + torch.eye(factors.shape[1], device=means.device)
-            lower = torch.linalg.cholesky(inner).float()
-            blocks.append(torch.linalg.solve_triangular(lower, factors, upper=False))
-            log_determinants.append(2 * lower.diagonal(dim1=1, dim2=2).log().sum(1))
-        axes = torch.cat(blocks).contiguous()
+        filled = mixtures.sizes.any(0)
+        used, shares = torch.cat([filled, mixtures.directions.any(2).any(0)]), mixtures.shares()
+        scales, centre_shares = (
+            (shares[:, used] * weights[:, None]).double().sqrt(),
+            shares[:, : len(filled)][:, filled],
+        )
+        spreads, lengths = means.new_empty(*scales.shape, len(middle)), torch.empty_like(centre_shares)
+        inner = scales.new_empty(*scales.shape, scales.shape[1])
+        for block in _class_blocks(len(means)):
+            spreads[block] = moments.whitened(mixtures.spreads(block)[:, used])
+            lengths[block] = (spreads[block, : lengths.shape[1]] + means[block, None]).norm(dim=2)
+            factors = spreads[block].double().mul_(scales[block, :, None])
+            inner[block] = factors @ factors.mT
+        # Woodbury: (I + FᵀF)⁻¹ = I − AᵀA, where A = L⁻¹F and LLᵀ = I + FFᵀ. Here A is mixers @ spreads.
+        inner.diagonal(dim1=1, dim2=2).add_(1)
+        lower = torch.linalg.cholesky(inner)
+        mixers = torch.linalg.solve_triangular(lower, scales.diag_embed(), upper=False).float().contiguous()
         self.keep(
+            middle=middle,
             whitener=whitener,
             means=means,
-            axes=axes,
-            offsets=(axes @ means[..., None])[..., 0],
-            log_determinants=torch.cat(log_determinants),
+            mean_directions=F.normalize(moments.means - middle, dim=1),
             # The squared distance to a mean of n rows is too long by this much on average.
-            mean_errors=(len(whitener) - mixtures.moments.added_variance() * whitener.square().sum())
-            / counts.clamp_min(1),
+            mean_errors=(len(whitener) - moments.added_variance() * whitener.square().sum()) / counts,
+            spreads=spreads,
+            mixers=mixers,
+            offsets=mixers @ (spreads @ means[..., None]),
+            log_determinants=2 * lower.diagonal(dim1=1, dim2=2).log().sum(1).float(),
+            sharpnesses=CENTRE_SHARPNESS / lengths.clamp_min(SHORTEST)[..., None],
+            log_shares=centre_shares.log().clamp_min(NO_CENTRE)[..., None],
         )
 
     def forward(self, features: Tensor) -> Scores:
-        """Log-likelihoods (rows, classes), up to a constant: under each class's covariance, and the pooled one."""
-        points = features @ self.whitener
-        pooled = points.square().sum(1, keepdim=True) - 2 * points @ self.means.T + self.means.square().sum(1)
-        explained = [
-            _products(points, axes).sub_(offsets).square_().sum(2) for axes, offsets in _blocks(self.axes, self.offsets)
-        ]
-        own = self._log_density(pooled - torch.cat(explained, 1)) - self.log_determinants / 2
-        return {"class_likelihood": own, "pooled_likelihood": self._log_density(pooled)}
+        """Each (rows, classes). The likelihoods are logarithms, up to a constant."""
+        points = (features - self.middle) @ self.whitener
+        squares, with_means = points.square().sum(1), self.means @ points.T
+        lengths, explained, near = squares.sqrt().clamp_min(SHORTEST), [], []
+        for block in _class_blocks(len(self.means)):
+            spreads = self.spreads[block]
+            products = (spreads.flatten(0, 1) @ points.T).unflatten(0, spreads.shape[:2])
+            explained.append((self.mixers[block] @ products).sub_(self.offsets[block]).square_().sum(1))
+            with_centres = products[:, : self.log_shares.shape[1]] + with_means[block, None]
+            logits = with_centres.mul_(self.sharpnesses[block]).div_(lengths).add_(self.log_shares[block])
+            near.append(logits.logsumexp(1))
+        pooled = squares[:, None] - 2 * with_means.T + self.means.square().sum(1)
+        return {
+            "class_likelihood": self._log_density(pooled - torch.cat(explained).T) - self.log_determinants / 2,
+            "pooled_likelihood": self._log_density(pooled),
+            "nearest_centres": torch.cat(near).T,
+            "class_mean": F.normalize(features - self.middle, dim=1) @ self.mean_directions.T,
+        }
 
     def _log_density(self, squared_distances: Tensor) -> Tensor:
         """Student's t with one degree of freedom."""
@@ -74,46 +110,5 @@ class LikelihoodHead(Derived):
         return -(dimensions + 1) / 2 * ((1 + unbiased) / dimensions).log()
 
 
-class CentreHead(Derived):
-    """Cosines, seen from the middle of all classes: to each class's nearest centres, and to its mean.
-
-    The second tends to get a negative weight. Being near some part of a class then counts for more than
-    being like the class in general.
-    """
-
-    middle: Tensor
-    whitener: Tensor
-    centres: Tensor
-    log_shares: Tensor
-    means: Tensor
-
-    def __init__(self, mixtures: ClassMixtures) -> None:
-        super().__init__()
-        middle, whitener, used = mixtures.moments.means.mean(0), mixtures.moments.whitener(), mixtures.sizes.any(0)
-        shares = mixtures.sizes[:, used] / mixtures.moments.counts[:, None].clamp_min(1)
-        self.keep(
-            middle=middle,
-            whitener=whitener,
-            centres=CENTRE_SHARPNESS * F.normalize((mixtures.centres[:, used] - middle) @ whitener, dim=2),
-            log_shares=shares.log().clamp_min(NO_CENTRE),
-            means=F.normalize(mixtures.moments.means - middle, dim=1),
-        )
-
-    def forward(self, features: Tensor) -> Scores:
-        points = F.normalize((features - self.middle) @ self.whitener, dim=1)
-        near = [
-            _products(points, centres).add_(shares).logsumexp(2)
-            for centres, shares in _blocks(self.centres, self.log_shares)
-        ]
-        like = F.normalize(features - self.middle, dim=1) @ self.means.T
-        return {"nearest_centres": torch.cat(near, 1), "class_mean": like}
-
-
-def _blocks(first: Tensor, second: Tensor) -> list[tuple[Tensor, Tensor]]:
-    return list(zip(first.split(CLASSES_AT_ONCE), second.split(CLASSES_AT_ONCE), strict=True))
-
-
-def _products(points: Tensor, vectors: Tensor) -> Tensor:
-    """(rows, dimensions) with (classes, vectors, dimensions), to (rows, classes, vectors)."""
-    products: Tensor = (points @ vectors.flatten(0, 1).T).unflatten(1, vectors.shape[:2])
-    return products
+def _class_blocks(classes: int) -> list[slice]:
+    return [slice(start, start + CLASSES_AT_ONCE) for start in range(0, classes, CLASSES_AT_ONCE)]
