@@ -52,22 +52,14 @@ class MixtureHeads(Derived):
         means = (moments.means - middle) @ whitener
         # Small classes leave most of their clusters and directions empty.
         filled = mixtures.sizes.any(0)
-        used, shares = torch.cat([filled, mixtures.directions.any(2).any(0)]), mixtures.shares()
-        scales, centre_shares = (
-            (shares[:, used] * weights[:, None]).double().sqrt(),
-            shares[:, : len(filled)][:, filled],
-        )
-        spreads, lengths = means.new_empty(*scales.shape, len(middle)), torch.empty_like(centre_shares)
-        inner = scales.new_empty(*scales.shape, scales.shape[1])
+        used = torch.cat([filled, mixtures.directions.any(2).any(0)])
+        shares, centres = mixtures.shares()[:, used], int(filled.sum())
+        spreads, mixers = (means.new_empty(*shares.shape, size) for size in (len(middle), shares.shape[1]))
+        lengths, log_determinants = means.new_empty(len(means), centres), torch.empty_like(weights)
         for block in _class_blocks(len(means)):
             spreads[block] = moments.whitened(mixtures.spreads(block)[:, used])
-            lengths[block] = (spreads[block, : lengths.shape[1]] + means[block, None]).norm(dim=2)
-            factors = spreads[block].double().mul_(scales[block, :, None])
-            inner[block] = factors @ factors.mT
-        # Woodbury: (I + FᵀF)⁻¹ = I − AᵀA, where A = L⁻¹F and LLᵀ = I + FFᵀ. Here A is mixers @ spreads.
-        inner.diagonal(dim1=1, dim2=2).add_(1)
-        lower = torch.linalg.cholesky(inner)
-        mixers = torch.linalg.solve_triangular(lower, scales.diag_embed(), upper=False).float().contiguous()
+            lengths[block] = (spreads[block, :centres] + means[block, None]).norm(dim=2)
+            mixers[block], log_determinants[block] = _woodbury(spreads[block], shares[block] * weights[block, None])
         self.keep(
             middle=middle,
             whitener=whitener,
@@ -78,9 +70,9 @@ class MixtureHeads(Derived):
             spreads=spreads,
             mixers=mixers,
             offsets=mixers @ (spreads @ means[..., None]),
-            log_determinants=2 * lower.diagonal(dim1=1, dim2=2).log().sum(1).float(),
+            log_determinants=log_determinants,
             sharpnesses=CENTRE_SHARPNESS / lengths.clamp_min(SHORTEST)[..., None],
-            log_shares=centre_shares.log().clamp_min(NO_CENTRE)[..., None],
+            log_shares=shares[:, :centres, None].log().clamp_min(NO_CENTRE),
         )
 
     def forward(self, features: Tensor) -> Scores:
@@ -108,6 +100,18 @@ class MixtureHeads(Derived):
         dimensions = self.means.shape[1]
         unbiased = torch.maximum(squared_distances - self.mean_errors, squared_distances.clamp_min(0) / 4)
         return -(dimensions + 1) / 2 * ((1 + unbiased) / dimensions).log()
+
+
+def _woodbury(spreads: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    """For each class's covariance I + FᵀF, where F = √weights · spreads: the mixer M, and the log-determinant.
+
+    Its inverse is I − AᵀA, where A = L⁻¹F = M @ spreads and LLᵀ = I + FFᵀ.
+    """
+    scales = weights.double().sqrt()
+    factors = spreads.double().mul_(scales[..., None])
+    lower = torch.linalg.cholesky(factors @ factors.mT + torch.eye(scales.shape[1], device=scales.device))
+    mixers = torch.linalg.solve_triangular(lower, scales.diag_embed(), upper=False)
+    return mixers, 2 * lower.diagonal(dim1=1, dim2=2).log().sum(1)
 
 
 def _class_blocks(classes: int) -> list[slice]:
