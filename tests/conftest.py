@@ -15,6 +15,7 @@ from hypothesis import HealthCheck, settings
 
 import samples
 from icon_core.methods import BUILT_IN, METHODS
+from icon_core.tuning.fitting import Fitting
 from icon_pipeline import commands
 from icon_pipeline.config import plugins
 from icon_pipeline.environment import hub
@@ -128,6 +129,26 @@ def make_cache(icon):
 @pytest.fixture
 def cache(make_cache):
     return make_cache()
+
+
+@pytest.fixture
+def interrupt_tuning(monkeypatch):
+    """Stops the `at`th tuning step from now, and gives a list that collects the number of each step begun."""
+
+    def interrupt(at):
+        step, steps = Fitting.step, []
+
+        def interrupted_once(fitting, loss):
+            steps.append(fitting.steps_done)
+            if len(steps) == at:
+                raise KeyboardInterrupt
+            step(fitting, loss)
+
+        monkeypatch.setattr(Fitting, "step", interrupted_once)
+        monkeypatch.setattr("icon_pipeline.ingest.tuning.SECONDS_BETWEEN_CHECKPOINTS", 0)
+        return steps
+
+    return interrupt
 
 
 class Handler(http.server.BaseHTTPRequestHandler):

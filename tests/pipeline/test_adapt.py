@@ -7,12 +7,11 @@ import torch
 
 import samples
 from icon_core.methods.icon.head_weights import HeadWeights
-from icon_core.tuning.fitting import Fitting
 from icon_pipeline import extract as extract_in_python
 from icon_pipeline import open_cache, run_scenario
 from icon_pipeline.backbones import load_backbone
 from icon_pipeline.backbones.updates import tunable
-from icon_pipeline.ingest import adapt, fast, first_task, tuning
+from icon_pipeline.ingest import adapt, fast, first_task
 from icon_pipeline.runs.store import Run
 from samples import COLOURS, flip_a_bit, picture, write_classes
 
@@ -183,20 +182,12 @@ def test_other_requests_are_refused_by_name(icon, extract):
     assert "--adapt-classes" in icon.fails(*extract, "--adapt-classes", "", "--out", "other")
 
 
-def test_it_survives_a_bad_image_an_interruption_and_a_damaged_column(icon, extract, photos, monkeypatch):
+def test_it_survives_a_bad_image_an_interruption_and_a_damaged_column(icon, extract, photos, interrupt_tuning):
     for name in ("001.png", "002.png", "003.png"):
         (photos / "train" / FIRST[0] / name).write_text("not a picture")
-    command, step, steps = (*extract, "--adapt", "--fast", "--image-size", 16), Fitting.step, []
+    command = (*extract, "--adapt", "--fast", "--image-size", 16)
     expected = icon.json(*command, "--out", "calm")
-
-    def interrupted_once(fitting, loss):
-        steps.append(fitting.steps_done)
-        if len(steps) == 14:
-            raise KeyboardInterrupt
-        step(fitting, loss)
-
-    monkeypatch.setattr(Fitting, "step", interrupted_once)
-    monkeypatch.setattr(tuning, "SECONDS_BETWEEN_CHECKPOINTS", 0)
+    steps = interrupt_tuning(at=14)
     icon.run(130, command)
     assert update_of(icon.json(*command)) == update_of(expected)
     assert steps[:16] == [*range(10), 0, 1, 2, 3, 3, 4]

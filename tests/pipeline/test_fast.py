@@ -9,12 +9,11 @@ import transformers
 from PIL import Image
 from safetensors.torch import save_file
 
-from icon_core.tuning.fitting import Fitting
 from icon_pipeline import open_cache
 from icon_pipeline.backbones import load_backbone
 from icon_pipeline.backbones.updates import tunable
 from icon_pipeline.encoding import int8
-from icon_pipeline.ingest import calibration, fast, tuning
+from icon_pipeline.ingest import calibration, fast
 from icon_pipeline.ingest import extract as extraction
 from icon_pipeline.runs.store import Run
 from icon_pipeline.schema.features import Fidelity
@@ -186,19 +185,11 @@ def test_other_requests_are_refused_by_name(icon, extract, siglip):
     assert "tuned backbone" in icon.fails(*extract, "--fast")
 
 
-def test_an_interrupted_tuning_goes_on_from_its_step(icon, extract, photos, monkeypatch):
+def test_an_interrupted_tuning_goes_on_from_its_step(icon, extract, photos, interrupt_tuning):
     (photos / "train/red/001.png").write_text("not a picture")
-    command, step, steps = (*extract, "--fast", "--image-size", 16), Fitting.step, []
+    command = (*extract, "--fast", "--image-size", 16)
     expected = icon.json(*command, "--out", "calm")
-
-    def interrupted_once(fitting, loss):
-        steps.append(fitting.steps_done)
-        if len(steps) == 12:
-            raise KeyboardInterrupt
-        step(fitting, loss)
-
-    monkeypatch.setattr(Fitting, "step", interrupted_once)
-    monkeypatch.setattr(tuning, "SECONDS_BETWEEN_CHECKPOINTS", 0)
+    steps = interrupt_tuning(at=12)
     icon.run(130, command)
     assert update_of(icon.json(*command)) == update_of(expected)
     assert steps == [*range(12), *range(11, 30)]
