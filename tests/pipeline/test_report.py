@@ -53,3 +53,12 @@ def test_names_stay_text_in_tables():
     assert r"| \<b\>x\</b\> |" in as_markdown(grid)
     text = as_csv([{"label": label, "number": -1.5} for label in ("=1+1", "@x", "-1", 'a,"b')])
     assert list(csv.reader(text.splitlines()))[1:] == [[label, "-1.5"] for label in ("'=1+1", "'@x", "-1", 'a,"b')]
+
+
+def test_no_table_or_figure_lets_the_default_pass_for_the_papers_method(icon, cache):
+    flags = "--methods icon,icon-paper:kl_weight=0 --orders 1 --tasks 2 --set min_steps=1 --set head_width=8 --out t"
+    printed = icon("compare", "--cache", cache, *flags.split())
+    icon("report", "t", "--figures", "figures", "--figure-format", "svg")
+    written = "t/comparison.md", "t/comparison.tex", "report.html", "figures/accuracy-by-step.svg"
+    for text in (printed, *(Path(file).read_text() for file in written)):
+        assert text.count("ICON as published") == len(re.findall(r"\bICON\b", text)) > 0

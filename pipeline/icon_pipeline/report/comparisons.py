@@ -18,10 +18,9 @@ TITLES = {
     "forgetting": "Forgetting",
 }
 IN_EVERY_GROUP = ("avg_accuracy", "last_accuracy", "harmonic_accuracy")
-DISPLAY_NAMES = {
-    "icon": "ICON",
-    "icon-paper": "ICON, as published",
-    "icon-joint": "ICON, joint",
+# The default keeps its own name everywhere, so that no reader takes it for the paper's method.
+READINGS_OF_THE_PAPER = {"icon-paper": "ICON as published", "icon-joint": "ICON as published, all tasks at once"}
+PUBLISHED_NAMES = READINGS_OF_THE_PAPER | {
     "zero-shot": "Zero-shot",
     "ncm": "Class means",
     "lda": "LDA",
@@ -50,15 +49,21 @@ def save_comparison(comparison: Comparison) -> None:
     ]
     write_file(folder / "comparison.csv", as_csv(rows))
     write_file(folder / "comparison.md", as_markdown(comparison_grid(comparison)))
-    write_file(folder / "comparison.tex", as_latex(comparison_grid(comparison, display_name)))
+    write_file(folder / "comparison.tex", as_latex(comparison_grid(comparison, published_name)))
 
 
-def display_name(variant: str) -> str:
+def published_name(variant: str) -> str:
     method, *assignments = variant.split(":")
-    return DISPLAY_NAMES.get(method, method) + (f" ({', '.join(assignments)})" if assignments else "")
+    return PUBLISHED_NAMES.get(method, method) + (f" ({', '.join(assignments)})" if assignments else "")
 
 
-def comparison_grid(comparison: Comparison, name: Callable[[str], str] = str) -> Grid:
+def shown_name(name: str) -> str:
+    """Of a variant or a run. Any method but the paper's stays as it is typed."""
+    variant, comma, rest = name.partition(", ")
+    return published_name(variant) + comma + rest if variant.split(":")[0] in READINGS_OF_THE_PAPER else name
+
+
+def comparison_grid(comparison: Comparison, name: Callable[[str], str] = shown_name) -> Grid:
     """Mean ± standard deviation over the orders. Several groups get their accuracies alone."""
     if len(comparison.groups) == 1:
         return group_grid(comparison.groups[0], comparison.caveats, name)
@@ -67,7 +72,7 @@ def comparison_grid(comparison: Comparison, name: Callable[[str], str] = str) ->
     return _grid(comparison.groups, [column for _, column in columns], name, comparison.caveats, titles)
 
 
-def group_grid(group: ComparedGroup, notes: Sequence[str] = (), name: Callable[[str], str] = str) -> Grid:
+def group_grid(group: ComparedGroup, notes: Sequence[str] = (), name: Callable[[str], str] = shown_name) -> Grid:
     """With the costs, and each difference with its 95% interval."""
     methods, columns = group.methods, _scores(group, list(TITLES))
     if group.has_one_device:

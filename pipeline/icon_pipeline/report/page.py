@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from icon_core.errors import IconError, unknown
 from icon_pipeline.experiments.gathering import Gathered, Subject
 from icon_pipeline.report import figures
-from icon_pipeline.report.comparisons import TITLES, comparison_grid, group_grid
+from icon_pipeline.report.comparisons import TITLES, comparison_grid, group_grid, shown_name
 from icon_pipeline.report.models import classes_grid, confusions_grid
 from icon_pipeline.report.summaries import factors_grid, headline, number, runs_grid
 from icon_pipeline.report.sweeps import sweep_grid
@@ -56,7 +56,7 @@ def write_report(gathered: Gathered, target: ReportTarget) -> ReportFiles:
         overview |= _sweep_figures(sweep, f" (sweep {position})" if len(gathered.sweeps) > 1 else "")
     for group in dict.fromkeys(subject.group for subject in subjects if subject.curves.shape[1] > 1):
         curves = {
-            one.name.removesuffix(f", {group}"): figures.Curve(
+            shown_name(one.name.removesuffix(f", {group}")): figures.Curve(
                 one.results.classes_seen, one.curves, one.results.upper_bound
             )
             for one in subjects
@@ -79,13 +79,14 @@ def write_report(gathered: Gathered, target: ReportTarget) -> ReportFiles:
     )
     environment.globals.update(
         headline=headline,
+        shown_name=shown_name,
         factors_grid=factors_grid,
         confusions_grid=confusions_grid,
         classes_grid=classes_grid,
         comparison_grid=comparison_grid,
         group_grid=group_grid,
         sweep_grid=sweep_grid,
-        runs_grid=lambda subjects: runs_grid({subject.name: subject.results for subject in subjects}),
+        runs_grid=lambda subjects: runs_grid({shown_name(subject.name): subject.results for subject in subjects}),
     )
     page = environment.get_template("report.html").render(
         **vars(gathered), details=details, overview=overview, one_arm=len(clouds) == 1
@@ -135,7 +136,7 @@ def _latent_rows(subjects: Sequence[Subject]) -> dict[str, figures.Clouds]:
         results, history = subject.results, subject.run.history()
         arrays = history.arrays
         tasks = [task for task in range(history.steps_done) if f"ata/{task}" in arrays]
-        name = f"{results.method}, {'with' if results.config.get('kl_weight') else 'without'} KL"
+        name = f"{shown_name(results.method)}, {'with' if results.config.get('kl_weight') else 'without'} KL"
         if tasks and history.steps_done > 1 and not results.upper_bound and name not in rows:
             shown = [tasks[position] for position in figures.early_middle_late(len(tasks))]
             rows[name] = {task: (arrays[f"pta/{task}"].numpy(), arrays[f"ata/{task}"].numpy()) for task in shown}
