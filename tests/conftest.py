@@ -31,6 +31,8 @@ os.environ["OMP_NUM_THREADS"] = "1"
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("no CUDA device")
+    if item.get_closest_marker("downloads") and not os.environ.get("ICON_TEST_DOWNLOADS"):
+        pytest.skip("ICON_TEST_DOWNLOADS is not set")
 
 
 @pytest.fixture(autouse=True)
