@@ -9,7 +9,6 @@ import torch
 from icon_core.errors import IconError, unknown
 from icon_pipeline.environment.devices import cpu_capabilities
 from icon_pipeline.environment.extras import is_installed, require
-from icon_pipeline.environment.terminal import note
 
 AUTOCAST = {"fp16": torch.float16, "bf16": torch.bfloat16}
 FLOATING = ("fp32", *AUTOCAST)
@@ -31,12 +30,9 @@ def choose_precision(name: str, device: torch.device) -> str:
 
 
 def fastest_precision(device: torch.device) -> str:
-    """What `auto` means with `--fast`, which has already given up exactness."""
+    """Of those that can run here. It is what `auto` means with `--fast`, which has already given up exactness."""
     precision = choose_precision("auto", device)
-    if device.type != "cpu":
-        return precision
-    if not is_installed("onnx"):
-        note("With the 'onnx' extra, --fast could use int8, which doubles the speed of many processors.")
+    if device.type != "cpu" or not is_installed("onnx"):
         return precision
     from icon_pipeline.encoding.int8 import pays_here
 

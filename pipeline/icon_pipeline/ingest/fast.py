@@ -70,7 +70,7 @@ def teach(
 
     held_out = _examples("held-out", drawn[:held_out_count], Encoder(teacher, tuner.device), tuner)
     sample = _examples("sample", drawn[held_out_count:], _quick_teacher(teacher, held_out, tuner), tuner)
-    native_side = float(np.median([min(read_image(image).size) for image in held_out.first(GLANCE_IMAGES).images]))
+    native_side = usual_side(held_out.first(GLANCE_IMAGES).images)
 
     chosen, tried, error_left = teacher, list[SizeTried](), 0.0
     for size in sizes:
@@ -121,6 +121,11 @@ class Costs:
                 f"For {self.rows:,} images, --fast costs more than it saves: its set-up is as much work as "
                 f"{cost:,.0f} images, and it saves that of {saving:,.0f}. Going on."
             )
+
+
+def usual_side(images: Sequence[RawImage]) -> float:
+    """The median of the images' shorter sides."""
+    return float(np.median([min(read_image(image).size) for image in images]))
 
 
 def _sizes(teacher: Backbone, wanted: int | None) -> list[int]:

@@ -8,7 +8,7 @@ import torch
 
 from icon_core.errors import IconError, some
 from icon_pipeline.backbones.base import Backbone
-from icon_pipeline.cache.reader import Cache
+from icon_pipeline.cache.reader import SPLITS, Cache
 from icon_pipeline.cache.table import Table
 from icon_pipeline.cache.writer import prepare_table
 from icon_pipeline.config.extraction import ExtractOptions
@@ -16,10 +16,12 @@ from icon_pipeline.encoding.encoder import Compiling, Encoder
 from icon_pipeline.encoding.streaming import Job, encode_jobs
 from icon_pipeline.environment.devices import device_name
 from icon_pipeline.environment.terminal import note, progress
+from icon_pipeline.ingest.forecast import with_forecast
 from icon_pipeline.ingest.plans import Plan
 from icon_pipeline.ingest.ray_workers import write_with_ray
 
 COMPILE_FROM_ROWS = 500_000
+SHARE_LEFT_AT_THE_START = 0.9
 
 Written = tuple[str, int, dict[int, str]]
 """A table, a chunk of it that is now stored, and the rows of that chunk left out."""
@@ -50,7 +52,11 @@ class Filler:
             if options.ray:
                 written = write_with_ray(jobs, cache, options, compiling(options, self.device, rows), advance)
             else:
-                written = _write_here(jobs, self._encoder_for(cache, rows), tables, cache.dimensions, advance)
+                encoder = self._encoder_for(cache, rows)
+                if encoder.device.type == "cpu":
+                    has_just_begun = rows >= SHARE_LEFT_AT_THE_START * sum(cache.table(name).rows for name in SPLITS)
+                    advance = with_forecast(advance, rows, encoder, plans.get("train") if has_just_begun else None)
+                written = _write_here(jobs, encoder, tables, cache.dimensions, advance)
             for name, chunk, left_out in written:
                 by_row = {chunk * chunk_rows + position: why for position, why in left_out.items()}
                 _report_unreadable(plans[name], by_row, options.strict)
