@@ -31,7 +31,6 @@ def test_other_settings_are_refused_by_name(icon, extract, photos):
     icon(*extract)
     assert "already complete" in icon(*extract)
     assert "preprocessing.size: 32 → 48" in icon.fails(*extract, "--image-size", 48)
-    assert "text.prompts" in icon.fails(*extract, "--prompt", "{}")
     assert "weights_hash" in icon.fails(*extract, "--backbone", write_tiny_clip(Path("other").resolve(), seed=1))
     assert "per_class: None → 3" in icon.fails(*extract, "--per-class", 3)
 

@@ -169,7 +169,7 @@ def test_imagenets_variants_have_readable_names(name, folders):
     for folder in folders:
         write_classes(Path("root", name, folder), 5, {"n01443537": (9, 9, 9), "n01484850": (1, 2, 3)})
     dataset = load_dataset(name, Path("root"))
-    assert dataset.class_names == dataset.prompt_names == ["goldfish", "great white shark"]
+    assert dataset.class_names == ["goldfish", "great white shark"]
     assert len(dataset.test.ids) == (10 if len(folders) == 2 else 2) and "200 classes" in dataset.understood.doubts[0]
     with pytest.raises(IconError, match="WordNet"):
         load_dataset(name, write_classes(Path("other"), 2))

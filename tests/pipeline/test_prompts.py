@@ -1,10 +1,12 @@
 """The methods that learn through a cache's own text tower."""
 
+from pathlib import Path
+
 import pytest
 import torch
 
 from icon_pipeline.backbones import load_backbone, prompting
-from samples import CPU
+from samples import CPU, write_classes
 
 SHORT = "--tasks", 2, "--set", "min_steps=2", "--set", "epochs=1", "--set", "prompt_length=2"
 
@@ -50,3 +52,12 @@ def test_an_empty_prompts_file_gets_a_warning(icon, extract, tmp_path):
     (tmp_path / "prompts.txt").write_text("\r\n")
     icon(*extract, "--prompts", "prompts.txt")
     assert "Warning: prompts.txt" in icon.err
+
+
+def test_the_tower_gets_the_names_that_the_cached_texts_were_made_of(icon, extract, monkeypatch):
+    write_classes(Path("ids"), 5, {"n01443537": (250, 120, 9), "sea_lion": (9, 9, 9)})
+    icon(*extract, "--dataset", "ids")
+    names, call = set(), prompting.Prompter.__call__
+    monkeypatch.setattr(prompting.Prompter, "__call__", lambda *given: names.update(given[0].names) or call(*given))
+    icon("train", "--cache", "photos.zarr", "--method", "coop", *SHORT)
+    assert names == {"goldfish", "sea lion"}

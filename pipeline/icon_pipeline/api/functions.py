@@ -13,6 +13,7 @@ from icon_pipeline.config.extraction import extract_options
 from icon_pipeline.config.keys import make_config
 from icon_pipeline.config.parsing import read_class_list, read_prompts, split_list
 from icon_pipeline.datasets.base import ImageDataset
+from icon_pipeline.datasets.name_files import with_names
 from icon_pipeline.datasets.objects import read_object
 from icon_pipeline.environment.devices import choose_device
 from icon_pipeline.ingest import extract as extraction
@@ -61,7 +62,7 @@ def extract(dataset: Any, out: AnyPath | None = None, **options: Any) -> Cache:
     if isinstance(dataset, str | os.PathLike):
         images = os.fspath(dataset)
     else:
-        images = read_object(dataset, chosen.test_share, chosen.seed)
+        images = with_names(read_object(dataset, chosen.test_share, chosen.seed), chosen.class_names)
     return extraction.extract_features(images, Path(out) if out else None, chosen, module).cache
 
 

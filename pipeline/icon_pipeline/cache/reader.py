@@ -66,8 +66,13 @@ class Cache(Group):
             raise IconError(f"There is no cache at {path}. Make one with icon extract or icon import.")
         if not is_cache(path):
             raise IconError(f"{path} is not an icon cache. Features in HDF5 or NPZ go through icon import.")
-        self.version = CACHE.checked_version(read_json(path / "zarr.json")["attributes"].get("version"), path)
+        # Before the checksum, which a later format may take otherwise.
+        CACHE.checked_version(read_json(path / "zarr.json")["attributes"].get("version"), path)
         super().__init__(path)
+        self._read_header()
+
+    def _read_header(self) -> None:
+        self.version: int = self.attributes["version"]
         current, _ = CACHE.migrated(self.version, self.attributes)
         self.header = CacheHeader.among(current)
         self.dimensions, self.exemplars = self.header.dimensions, self.header.exemplars

@@ -1,26 +1,25 @@
-"""Putting a grown cache in the place of the old one, with a record of the rows that earlier runs used."""
+"""Putting a changed cache in the place of the old one, in one step."""
 
-import contextlib
 import shutil
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from icon_core.errors import IconError
-from icon_pipeline.cache.group import Columns, Group
+from icon_pipeline.cache.earlier import record_state
+from icon_pipeline.cache.group import Columns
 from icon_pipeline.cache.reader import SPLITS, Cache
 from icon_pipeline.cache.table import Table
-from icon_pipeline.cache.writer import Layout, make_parent_group, write_empty_cache
+from icon_pipeline.cache.writer import CLASS_COLUMNS, Layout, update_columns, write_empty_cache, write_root
 from icon_pipeline.schema.caches import CacheHeader
 from icon_pipeline.schema.chunks import Chunk
 from icon_pipeline.storage.atomic import taking_the_place_of
-from icon_pipeline.storage.digests import keys_of_rows
 
 GROWTH = "growth"  # holds the new images' features while an update is under way
-OWN_MEMBERS = {"zarr.json", "class_names", "text_embeddings", "update", "views", GROWTH, *SPLITS}
+ROOT_MEMBERS = ("zarr.json", "update", *CLASS_COLUMNS)
 
 
 @dataclass(frozen=True)
@@ -30,11 +29,18 @@ class FilledSplit:
     left_out: dict[int, str]
 
 
-def replace_cache(old: Cache, header: CacheHeader, columns: Columns, splits: Mapping[str, FilledSplit]) -> Cache:
+def replace_classes(old: Cache, header: CacheHeader, classes: Columns) -> Cache:
+    """The same rows and views, with other class names or texts."""
+    with _successor_of(old, ROOT_MEMBERS) as scratch:
+        write_root(scratch, header, {**classes, **update_columns(old.backbone_update)})
+        record_state(old, scratch, with_classes=True)
+    return Cache(old.path)
+
+
+def replace_cache(old: Cache, header: CacheHeader, classes: Columns, splits: Mapping[str, FilledSplit]) -> Cache:
     layouts = {name: split.layout for name, split in splits.items()}
-    with taking_the_place_of(old.path) as scratch:
-        # Earlier records come along, and so does whatever the user has put into the folder.
-        shutil.copytree(old.path, scratch, True, lambda folder, _: OWN_MEMBERS if Path(folder) == old.path else ())
+    columns = {**classes, **update_columns(old.backbone_update)}
+    with _successor_of(old, (*ROOT_MEMBERS, *SPLITS, "views", GROWTH)) as scratch:
         write_empty_cache(scratch, header, columns, layouts, old.table("train").chunk_rows)
         for name, split in splits.items():
             table = Table(scratch / name)
@@ -44,11 +50,13 @@ def replace_cache(old: Cache, header: CacheHeader, columns: Columns, splits: Map
                     row - span.start: why for row, why in split.left_out.items() if span.start <= row < span.stop
                 }
                 table.write_chunk(Chunk(name, index, split.features[span], left_out))
-        # A run was trained on both splits, or with `validation` on the training split alone.
-        for read, tested in ((SPLITS, "test"), (("train",), "train")):
-            with contextlib.suppress(IconError):  # no run can have been trained on an incomplete or damaged cache
-                record = scratch / "earlier" / old.fingerprint(read)
-                keys = keys_of_rows(old.load(tested).features)
-                make_parent_group(record)
-                Group.write(record, {}, {tested: keys})
+        record_state(old, scratch, with_classes=False)
     return Cache(old.path)
+
+
+@contextmanager
+def _successor_of(old: Cache, without: Collection[str]) -> Iterator[Path]:
+    """Earlier records come along, and so does whatever the user has put into the folder."""
+    with taking_the_place_of(old.path) as scratch:
+        shutil.copytree(old.path, scratch, True, lambda folder, _: without if Path(folder) == old.path else ())
+        yield scratch

@@ -20,6 +20,8 @@ from icon_pipeline.storage.json_files import Json, write_json
 from icon_pipeline.storage.migrations import CACHE, Tensors
 from icon_pipeline.storage.ownership import is_vacant
 
+CLASS_COLUMNS = ("class_names", "text_embeddings")
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -93,9 +95,13 @@ def create_cache(
 def write_empty_cache(
     path: Path, header: CacheHeader, columns: Columns, splits: Mapping[str, Layout], chunk_rows: int
 ) -> None:
-    Group.write(path, CACHE.stamp | header.as_json(), columns)
+    write_root(path, header, columns)
     for name, layout in splits.items():
         Table.create(path / name, layout.attributes, layout.columns, header.dimensions, chunk_rows)
+
+
+def write_root(path: Path, header: CacheHeader, columns: Columns) -> None:
+    Group.write(path, CACHE.stamp | header.as_json(), columns)
 
 
 def make_parent_group(path: Path) -> None:

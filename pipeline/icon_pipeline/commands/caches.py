@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from icon_core.errors import IconError, some
-from icon_pipeline.commands.flags import AsJson, Columns, Layout, Strict, Weights
+from icon_pipeline.commands.flags import AsJson, ClassNames, Columns, Layout, Strict, Weights
 from icon_pipeline.commands.rendering import say, show_cache, show_facts, show_json
 from icon_pipeline.config.extraction import ExtractOptions, extract_options
 
@@ -33,6 +33,7 @@ def extract(
     out: Annotated[Path | None, Option(help="The cache. By default data/NAME.zarr.")] = None,
     layout: Layout = DEFAULTS.layout,
     column: Columns = None,
+    class_names: ClassNames = None,
     domains: Annotated[
         bool, Option("--domains", help="Read <domain>/<class>/ folders, each domain as a task.")
     ] = False,
@@ -84,14 +85,13 @@ def extract(
     done = extract_features(dataset, out, extract_options(given))
     summary = done.cache.summary()
     if as_json:
-        show_json(
-            summary.as_json()
-            | {"rows_written": done.rows_written, "changes": done.changes, "test_copies": done.test_copies}
-        )
+        show_json(summary.as_json() | {name: value for name, value in vars(done).items() if name != "cache"})
     else:
         show_cache(summary)
-        is_unchanged = not (done.rows_written or done.changes)
-        say("The cache was already complete." if is_unchanged else f"Wrote {done.rows_written:,} rows.")
+        if done.rows_written or done.changes:
+            say(f"Wrote {done.rows_written:,} rows.")
+        else:
+            say("Replaced the class texts." if done.texts_replaced else "The cache was already complete.")
 
 
 def import_(
@@ -100,7 +100,7 @@ def import_(
     backbone: Annotated[str | None, Option(help="The SPEC that made the features, so that icon predict works.")] = None,
     weights: Weights = None,
     image_size: ImageSize = None,
-    class_names: Annotated[Path | None, Option(help="A file with one name on each line, in label order.")] = None,
+    class_names: ClassNames = None,
     skip_bad_rows: Annotated[bool, Option("--skip-bad-rows", help="Leave out rows of NaN, infinity or zeros.")] = False,
     as_json: AsJson = False,
 ) -> None:

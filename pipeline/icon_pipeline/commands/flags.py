@@ -25,6 +25,9 @@ Columns = Annotated[
     list[str] | None,
     Option("--column", metavar="ROLE=NAME", help="A manifest's path, label, split or task column. Repeatable."),
 ]
+ClassNames = Annotated[
+    Path | None, Option(help="A file with a name for each label: one on each line, in order, or beside its label.")
+]
 Plugins = Annotated[list[Path] | None, Option("--plugin", help="A Python file that registers a method of yours.")]
 ModelPath = Annotated[Path, Argument(metavar="MODEL", help="A run or an exported model.")]
 

@@ -64,6 +64,7 @@ def learn(
     root: flags.Root = None,
     layout: flags.Layout = "auto",
     column: flags.Columns = None,
+    class_names: flags.ClassNames = None,
     weights: flags.Weights = None,
     backbone: flags.MovedBackbone = None,
     strict: flags.Strict = False,
@@ -85,6 +86,9 @@ def learn(
 
     if bool(cache) == bool(dataset):
         raise IconError("Give either --dataset with new images or --cache with their features.")
+    if cache and class_names:
+        raise IconError("--class-names is for --dataset. A cache gets its names from icon extract or icon import.")
+    choices = ReadingChoices.of(layout, column or (), class_names)
 
     def read_lesson(opened: "Model") -> "Lesson":
         if cache:
@@ -92,7 +96,7 @@ def learn(
             announce_parts(Understood("a cache", "not learned"), lesson.names, {"train": len(lesson.labels)}, {})
             return lesson
         # All images are used, unless the dataset itself sets some aside for testing.
-        images = load_dataset(str(dataset), root, test_share=0, choices=ReadingChoices.of(layout, column or ()))
+        images = load_dataset(str(dataset), root, test_share=0, choices=choices)
         announce(images)
         return lessons.lesson_from_images(opened, images, backbone_of(opened, weights, backbone), strict)
 

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from icon_core.errors import IconError
 from icon_pipeline.commands import flags
 from icon_pipeline.commands.rendering import say, show_assessment, show_evaluation, show_grid, show_headline, show_json
 from icon_pipeline.config.plugins import load_plugins
@@ -60,6 +61,7 @@ def evaluate(
     root: flags.Root = None,
     layout: flags.Layout = "auto",
     column: flags.Columns = None,
+    class_names: flags.ClassNames = None,
     weights: flags.Weights = None,
     backbone: flags.MovedBackbone = None,
     strict: flags.Strict = False,
@@ -75,10 +77,14 @@ def evaluate(
     from icon_pipeline.runs.store import Run, latest_run, load_model
 
     load_plugins(plugins or ())
+    if class_names and not dataset:
+        raise IconError("--class-names is for --dataset. A cache gets its names from icon extract or icon import.")
     path, chosen = run or latest_run(), choose_device(device)
     if dataset or against or path.is_file():
         models = {one: load_model(one, chosen) for one in (path, against) if one}
-        tested_on = TestSet(dataset, root, ReadingChoices.of(layout, column or ()), cache, weights, backbone, strict)
+        tested_on = TestSet(
+            dataset, root, ReadingChoices.of(layout, column or (), class_names), cache, weights, backbone, strict
+        )
         older = tested_on.examined(against, models[against]) if against else None
         (show_json if as_json else show_assessment)(assess(tested_on.examined(path, models[path]), older))
     else:

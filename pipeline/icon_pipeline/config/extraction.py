@@ -21,6 +21,7 @@ class ExtractOptions(Frozen):
     layout: str = "auto"
     column: tuple[str, ...] = ()
     domains: bool = False
+    class_names: Path | None = None
     per_class: PositiveInt | None = None
     test_share: float = Field(default=0.2, ge=0, lt=1)
     seed: NonNegativeInt = 0
@@ -53,7 +54,7 @@ class ExtractOptions(Frozen):
 
     @property
     def reading(self) -> ReadingChoices:
-        return ReadingChoices.of(self.layout, self.column, self.domains)
+        return ReadingChoices.of(self.layout, self.column, self.class_names, self.domains)
 
     @property
     def wants_a_clusters_gpus(self) -> bool:

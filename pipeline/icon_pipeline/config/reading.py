@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Self
 
 from icon_core.errors import IconError, unknown
@@ -15,13 +16,14 @@ class ReadingChoices:
     layout: str = "auto"
     columns: Mapping[str, str] = field(default_factory=dict)  # from a role to a column's name, or to none
     domains: bool = False
+    class_names: Path | None = None
 
     @classmethod
-    def of(cls, layout: str, columns: Iterable[str], domains: bool = False) -> Self:
+    def of(cls, layout: str, columns: Iterable[str], class_names: Path | None, domains: bool = False) -> Self:
         if layout not in LAYOUTS:
             raise unknown("layout", layout, LAYOUTS)
         pairs = [text.partition("=") for text in columns]
         for role, _, name in pairs:
             if role not in ROLES or not name:
                 raise IconError(f"--column takes ROLE=NAME, such as label=species. The roles are {', '.join(ROLES)}.")
-        return cls(layout, {role: name for role, _, name in pairs}, domains)
+        return cls(layout, {role: name for role, _, name in pairs}, domains, class_names)

@@ -7,6 +7,7 @@ from icon_core.limits import check_limit
 from icon_pipeline.config.reading import ReadingChoices
 from icon_pipeline.datasets import readers
 from icon_pipeline.datasets.base import ImageDataset
+from icon_pipeline.datasets.name_files import with_names
 from icon_pipeline.datasets.registry import LAYOUTS, NAMED, DatasetRequest
 from icon_pipeline.environment.discovery import import_all_of
 
@@ -32,4 +33,4 @@ def load_dataset(
         raise IconError(f"--domains reads <domain>/<class>/ folders, and {name} is not such a folder.")
     check_limit("classes", len(dataset.class_names), name)
     check_limit("rows", len(dataset.train.ids) + len(dataset.test.ids), name)
-    return dataset
+    return with_names(dataset, choices.class_names)

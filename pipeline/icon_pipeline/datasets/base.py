@@ -92,6 +92,7 @@ class Understood:
     split_source: str = "the dataset's own"
     passed_over: Sequence[str] = ()
     doubts: Sequence[str] = ()  # each names the other reading, and the flag for it
+    renamed: Sequence[str] = ()  # by `--class-names`, each as "label → name"
 
 
 @dataclass(frozen=True)
@@ -100,17 +101,12 @@ class ImageDataset:
     class_names: list[str]
     train: ImageSplit
     test: ImageSplit
-    spoken_names: list[str] | None = None  # for prompts, where they differ from the class names
     exemplars: int | None = None  # the memory size that the benchmark's protocol sets
     understood: Understood = field(default_factory=Understood)
 
     @property
     def splits(self) -> dict[str, ImageSplit]:
         return {"train": self.train, "test": self.test}
-
-    @property
-    def prompt_names(self) -> list[str]:
-        return self.spoken_names or [name.replace("_", " ") for name in self.class_names]
 
     def first(self, per_class: int) -> "ImageDataset":
         train, test = (split.take(first_rows(split.labels, per_class)) for split in self.splits.values())

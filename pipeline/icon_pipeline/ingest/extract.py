@@ -13,12 +13,11 @@ import torch
 from icon_core.errors import IconError
 from icon_pipeline.backbones import load_backbone
 from icon_pipeline.backbones.base import Backbone
-from icon_pipeline.backbones.text import embed_classes, text_settings
-from icon_pipeline.cache.group import Columns, Damaged
+from icon_pipeline.backbones.text import text_settings
+from icon_pipeline.cache.group import Damaged
 from icon_pipeline.cache.reader import SPLITS, Cache
 from icon_pipeline.cache.replacing import GROWTH
 from icon_pipeline.cache.writer import (
-    class_columns,
     create_cache,
     existing_cache,
     publish_left_out,
@@ -34,7 +33,7 @@ from icon_pipeline.datasets.summary import announce, warn_of_copies
 from icon_pipeline.encoding.encoder import Encoder
 from icon_pipeline.encoding.precision import FLOATING, choose_precision, fastest_precision
 from icon_pipeline.environment.devices import choose_device, device_name
-from icon_pipeline.environment.extras import require
+from icon_pipeline.environment.extras import is_installed, require
 from icon_pipeline.environment.terminal import note
 from icon_pipeline.ingest.calibration import (
     Unfaithful,
@@ -48,8 +47,9 @@ from icon_pipeline.ingest.first_task import first_task
 from icon_pipeline.ingest.growth import StoredRows, in_words, is_unchanged
 from icon_pipeline.ingest.plans import split_plans, view_plans
 from icon_pipeline.ingest.preparing import Preparation
+from icon_pipeline.ingest.texts import new_class_columns, replace_texts, why_outdated
 from icon_pipeline.ingest.tuning import Tuner, Workbench
-from icon_pipeline.ingest.updating import update_cache
+from icon_pipeline.ingest.updating import rename_classes, update_cache
 from icon_pipeline.schema.caches import CacheHeader, CacheSettings, Changes, DatasetIdentity, DrawnSplit
 from icon_pipeline.schema.features import Fidelity
 from icon_pipeline.storage.atomic import put_back
@@ -65,6 +65,7 @@ class Extracted:
     rows_written: int  # that had to be encoded
     changes: Changes | None  # of the dataset, since the cache was last brought up to date
     test_copies: int  # test images that are training images too
+    texts_replaced: bool
 
 
 def extract_features(
@@ -135,9 +136,10 @@ class Extraction:
         """Creates, resumes, repairs, updates or extends the cache at `out`."""
         with sole_writer(out):
             put_back(out)
-            encoded, changes = 0, None
+            encoded, changes, outdated = 0, None, None
             if cache := existing_cache(out):
                 self._take_up(cache)
+                outdated = why_outdated(cache, self.backbone, self.text)
                 filler = Filler(self.backbone, self.options, self.device)
                 cache, encoded, changes = self._follow_dataset(cache, filler)
                 copies = self._count_copies()
@@ -148,9 +150,11 @@ class Extraction:
             Workbench(out).clear()
             shutil.rmtree(out / GROWTH, ignore_errors=True)  # of an update whose changes were then undone
             self._mend_columns(cache)
+            if outdated:
+                cache = replace_texts(cache, self.backbone, self.text, outdated)
             encoded += filler.fill(cache, self.plans)
             publish_left_out(cache)
-        return Extracted(cache, encoded, changes, copies)
+        return Extracted(cache, encoded, changes, copies, bool(outdated))
 
     def _count_copies(self) -> int:
         train, test = self.dataset.train, self.dataset.test
@@ -162,8 +166,11 @@ class Extraction:
         # With Ray this processor says nothing of the workers', and int8 would keep them off their GPUs.
         if options.fast and options.precision == "auto" and self.rows >= QUANTISE_FROM_ROWS and not options.ray:
             precision = fastest_precision(self.device)
+            if self.device.type == "cpu" and not is_installed("onnx"):
+                note("With the 'onnx' extra, --fast could use int8, which doubles the speed of many processors.")
         note(f"Running {self.backbone.spec} in {precision} on {device_name(self.device)}.")
-        classes, adaptation = self._class_columns(), self.first_task.record if self.first_task else None
+        classes = new_class_columns(self.backbone, self.text, self.dataset.class_names)
+        adaptation = self.first_task.record if self.first_task else None
         aligned = self.settings.text and self.settings.text.aligned
         texts = torch.from_numpy(classes["text_embeddings"]) if aligned else None
         key = digest(self.settings.as_json(), precision, options.seed, self.rows, options.fast, repr(adaptation))
@@ -209,7 +216,7 @@ class Extraction:
         if stored.backbone:
             self.backbone = self.backbone.reading_as(stored.backbone)
         self.backbone = self.preparation.recover(self.backbone, cache)
-        wanted_settings = self.settings.changed(backbone=self.backbone.identity)
+        wanted_settings = self.settings.changed(backbone=self.backbone.identity, text=stored.text)
         wanted_settings = wanted_settings.changed(dataset=stored.dataset.changed(per_class=options.per_class))
         if options.precision == "auto" and (stored.precision in FLOATING or options.fast):
             wanted_settings = wanted_settings.changed(precision=stored.precision)
@@ -239,10 +246,13 @@ class Extraction:
                 f"{cache.path} holds another dataset: no image is the same. Choose another --out, or delete it."
             )
         note(in_words(changes))
-        if not stored.is_known:
-            note("This cache's format cannot tell which images were edited, so this once all are encoded again.")
         settings = cache.header.settings.changed(dataset=self.settings.dataset)
         header = cache.header.changed(settings=settings, **self._of_the_dataset(cache.path))
+        as_named_before = replace(self.dataset, class_names=cache.class_names)
+        if is_unchanged(cache, as_named_before, as_named_before.fingerprint()):
+            return rename_classes(cache, self.dataset.class_names, header, self.backbone), 0, changes
+        if not stored.is_known:
+            note("This cache's format cannot tell which images were edited, so this once all are encoded again.")
         return *update_cache(cache, stored, self.dataset, header, filler), changes
 
     def _of_the_dataset(self, out: Path) -> dict[str, Any]:
@@ -254,14 +264,10 @@ class Extraction:
 
     def _mend_columns(self, cache: Cache) -> None:
         if cache.damaged_columns():
-            cache.repair_columns(self._class_columns())
+            cache.repair_columns(new_class_columns(self.backbone, cache.header.settings.text, self.dataset.class_names))
         table, layout = cache.table("train"), self.plans["train"].layout
         if table.has("tuned_on") and not table.holds("tuned_on", layout.columns.get("tuned_on", np.zeros(0))):
             # The rows have changed since the tuning. Should the column be damaged, none of its classes' is trusted.
             adapted = cache.header.adaptation.classes if cache.header.adaptation else []
             rows = np.flatnonzero(np.isin(self.dataset.class_names, adapted)[self.dataset.train.labels])
             self.plans["train"] = replace(self.plans["train"], layout=layout.with_tuned_on(rows))
-
-    def _class_columns(self) -> Columns:
-        embeddings = embed_classes(self.backbone, self.text, self.dataset.prompt_names) if self.text else None
-        return class_columns(self.dataset.class_names, embeddings)

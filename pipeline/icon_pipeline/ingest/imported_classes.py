@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 from icon_core.errors import IconError, some
 from icon_core.limits import check_limit
 from icon_pipeline.datasets.base import distinct_names, natural_order
+from icon_pipeline.datasets.name_files import names_beside, read_names
 from icon_pipeline.datasets.naming import with_one_spelling
 from icon_pipeline.ingest.feature_files import FeatureFile, texts
-from icon_pipeline.ingest.name_files import read_names
 
 
 @dataclass(frozen=True)
@@ -37,9 +37,12 @@ def read_classes(arrays: FeatureFile, splits: Mapping[str, str], names_file: Pat
         used.sort(key=int)
 
     embeddings, listed, passed_over, doubts = _read_embeddings(arrays), None, list[str](), []
+    renamed: dict[str, str] = {}
     if names_file:
         listed, passed_over = read_names(names_file, used if is_numeric else [], embeddings is not None)
-    elif "class_names" in arrays:
+        if not is_numeric and not set(used) <= set(listed) and (beside := names_beside(used, names_file)):
+            renamed, listed, passed_over = dict(zip(used, beside, strict=True)), None, []
+    if listed is None and "class_names" in arrays:
         listed = texts(arrays.read("class_names").reshape(-1))
     if listed is not None and embeddings is not None and len(listed) != len(embeddings):
         raise IconError(f"There are {len(listed)} class names and {len(embeddings)} text embeddings.")
@@ -67,9 +70,10 @@ def read_classes(arrays: FeatureFile, splits: Mapping[str, str], names_file: Pat
     if listed is not None and (spare := [listed[place] for place in sorted(set(range(count)) - set(positions))]):
         passed_over.append(f"class names with no rows: {some(spare)}")
     index = {label: position for position, label in enumerate(used)}
+    names = used if listed is None else [listed[position] for position in positions]
     return Classes(
         {split: np.array([index[label] for label in own], dtype=np.int64) for split, own in labels.items()},
-        used if listed is None else distinct_names([listed[position] for position in positions], used),
+        distinct_names([renamed.get(name, name) for name in names], used),
         None if embeddings is None else embeddings[positions],
         passed_over,
         doubts,

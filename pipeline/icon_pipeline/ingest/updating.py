@@ -7,18 +7,18 @@ import shutil
 
 import numpy as np
 
-from icon_pipeline.backbones.text import embed_classes
-from icon_pipeline.cache.group import Columns
+from icon_pipeline.backbones.base import Backbone
 from icon_pipeline.cache.reader import SPLITS, Cache
-from icon_pipeline.cache.replacing import GROWTH, FilledSplit, replace_cache
-from icon_pipeline.cache.writer import Layout, class_columns, update_columns
+from icon_pipeline.cache.replacing import GROWTH, FilledSplit, replace_cache, replace_classes
+from icon_pipeline.cache.writer import Layout
 from icon_pipeline.datasets.base import ImageDataset
 from icon_pipeline.environment.terminal import note
 from icon_pipeline.ingest.filling import Filler
 from icon_pipeline.ingest.growth import Match, StoredRows, joined
 from icon_pipeline.ingest.plans import Plan, split_plans
+from icon_pipeline.ingest.texts import continued_class_columns
 from icon_pipeline.schema.caches import CacheHeader
-from icon_pipeline.storage.digests import digest, positions_of
+from icon_pipeline.storage.digests import digest
 
 
 def update_cache(
@@ -52,15 +52,13 @@ def update_cache(
     }
     if cache.views():
         note("Views are drawn by row, so they are made afresh: those of this command now, any others when asked for.")
-    columns = {**_class_columns(cache, dataset, filler), **update_columns(cache.backbone_update)}
-    return replace_cache(cache, header, columns, splits), encoded
+    classes = continued_class_columns(cache, filler.backbone, dataset.class_names)
+    return replace_cache(cache, header, classes, splits), encoded
 
 
-def _class_columns(cache: Cache, dataset: ImageDataset, filler: Filler) -> Columns:
-    settings, texts = cache.header.settings.text, None
-    if settings and cache.text_embeddings is not None:
-        earlier = positions_of(np.array(dataset.class_names), np.array(cache.class_names))
-        texts, names = cache.text_embeddings[earlier], dataset.prompt_names
-        if new := np.flatnonzero(earlier < 0).tolist():
-            texts[new] = embed_classes(filler.backbone, settings, [names[label] for label in new])
-    return class_columns(dataset.class_names, texts)
+def rename_classes(cache: Cache, names: list[str], header: CacheHeader, backbone: Backbone) -> Cache:
+    """For a dataset that has changed in nothing else."""
+    if adaptation := header.adaptation:
+        renamed = [new for old, new in zip(cache.class_names, names, strict=True) if old in adaptation.classes]
+        header = header.changed(adaptation=adaptation.changed(classes=renamed))
+    return replace_classes(cache, header, continued_class_columns(cache, backbone, names))

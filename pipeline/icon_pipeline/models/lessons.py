@@ -14,6 +14,7 @@ from icon_pipeline.backbones.base import Backbone
 from icon_pipeline.backbones.text import embed_classes, text_settings
 from icon_pipeline.cache.reader import Cache
 from icon_pipeline.datasets.base import ImageDataset, ImageSplit
+from icon_pipeline.datasets.class_texts import warn_of_ids
 from icon_pipeline.environment.terminal import note
 from icon_pipeline.models.images import encode_images, encoder_of
 from icon_pipeline.models.model import Model
@@ -70,7 +71,8 @@ def lesson_from_images(model: Model, dataset: ImageDataset, backbone: Backbone, 
         if not settings.encoder:  # imported texts, which only an aligned backbone can continue
             settings = text_settings(backbone, None, ()) if settings.aligned else None
         if settings:
-            texts = torch.from_numpy(embed_classes(backbone, settings, dataset.prompt_names))
+            warn_of_ids(dataset.class_names)
+            texts = torch.from_numpy(embed_classes(backbone, settings, dataset.class_names))
     return replace(encoded_split(model, dataset, dataset.train, backbone, strict), texts=texts)
 
 

@@ -15,6 +15,7 @@ from icon_core.methods.baselines.prompts import PromptLearner
 from icon_pipeline.backbones import load_text_tower_of
 from icon_pipeline.backbones.prompting import Prompter
 from icon_pipeline.config.validation import validated
+from icon_pipeline.datasets.class_texts import spoken
 from icon_pipeline.models.ledger import Ledger
 from icon_pipeline.schema.features import FeatureSource
 from icon_pipeline.schema.models import ModelHeader
@@ -44,7 +45,7 @@ class Model(Classifier):
             prompter = self.learner.tower
             if not isinstance(prompter, Prompter):
                 prompter = self.learner.tower = Prompter(load_text_tower_of(self.source, self.method), self.device)
-            prompter.names = [name.replace("_", " ") for name in self.class_names[:classes]]
+            prompter.names = [spoken(name) for name in self.class_names[:classes]]
         super().learn(features, labels, classes, *more, **options)
 
     @property

@@ -13,6 +13,7 @@ import torch
 
 from icon_core.errors import IconError
 from icon_core.learner import LogEntry, state_bytes
+from icon_pipeline.cache.earlier import as_it_was
 from icon_pipeline.cache.reader import Cache, is_cache
 from icon_pipeline.config.keys import scenario_in
 from icon_pipeline.environment.devices import timed_device
@@ -161,11 +162,12 @@ class Run:
         return cache.fingerprint(splits_read(self.scenario)) == self.recipe.cache_fingerprint
 
     def find_cache(self, path: Path | None = None) -> Cache:
+        """With the class names and texts that the run was trained with, where those alone have changed."""
         places = [Path(os.path.normpath(self.path.resolve() / place)) for place in self.header.cache_paths]
         path = path or next((place for place in places if is_cache(place)), None)
         if path is None:
             raise IconError(f"The cache of {self.path} is no longer at {places[-1]}. Say where it is with --cache.")
-        return Cache(path)
+        return as_it_was(Cache(path), self.recipe.cache_fingerprint, splits_read(self.scenario))
 
     def mark_latest(self) -> None:
         with contextlib.suppress(OSError):  # a convenience, which a read-only working folder can do without

@@ -197,6 +197,8 @@ def _text_tower(name: str, model: Any) -> TextTower:
         return _opened(transformers.AutoTokenizer, name, VOCABULARY_FILES, ["tokenizer_config.json"])
 
     def embed(prompts: list[str]) -> Tensor:
+        if kind == "siglip":  # trained on lower case alone, which SigLIP 2's tokenizer leaves to its caller
+            prompts = [prompt.lower() for prompt in prompts]
         limit = getattr(model.config, "text_config", model.config).max_position_embeddings
         check_prompt_lengths(prompts, [len(ids) for ids in tokenizer()(prompts)["input_ids"]], limit)
         # SigLIP pools the last position, and was trained on full-length padding with no mask.

@@ -1,13 +1,10 @@
 """A folder, in any of the usual layouts."""
 
-import re
-from dataclasses import replace
 from pathlib import Path
 
 from icon_pipeline.datasets.base import ImageDataset
 from icon_pipeline.datasets.images import as_text
 from icon_pipeline.datasets.layouts import LayoutReader
-from icon_pipeline.datasets.protocols import imagenet_names
 from icon_pipeline.datasets.registry import DatasetRequest, register_layout
 from icon_pipeline.datasets.tree import scan, unused
 
@@ -21,7 +18,4 @@ def read_folder(root: Path, request: DatasetRequest, name: str) -> ImageDataset:
     tree = scan(root)
     listing = LayoutReader(root, request.choices).read(tree)
     listing.passed_over += unused(tree, {*(one for one in listing.images if isinstance(one, str)), *listing.tables})
-    dataset = listing.dataset(name, request)
-    if all(re.fullmatch(r"n\d{8}", wnid) for wnid in dataset.class_names):
-        return replace(dataset, spoken_names=[imagenet_names().get(wnid, wnid) for wnid in dataset.class_names])
-    return dataset
+    return listing.dataset(name, request)

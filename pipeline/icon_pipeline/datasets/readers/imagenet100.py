@@ -44,8 +44,9 @@ def read_imagenet100(request: DatasetRequest) -> ImageDataset:
                 f"--class-list takes {some(IMAGENET100_LISTS)}."
             )
         splits.append(ImageSplit.of_files(base, [files[wnid] for wnid in names]))
-    spoken = list(names.values())
-    return ImageDataset("imagenet100", distinct_names(spoken, list(names)), splits[0], splits[1], spoken, EXEMPLARS)
+    return ImageDataset(
+        "imagenet100", distinct_names(list(names.values()), list(names)), splits[0], splits[1], EXEMPLARS
+    )
 
 
 def _flat_validation(base: Path) -> dict[str, list[str]]:

@@ -47,7 +47,7 @@ def read_benchmark(name: str, request: DatasetRequest) -> ImageDataset:
         understood = replace(
             understood, doubts=[*understood.doubts, f"{name} has {CLASSES} classes, and this copy {len(folders)}."]
         )
-    return replace(dataset, class_names=distinct_names(spoken, folders), spoken_names=spoken, understood=understood)
+    return replace(dataset, class_names=distinct_names(spoken, folders), understood=understood)
 
 
 def _cub_as_shipped(root: Path, request: DatasetRequest) -> ImageDataset:

@@ -1,12 +1,14 @@
-"""The file of --class-names: a list, a numbered list or a table."""
+"""The file of --class-names: a list, a list with each label beside its name, or a table."""
 
 import csv
 import re
+from dataclasses import replace
 from pathlib import Path
 
 from icon_core.errors import IconError, some
+from icon_pipeline.datasets.base import ImageDataset, distinct_names
 from icon_pipeline.datasets.naming import whole_number, words_of
-from icon_pipeline.storage.text_files import read_column
+from icon_pipeline.storage.text_files import read_column, read_lines
 
 HEADER_WORDS = {"name", "names", "class", "classes", "classname", "label", "labels", "category", "categories"}
 NUMBER_WORDS = {"id", "idx", "index", "number"}
@@ -14,6 +16,68 @@ MOST_TITLE_LINES = 3
 NUMBER, NAME = r""""?(?P<number>\d+)(?:\.0+)?"?""", r"""["']?(?P<name>.+?)["']?"""
 NUMBERED = re.compile(rf"{NUMBER}\s*[,;:\t ]\s*{NAME}"), re.compile(rf"{NAME}\s*[,;\t]\s*{NUMBER}")
 NUMBERED_CELLS = re.compile(rf"{NUMBER}\s*[,;\t]\s*\D.*")
+
+
+def with_names(dataset: ImageDataset, path: Path | None) -> ImageDataset:
+    """Its classes keep their order, so that a cache's rows stay as they are."""
+    if path is None:
+        return dataset
+    labels, understood = dataset.class_names, dataset.understood
+    names, passed_over = _names_of(labels, path)
+    understood = replace(
+        understood,
+        passed_over=[*understood.passed_over, *passed_over],
+        renamed=[f"{label} → {name}" for label, name in zip(labels, names, strict=True)],
+    )
+    return replace(dataset, class_names=distinct_names(names, labels), understood=understood)
+
+
+def _names_of(labels: list[str], path: Path) -> tuple[list[str], list[str]]:
+    numbers = sorted({number for label in labels if (number := whole_number(label)) is not None})
+    is_numeric = len(numbers) == len(labels)
+    if not is_numeric and (names := names_beside(labels, path)):
+        return names, []
+    names, passed_over = read_names(path, list(map(str, numbers)) if is_numeric else [], is_counted=False)
+    if is_numeric and (len(names) == len(labels) or 0 <= numbers[0] <= numbers[-1] < len(names)):
+        by_number = dict(zip(numbers, names, strict=True)) if len(names) == len(labels) else dict(enumerate(names))
+        return [by_number[whole_number(label) or 0] for label in labels], passed_over
+    if len(names) != len(labels):
+        raise IconError(
+            f"{path} has {len(names):,} names for {len(labels):,} classes ({some(labels, 3)}). "
+            "Give one for each, in that order, or put each label before its name."
+        )
+    if swapped := [name for label, name in zip(labels, names, strict=True) if name != label and name in labels]:
+        raise IconError(f"{path} gives the names {some(swapped, 3)} to other classes. Put each label before its name.")
+    return names, passed_over
+
+
+def names_beside(labels: list[str], path: Path) -> list[str] | None:
+    """Of labels that are no numbers, if the file has them in a column. It may name other labels too."""
+    lines, wanted = read_lines(path), set(labels)
+    tables = [[_cells(line, delimiter) for line in lines] for delimiter in ",;\t:"]
+    if all(re.search(r"\d", label) for label in labels):  # or "red fox" would be read as red's name, fox
+        tables.append([line.split(maxsplit=1) for line in read_column(path)])
+    columns = [
+        (rows, at, {row[at]: row for row in rows if at < len(row) and row[at] in wanted and sum(map(bool, row)) > 1})
+        for rows in tables
+        for at in range(max(map(len, rows), default=0))
+    ]
+    rows, key, by_label = max(columns, key=lambda column: len(column[2]), default=([], 0, {}))
+    if not by_label:
+        return None
+    top = rows[: min(rows.index(row) for row in by_label.values())][:MOST_TITLE_LINES]
+    titled = [at for row in top if len(row) > key for at, cell in enumerate(row) if "name" in words_of(cell)]
+    filled = [at for at, cell in enumerate(next(iter(by_label.values()))) if cell and whole_number(cell) is None]
+    if (place := next((at for at in titled + filled if at != key), None)) is None:
+        return None
+    names = ["".join(by_label.get(label, [])[place : place + 1]) for label in labels]
+    if missing := [label for label, name in zip(labels, names, strict=True) if not name]:
+        raise IconError(f"{path} has no name for {some(missing)}.")
+    return names
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    return [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
 
 
 def read_names(path: Path, numbers: list[str], is_counted: bool) -> tuple[list[str], list[str]]:
