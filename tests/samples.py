@@ -2,6 +2,7 @@
 
 import io
 import json
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -14,6 +15,7 @@ from icon_core.loop import Benchmark
 from icon_core.methods import METHODS
 from icon_core.methods.baselines.prompts import PromptLearner
 from icon_core.scenarios.tasks import by_class, task_sizes
+from icon_pipeline import commands
 from icon_pipeline.config.reading import ReadingChoices
 from icon_pipeline.datasets import load_dataset
 from icon_pipeline.datasets.images import read_image
@@ -27,8 +29,12 @@ EYE = TINY | {"image_size": 32, "patch_size": 8}
 SMALL = {"columns": 300, "head_width": 64, "flow_width": 16, "width": 64, "batch_size": 32, "clusters": 4, "rank": 4}
 
 
+def run(*arguments):
+    assert commands.run([str(argument) for argument in arguments]) == 0
+
+
 def small_settings(method):
-    small = SMALL | ({"min_steps": 30} if method in ("icon-paper", "icon-joint") else {})
+    small = SMALL | ({"head_steps": 30} if method in ("icon-paper", "icon-joint") else {})
     return {key: value for key, value in small.items() if key in type(METHODS[method].defaults).model_fields}
 
 
@@ -42,6 +48,11 @@ def blobs(classes=6, train=40, test=15, dimensions=16, noise=0.6, seed=0):
         arrays[f"{split}/labels"] = labels
         arrays[f"{split}/features"] = centres[labels] + noise * random.normal(size=(len(labels), dimensions))
     return arrays
+
+
+def write_cache():
+    np.savez("blobs.npz", **blobs())
+    run("import", "blobs.npz", "--out", "blobs.zarr")
 
 
 def benchmark(tasks=3, **shape):
@@ -84,6 +95,11 @@ def write_classes(folder, count, colours=COLOURS, seed=0):
         for index in range(count):
             picture(colour, seed + 1000 * label + index).save(folder / name / f"{index:03}.png")
     return folder
+
+
+def write_photos():
+    write_classes(Path("photos/train"), 8)
+    write_classes(Path("photos/test"), 3, seed=100)
 
 
 def write_flat(folder, count=5):

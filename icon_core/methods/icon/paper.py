@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
+import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor
 
@@ -18,10 +19,16 @@ from icon_core.statistics.input_map import InputMap
 class PaperSettings(NetworkSettings):
     """What the paper leaves open was chosen with benchmarks/paper_readings.py."""
 
-    min_steps: int = Field(default=100, ge=1)
+    min_steps: int = Field(default=10, ge=1)  # a long likelihood stage bends the flow away from the classes
+    head_steps: int = Field(default=200, ge=1)  # the fewest of the NCE stage
+    dropout: float = Field(default=0.2, ge=0, lt=1)  # on the flow's input, or its couplings learn the rows by heart
     posterior_std: float = Field(default=0.6, gt=0)
     principal_axes: bool = False
     linear_coupling: bool = True
+
+    def steps(self, rows: int, epochs: float | None = None) -> int:
+        """`epochs` is None for the NCE stage."""
+        return max(super().steps(rows, epochs), self.head_steps if epochs is None else 0)
 
 
 class FlowLearner(Learner):
@@ -67,7 +74,8 @@ class PaperIcon(FlowLearner):
         for rows in shuffled_batches(len(task.labels), new, device):
             old = torch.randint(max(1, len(self.memory)), (size - new,), device=device)
             both = torch.cat([rows, len(task.labels) + old])
-            yield Batch(features[both], labels[both], len(rows), anchors.rows(old) if len(old) else None)
+            thinned = F.dropout(features[both], self.settings.dropout)
+            yield Batch(thinned, labels[both], len(rows), anchors.rows(old) if len(old) else None)
 
     def score(self, features: Tensor) -> Tensor:
         scores: Tensor = self.network(self.input_map(features))
@@ -77,6 +85,6 @@ class PaperIcon(FlowLearner):
 class JointIcon(PaperIcon):
     """Eq. 13 read literally: all tasks and all class texts at once."""
 
-    defaults = PaperSettings(memory=0)
+    defaults = PaperSettings(memory=0, head_steps=600, dropout=0.3)
     upper_bound = True
     sees_future = True

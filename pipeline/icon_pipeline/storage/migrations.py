@@ -68,11 +68,10 @@ def _run_1_to_2(header: Json, _: Tensors) -> None:
 def _model_1_to_2(header: Json, tensors: Tensors) -> None:
     settings = header["settings"]
     _settings_1_to_2(header["method"], settings)
+    header["source"] = header["source"] or None
     if header["source"]:
         _backbone_1_to_2(header["source"]["backbone"])
         header["source"] |= {"teaching": None, "int8_levelling": False}
-    else:
-        header["source"] = None
     if header["method"] == "icon":  # its heads' weights stood in this order, and had no names
         in_use = {
             "nce": settings["nce_head"],
@@ -94,10 +93,6 @@ def _comparison_1_to_2(header: Json, _: Tensors) -> None:
 
 def _cache_2_to_3(header: Json, _: Tensors) -> None:
     header |= {"adaptation": None, "drawn_split": None, "images_folder": None}
-
-
-def _run_2_to_3(header: Json, _: Tensors) -> None:
-    """Only its checkpoint changed, which is a model."""
 
 
 def _model_2_to_3(header: Json, tensors: Tensors) -> None:
@@ -150,17 +145,31 @@ def _cache_3_to_4(header: Json, _: Tensors) -> None:
 def _run_3_to_4(header: Json, _: Tensors) -> None:
     recipe = header["recipe"]
     _backbone_3_to_4(recipe["backbone"])
-    protocol = dict.fromkeys(("increment", "shots", "imbalance", "blurry")) | {
-        "tail": "shuffled",
-        "task_order": "listed",
-    }
-    recipe["config"] = protocol | recipe["config"]
+    unset = dict.fromkeys(("increment", "shots", "imbalance", "blurry"))
+    recipe["config"] = unset | {"tail": "shuffled", "task_order": "listed"} | recipe["config"]
     _settings_3_to_4(recipe["config"]["method"], recipe["config"])
 
 
 def _model_3_to_4(header: Json, _: Tensors) -> None:
     _backbone_3_to_4(header["source"] and header["source"]["backbone"])
     _settings_3_to_4(header["method"], header["settings"])
+
+
+def _cache_4_to_5(header: Json, _: Tensors) -> None:
+    header["tuning"] = [name for name, key in (("fast", "teaching"), ("adapt", "adaptation")) if header[key]]
+
+
+def _run_4_to_5(header: Json, _: Tensors) -> None:
+    _settings_4_to_5(header["recipe"]["config"]["method"], header["recipe"]["config"])
+
+
+def _model_4_to_5(header: Json, _: Tensors) -> None:
+    _settings_4_to_5(header["method"], header["settings"])
+
+
+def _settings_4_to_5(method: str, settings: Json) -> None:
+    if method in ("icon-paper", "icon-joint"):
+        settings |= {"head_steps": 1, "dropout": 0.0}
 
 
 def _comparison_2_to_3(header: Json, _: Tensors) -> None:
@@ -192,14 +201,16 @@ def _settings_1_to_2(method: str, settings: Json) -> None:
 
 
 _PAPER_DEFAULTS_3 = {"min_steps": 30, "posterior_std": 0.22, "principal_axes": True, "linear_coupling": False}
+_PAPER_DEFAULTS_4 = {"min_steps": 100, "head_steps": 1, "dropout": 0.0}
 FORMER_DEFAULTS: dict[int, dict[str, Json]] = {
-    3: {"icon": {"epochs": 2}, "icon-paper": _PAPER_DEFAULTS_3, "icon-joint": _PAPER_DEFAULTS_3}
+    3: {"icon": {"epochs": 2}, "icon-paper": _PAPER_DEFAULTS_3, "icon-joint": _PAPER_DEFAULTS_3},
+    4: {"icon-paper": _PAPER_DEFAULTS_4, "icon-joint": _PAPER_DEFAULTS_4},
 }
 """Each method's defaults that have changed, under the last version of a run that had them."""
 
-CACHE = Format("icon-cache", [_cache_1_to_2, _cache_2_to_3, _cache_3_to_4])
-RUN = Format("icon-run", [_run_1_to_2, _run_2_to_3, _run_3_to_4])
-MODEL = Format("icon-model", [_model_1_to_2, _model_2_to_3, _model_3_to_4])  # also of a run's checkpoint
+CACHE = Format("icon-cache", [_cache_1_to_2, _cache_2_to_3, _cache_3_to_4, _cache_4_to_5])
+RUN = Format("icon-run", [_run_1_to_2, lambda *_: None, _run_3_to_4, _run_4_to_5])
+MODEL = Format("icon-model", [_model_1_to_2, _model_2_to_3, _model_3_to_4, _model_4_to_5])  # and checkpoints
 COMPARISON = Format("icon-comparison", [_comparison_1_to_2, _comparison_2_to_3])
 TUNING_PROGRESS = Format("icon-tuning")
 READY_BACKBONE = Format("icon-backbone")
