@@ -119,9 +119,8 @@ class Classifier(torch.nn.Module):
 
     @torch.no_grad()
     def probabilities(self, features: Tensor) -> Tensor:
-        return torch.cat(
-            [self._checked_scores(batch).softmax(1).cpu() for batch in features.split(ROWS_SCORED_AT_ONCE)]
-        )
+        batches = features.split(ROWS_SCORED_AT_ONCE)
+        return torch.cat([self._checked_scores(batch).softmax(1).cpu() for batch in batches])
 
     def novelty(self, features: Tensor) -> Tensor | None:
         """For each row, on the CPU: the share of the known classes' own images that look more familiar."""

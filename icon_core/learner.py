@@ -181,11 +181,7 @@ def assign_state(module: nn.Module, state: State) -> None:
     for name, tensor in current.items():
         owner, _, leaf = name.rpartition(".")
         value = state[name].to(tensor.device, copy=True)
-        setattr(
-            module.get_submodule(owner),
-            leaf,
-            nn.Parameter(value) if isinstance(tensor, nn.Parameter) else value,
-        )
+        setattr(module.get_submodule(owner), leaf, nn.Parameter(value) if isinstance(tensor, nn.Parameter) else value)
 
 
 def state_bytes(state: State) -> int:

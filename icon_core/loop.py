@@ -97,18 +97,11 @@ def run_tasks(
             rows, classes = np.concatenate(scenario.train_rows), scenario.classes_seen[-1]
         start = time.perf_counter()
         if step == 0 or not classifier.learner.sees_future:
-            classifier.learn(
-                benchmark.train_features[rows],
-                benchmark.train_labels[rows],
-                classes,
-                benchmark.texts,
-                record,
-                shared,
-                None if benchmark.tuned_on is None else benchmark.tuned_on[rows],
-            )
+            features, labels = benchmark.train_features[rows], benchmark.train_labels[rows]
+            tuned_on = None if benchmark.tuned_on is None else benchmark.tuned_on[rows]
+            classifier.learn(features, labels, classes, benchmark.texts, record, shared, tuned_on)
         if classifier.device.type == "cuda":
             torch.cuda.synchronize(classifier.device)
         seconds = time.perf_counter() - start
-        yield Step(
-            step, seconds, predict_tested(classifier, benchmark, step), novelty_auroc(classifier, benchmark, step)
-        )
+        predictions = predict_tested(classifier, benchmark, step)
+        yield Step(step, seconds, predictions, novelty_auroc(classifier, benchmark, step))

@@ -1,4 +1,4 @@
-"""The gradient loop that every trained method shares."""
+"""The gradient steps that every trained method and every tuning of a backbone takes."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -8,7 +8,7 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from icon_core.errors import Diverged
-from icon_core.learner import Recorder, Settings
+from icon_core.learner import Recorder, Settings, State
 
 LOG_ENTRIES_A_STAGE = 10
 
@@ -25,31 +25,82 @@ class GradientSettings(Settings):
         return max(self.min_steps, math.ceil(epochs * rows / self.batch_size)) if epochs else 0
 
 
+class Fitting:
+    """AdamW along a list of rates. It can stop after any step, and go on in another process."""
+
+    def __init__(
+        self,
+        parameters: Iterable[nn.Parameter],
+        rates: list[float],
+        stage: str,
+        weight_decay: float = 0.0,
+        betas: tuple[float, float] = (0.9, 0.999),
+        scales_loss: bool = False,  # as fp16 needs
+    ) -> None:
+        self.parameters, self.rates, self.stage, self.steps_done = list(parameters), rates, stage, 0
+        self.optimiser = torch.optim.AdamW(self.parameters, betas=betas, weight_decay=weight_decay, fused=True)
+        self.scaler = torch.amp.GradScaler(init_scale=1024, growth_interval=2**30, enabled=scales_loss)
+
+    def step(self, loss: Tensor) -> None:
+        if not loss.isfinite():
+            where = f"at step {self.steps_done + 1} of {len(self.rates)}"
+            raise Diverged(f"The {self.stage} loss became {loss.item()} {where}.")
+        self.optimiser.param_groups[0]["lr"] = self.rates[self.steps_done]
+        self.scaler.scale(loss).backward(inputs=self.parameters)
+        self.scaler.step(self.optimiser)
+        self.scaler.update()
+        self.optimiser.zero_grad()
+        self.steps_done += 1
+
+    def state(self) -> State:
+        state = {"steps_done": torch.tensor(self.steps_done), "loss_scale": torch.tensor(self.scaler.get_scale())}
+        for place, parameter in enumerate(self.parameters):
+            state[str(place)] = parameter.detach()
+            state |= {f"{place}/{key}": value for key, value in self.optimiser.state[parameter].items()}
+        return state
+
+    def load_state(self, state: State) -> None:
+        self.steps_done = int(state["steps_done"])
+        self.scaler.load_state_dict(self.scaler.state_dict() | {"scale": float(state["loss_scale"])})
+        for place, parameter in enumerate(self.parameters):
+            parameter.detach().copy_(state[str(place)])
+            moments = {key.partition("/")[2]: value for key, value in state.items() if key.startswith(f"{place}/")}
+            self.optimiser.state[parameter] = {key: value.to(parameter.device) for key, value in moments.items()}
+
+
+def cosine_rates(rate: float, steps: int) -> list[float]:
+    warm_up = max(1, steps // 20)
+    return [rate * (min(1, (step + 1) / warm_up) * (1 + math.cos(math.pi * step / steps)) / 2) for step in range(steps)]
+
+
+def linear_rates(rate: float, steps: int) -> list[float]:
+    """Up for a tenth of the steps, and then down toward zero."""
+    warm_up = math.ceil(0.1 * steps)
+    return [rate * min((step + 1) / warm_up, (steps - step) / (steps - warm_up + 1)) for step in range(steps)]
+
+
 def minimise(
     losses: Callable[[], dict[str, Tensor]],
     parameters: Iterable[nn.Parameter],
     steps: int,
     settings: GradientSettings,
     stage: str,
-    record: Recorder,
+    record: Recorder = lambda entry: None,
 ) -> None:
     """AdamW with a cosine schedule, on the sum of the terms that `losses` gives for a fresh batch."""
     parameters = list(parameters)
     if not parameters or not steps:
         return
-    optimiser = torch.optim.AdamW(parameters, settings.lr, weight_decay=settings.weight_decay, fused=True)
-    warm_up, interval = max(1, steps // 20), math.ceil(steps / LOG_ENTRIES_A_STAGE)
+    fitting = Fitting(parameters, cosine_rates(settings.lr, steps), stage, settings.weight_decay)
+    interval = math.ceil(steps / LOG_ENTRIES_A_STAGE)
     for step in range(steps):
-        schedule = min(1, (step + 1) / warm_up) * (1 + math.cos(math.pi * step / steps)) / 2
-        optimiser.param_groups[0]["lr"] = settings.lr * schedule
         with torch.enable_grad():
             terms = losses()
             loss = torch.stack(list(terms.values())).sum()
-            if not loss.isfinite():
-                raise Diverged(f"The {stage} loss became {loss.item()} at step {step + 1} of {steps}. Lower lr.")
-            loss.backward(inputs=parameters)
-        optimiser.step()
-        optimiser.zero_grad()
+            try:
+                fitting.step(loss)
+            except Diverged as error:
+                raise Diverged(f"{error} Lower lr.") from None
         if step % interval == 0 or step == steps - 1:
             record({"stage": stage, "step": step, "loss": loss.item(), **{k: v.item() for k, v in terms.items()}})
 

@@ -60,9 +60,8 @@ class Density(nn.Module):
         self.priors = nn.ModuleList()
 
     def add_task(self, points: Tensor) -> None:
-        self.priors.append(
-            LatentPrior(self.flow.mean(points), torch.zeros(len(points), dtype=torch.long), 1, DIMENSIONS)
-        )
+        one_group = torch.zeros(len(points), dtype=torch.long)
+        self.priors.append(LatentPrior(self.flow.mean(points), one_group, 1, DIMENSIONS))
 
     def prior(self, task: int) -> LatentPrior:
         prior = self.priors[task]
@@ -93,11 +92,7 @@ def simulate(settings: SyntheticSettings, seed: int, with_kl: bool) -> Simulatio
 
 
 def _learn_task(
-    ata: Density,
-    points: Tensor,
-    stores: list[tuple[Tensor, Gaussian]],
-    settings: SyntheticSettings,
-    with_kl: bool,
+    ata: Density, points: Tensor, stores: list[tuple[Tensor, Gaussian]], settings: SyntheticSettings, with_kl: bool
 ) -> Density:
     task, size = len(stores), settings.batch_size
     ata.add_task(points)
@@ -115,19 +110,14 @@ def _learn_task(
             "ata": torch.stack([ata.nats(part.mean, index) for index, part in enumerate(by_task)]).mean(),
         }
         if kl_weight:
-            terms["kl"] = (
-                kl_weight
-                * torch.stack([gaussian_kl(*pair).mean() for pair in zip(by_task, anchors, strict=True)]).mean()
-            )
+            divergences = [gaussian_kl(*pair).mean() for pair in zip(by_task, anchors, strict=True)]
+            terms["kl"] = kl_weight * torch.stack(divergences).mean()
         return terms
 
     parameters = [p for model in (ata, pta) for part in (model.flow.gin, model.priors) for p in part.parameters()]
     weight = settings.kl_weight * with_kl
-    for stage, epochs, stage_losses in (
-        ("likelihood", settings.epochs, lambda: losses(0)),
-        ("kl", settings.kl_epochs, lambda: losses(weight)),
-    ):
-        minimise(stage_losses, parameters, settings.steps(len(points), epochs), settings, stage, lambda entry: None)
+    minimise(lambda: losses(0), parameters, settings.steps(len(points)), settings, "likelihood")
+    minimise(lambda: losses(weight), parameters, settings.steps(len(points), settings.kl_epochs), settings, "kl")
     return pta
 
 

@@ -18,7 +18,7 @@ import numpy as np
 
 import samples
 from icon_pipeline import commands, open_cache
-from icon_pipeline.ingest import tuning
+from icon_pipeline.ingest.tuning import tuner as tuning
 from icon_pipeline.runs.store import load_model
 from icon_pipeline.storage.digests import digest
 
@@ -34,7 +34,11 @@ COMMANDS = {
 # Forked from a server that has done the imports, so that a kill lands in the work and not in start-up.
 PRELOADED = [
     *("kills", "optuna", "torch._dynamo", "icon_pipeline.backbones.libraries.open_clip", "open_clip"),
-    *("icon_pipeline.ingest.extract", "icon_pipeline.experiments.sweep", "icon_pipeline.models.learning"),
+    *(
+        "icon_pipeline.ingest.extracting.extraction",
+        "icon_pipeline.experiments.sweep",
+        "icon_pipeline.operations.learning",
+    ),
 ]
 
 

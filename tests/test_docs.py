@@ -15,7 +15,7 @@ import icon_pipeline
 from icon_core.methods import METHODS
 from icon_pipeline import commands
 from icon_pipeline.config.keys import keys_of, make_config
-from icon_pipeline.ingest import extract
+from icon_pipeline.ingest.extracting import extraction as extract
 from samples import blobs, write_classes
 
 ROOT = Path(__file__).parents[1]

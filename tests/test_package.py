@@ -15,7 +15,7 @@ def test_help_does_not_import_torch():
     program = """
 import sys
 from icon_pipeline import commands
-for name in ["", *(name for group in commands.GROUPS.values() for name in group)]:
+for name in ["", *commands.PROGRAM.commands]:
     assert commands.run([*name.split(), "--help"]) == 0
 assert not {"torch", "numpy", "zarr"} & sys.modules.keys()
 """

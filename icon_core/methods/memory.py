@@ -3,20 +3,18 @@
 import torch
 from torch import Tensor, nn
 
+from icon_core.scenarios.tasks import ranks_within_class
 
-def ranks_within_class(labels: Tensor, priorities: Tensor) -> Tensor:
-    """0 for each class's row of lowest priority, 1 for the next, and so on."""
-    order = priorities.argsort(stable=True)
-    order = order[labels[order].argsort(stable=True)]
-    ranks = torch.empty_like(labels)
-    ranks[order] = torch.arange(len(labels), device=labels.device) - torch.searchsorted(labels[order], labels[order])
-    return ranks
+
+def ranks_by(priorities: Tensor, labels: Tensor) -> Tensor:
+    """`ranks_within_class`, for tensors."""
+    return torch.from_numpy(ranks_within_class(labels.cpu().numpy(), priorities.cpu().numpy())).to(labels.device)
 
 
 def hold_out_rows(labels: Tensor, quota: Tensor, tuned_on: Tensor | None) -> Tensor:
     """Marks `quota[c]` random rows of each class c, or fewer if the backbone was tuned on too many."""
     barred = torch.zeros_like(labels, dtype=torch.bool) if tuned_on is None else tuned_on
-    ranks = ranks_within_class(labels, torch.rand(len(labels), device=labels.device) + barred)
+    ranks = ranks_by(torch.rand(len(labels), device=labels.device) + barred, labels)
     return (ranks < quota[labels]) & ~barred
 
 
@@ -40,7 +38,7 @@ class Memory(nn.Module):
     def add(self, rows: Tensor, labels: Tensor) -> None:
         priorities = torch.cat([self.priorities, torch.rand(len(labels), device=labels.device)])
         labels = torch.cat([self.labels, labels])
-        kept = (ranks_within_class(labels, priorities) + priorities.double()).argsort(stable=True)[: self.capacity]
+        kept = (ranks_by(priorities, labels) + priorities.double()).argsort(stable=True)[: self.capacity]
         self.rows = torch.cat([self.rows, rows.clamp(-65_504, 65_504).half()])[kept]
         self.labels, self.priorities = labels[kept], priorities[kept]
 

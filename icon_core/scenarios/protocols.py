@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from icon_core.scenarios.tasks import Indices, Scenario, as_they_arrive
+from icon_core.scenarios.tasks import Indices, Scenario, as_they_arrive, ranks_within_class
 
 Random = np.random.Generator
 
@@ -53,7 +53,4 @@ def blurred(
 
 def _ranks(labels: Indices, random: Random, last: NDArray[np.bool_] | bool = False) -> Indices:
     """Each row's place in a random order of its class."""
-    order = np.lexsort((random.random(len(labels)) + last, labels))
-    ranks = np.empty_like(labels)
-    ranks[order] = np.arange(len(labels)) - np.searchsorted(labels[order], labels[order])
-    return ranks
+    return ranks_within_class(labels, random.random(len(labels)) + last)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -94,6 +95,14 @@ def as_they_arrive(
         arrived.update(dict.fromkeys(label for label in order if label in present))
         seen.append(len(arrived))
     return Scenario(list(arrived), seen, train_rows, test_rows)
+
+
+def ranks_within_class(labels: Indices, priorities: NDArray[Any] | None = None) -> Indices:
+    """0 for each class's first row, or its row of the lowest priority, 1 for the next, and so on."""
+    order = np.lexsort((labels,) if priorities is None else (priorities, labels))
+    ranks = np.empty_like(labels)
+    ranks[order] = np.arange(len(labels)) - np.searchsorted(labels[order], labels[order])
+    return ranks
 
 
 def hold_out(groups: Indices, share: float, seed: int, barred: NDArray[np.bool_] | None = None) -> NDArray[np.bool_]:

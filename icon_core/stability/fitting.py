@@ -8,8 +8,6 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor, nn
 
-from icon_core.errors import unknown
-from icon_core.learner import Recorder
 from icon_core.optimisation import GradientSettings, minimise, shuffled_batches
 from icon_core.stability import objectives
 from icon_core.stability.maps import FeatureMap
@@ -37,14 +35,8 @@ class Pairs:
 
 
 @torch.no_grad()
-def fit_map(objective: str, pairs: Pairs, settings: MapSettings, record: Recorder = lambda entry: None) -> FeatureMap:
-    if objective not in OBJECTIVES:
-        raise unknown("objective", objective, OBJECTIVES)
-    return (
-        _stable_map(pairs, settings)
-        if objective == STABLE_MAP
-        else _self_supervised(objective, pairs, settings, record)
-    )
+def fit_map(objective: str, pairs: Pairs, settings: MapSettings) -> FeatureMap:
+    return _stable_map(pairs, settings) if objective == STABLE_MAP else _self_supervised(objective, pairs, settings)
 
 
 def _stable_map(pairs: Pairs, settings: MapSettings) -> FeatureMap:
@@ -78,15 +70,14 @@ def _normal_equations(pairs: Pairs, chosen: Tensor, clean_weight: float) -> tupl
     return gram, moves
 
 
-def _self_supervised(objective: str, pairs: Pairs, settings: MapSettings, record: Recorder) -> FeatureMap:
+def _self_supervised(objective: str, pairs: Pairs, settings: MapSettings) -> FeatureMap:
     """The map is the whole encoder f, and a pair is a view and its clean image, in either order."""
     size, device = pairs.clean.shape[1], pairs.clean.device
     online = FeatureMap(size).to(device)
     averaged = copy.deepcopy(online).requires_grad_(False)
     narrow = max(2, size // 4)
-    predictor = nn.Sequential(nn.Linear(size, narrow), nn.BatchNorm1d(narrow), nn.ReLU(), nn.Linear(narrow, size)).to(
-        device
-    )
+    predictor = nn.Sequential(nn.Linear(size, narrow), nn.BatchNorm1d(narrow), nn.ReLU(), nn.Linear(narrow, size))
+    predictor.to(device)
     # Well under the number of images, or most queries would meet their own image among the negatives.
     queue_rows = min(objectives.QUEUE_ROWS, max(1, len(pairs.clean) // 2))
     queue = F.normalize(pairs.clean[torch.randperm(len(pairs.clean), device=device)[:queue_rows]], dim=1)
@@ -95,11 +86,8 @@ def _self_supervised(objective: str, pairs: Pairs, settings: MapSettings, record
     def losses() -> dict[str, Tensor]:
         nonlocal queue
         rows = next(batches)
-        view, clean, swap = (
-            pairs.views[rows],
-            pairs.clean[pairs.originals[rows]],
-            torch.rand(len(rows), 1, device=device) < 0.5,
-        )
+        view, clean = pairs.views[rows], pairs.clean[pairs.originals[rows]]
+        swap = torch.rand(len(rows), 1, device=device) < 0.5
         first, second = online(torch.where(swap, clean, view)), torch.where(swap, view, clean)
         for slow, fast in zip(averaged.parameters(), online.parameters(), strict=True):
             slow.lerp_(fast.detach(), 1 - objectives.MOMENTUM)
@@ -117,5 +105,5 @@ def _self_supervised(objective: str, pairs: Pairs, settings: MapSettings, record
         return {objective: loss}
 
     parameters = [*online.parameters(), *predictor.parameters()]
-    minimise(losses, parameters, settings.steps(len(pairs.views)), settings, objective, record)
+    minimise(losses, parameters, settings.steps(len(pairs.views)), settings, objective)
     return online

@@ -16,10 +16,8 @@ BATCH_SIZE = 128
 
 def simclr(first: Tensor, second: Tensor) -> Tensor:
     """Each first view against its partner, among all 2N − 1 other views."""
-    views, rows = (
-        F.normalize(torch.cat([first, second]), dim=1),
-        torch.arange(len(first), device=first.device),
-    )
+    views = F.normalize(torch.cat([first, second]), dim=1)
+    rows = torch.arange(len(first), device=first.device)
     logits = (views[: len(first)] @ views.T / TEMPERATURE).scatter(1, rows[:, None], -torch.inf)
     return F.cross_entropy(logits, rows + len(first))
 

@@ -62,9 +62,8 @@ class ClassMixtures(nn.Module):
     def move(self, matrix: Tensor, offset: Tensor) -> None:
         """To the statistics of `x @ matrix + offset`."""
         self.moments.means = self.moments.means @ matrix + offset
-        self.moments.scatter, self.remainder = (
-            matrix.T @ own @ matrix for own in (self.moments.scatter, self.remainder)
-        )
+        self.moments.scatter = matrix.T @ self.moments.scatter @ matrix
+        self.remainder = matrix.T @ self.remainder @ matrix
         self.centres = (self.centres.float() @ matrix + offset).half()
         self.directions = (self.directions.float() @ matrix).half()
 
@@ -94,9 +93,8 @@ class ClassMixtures(nn.Module):
 
     def spreads(self, classes: slice) -> Tensor:
         """(classes, clusters + rank, dimensions): each class's centres less its mean, and then its directions."""
-        return torch.cat(
-            [self.centres[classes] - self.moments.means[classes, None], self.directions[classes].float()], 1
-        )
+        offsets = self.centres[classes] - self.moments.means[classes, None]
+        return torch.cat([offsets, self.directions[classes].float()], 1)
 
     def shares(self) -> Tensor:
         """(classes, clusters + rank): the weights of the spreads' outer products in a class's stored covariance."""
@@ -112,19 +110,16 @@ class ClassMixtures(nn.Module):
             root: Tensor = torch.linalg.cholesky(with_ridge(covariance, floor))
             return torch.randn(NOISE_ROWS, dimensions, device=device) @ root.T.float()
 
-        own_noise, pooled_noise = (
-            noise(self.remainder / self.moments.counts.sum()),
-            noise(self.moments.covariance),
-        )
+        own_noise = noise(self.remainder / self.moments.counts.sum())
+        pooled_noise = noise(self.moments.covariance)
         trust, means = self.trust(), self.moments.means
         each = -(-max(ROWS_SAMPLED_AT_ONCE, size) // len(classes))
         own_share, pooled_share = trust[classes, None, None].sqrt(), (1 - trust[classes, None, None]).sqrt()
         labels = classes.repeat_interleave(each)
         while True:
             picks = torch.randint(NOISE_ROWS, (2, len(classes), each), device=device)
-            rows = self.centres[
-                classes[:, None], torch.multinomial(self.sizes[classes], each, replacement=True)
-            ].float()
+            clusters = torch.multinomial(self.sizes[classes], each, replacement=True)
+            rows = self.centres[classes[:, None], clusters].float()
             along = torch.randn(len(classes), each, self.directions.shape[1], device=device)
             rows.baddbmm_(along, self.directions[classes].float()).add_(own_noise[picks[0]]).sub_(means[classes, None])
             rows.mul_(own_share).addcmul_(pooled_share, pooled_noise[picks[1]]).add_(means[classes, None])

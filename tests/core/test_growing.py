@@ -8,7 +8,7 @@ from sklearn.metrics import roc_auc_score
 
 from icon_core import IconError
 from icon_core.loop import run_tasks
-from icon_core.methods.icon import default
+from icon_core.methods.icon import scoring, state
 from icon_core.methods.icon.network import IconNetwork
 from samples import benchmark, classifier
 
@@ -88,7 +88,7 @@ def test_a_mislabelled_early_row_never_turns_the_classifier_around():
 
 def test_a_small_update_builds_no_fine_head(ten, monkeypatch):
     model = copy.deepcopy(ten)
-    monkeypatch.setattr(default, "MixtureHeads", None)
+    monkeypatch.setattr(state, "MixtureHeads", None)
     model.learn(*rows([3, 10], 2), 11)
     assert model.learner.mixtures.moments.counts[[3, 10]].tolist() == [102, 2]
 
@@ -98,7 +98,7 @@ def test_a_class_that_waits_for_the_network_keeps_its_coarse_score(ten):
     model.learn(*rows([10, 11], 30), 12)
     learner, tested = model.learner, DATA.test_features[::20]
     assert len(learner.rehearsed) == 10
-    differences = (learner.score(tested) - learner.coarse_weights(learner._coarse_scores(tested))).abs().amax(0)
+    differences = (learner.score(tested) - learner.coarse_weights(scoring.coarse_scores(learner, tested))).abs().amax(0)
     assert differences[:10].all() and not differences[10:].any()
 
 

@@ -4,8 +4,9 @@ import torch.nn.functional as F
 from scipy.stats import multivariate_t
 from torch.distributions import MultivariateNormal
 
-from icon_core.methods.icon.head_weights import BANK_ROWS, HeadWeights, Prior, refined
+from icon_core.methods.icon.head_weights import BANK_ROWS, HeadWeights, Prior
 from icon_core.methods.icon.heads import MixtureHeads
+from icon_core.methods.icon.scoring import refined
 from icon_core.methods.icon.two_covariances import EVEN_SHARE, STIFFNESS, TwoCovariances
 from icon_core.statistics.bursts import find_bursts
 from icon_core.statistics.input_map import InputMap

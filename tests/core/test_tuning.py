@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 from icon_core.errors import Diverged
-from icon_core.tuning.fitting import Fitting
+from icon_core.optimisation import Fitting, linear_rates
 from icon_core.tuning.low_rank import LowRankLinear, folded, with_replaced
 from icon_core.tuning.teaching import smaller_position_tables, teaching_loss
 
@@ -36,13 +36,13 @@ def test_smaller_tables_keep_the_class_token_and_one_keeps_the_edges():
 
 
 def fitting_of(steps):
-    return Fitting({"point": nn.Parameter(torch.zeros(3))}, steps, rate=0.1)
+    return Fitting([nn.Parameter(torch.zeros(3))], linear_rates(0.1, steps), "test")
 
 
 def take(fitting, steps):
     for _ in range(steps):
-        fitting.step((fitting.parameters["point"] - torch.tensor([1.0, -2, 0.5])).square().sum())
-    return fitting.parameters["point"]
+        fitting.step((fitting.parameters[0] - torch.tensor([1.0, -2, 0.5])).square().sum())
+    return fitting.parameters[0]
 
 
 def test_fitting_finds_the_minimum_and_resumes_bit_for_bit():

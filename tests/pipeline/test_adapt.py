@@ -11,7 +11,8 @@ from icon_pipeline import extract as extract_in_python
 from icon_pipeline import open_cache, run_scenario
 from icon_pipeline.backbones import load_backbone
 from icon_pipeline.backbones.updates import tunable
-from icon_pipeline.ingest import adapt, fast, first_task
+from icon_pipeline.ingest.tuning import first_task
+from icon_pipeline.ingest.tuning.recipes import adapt, fast
 from icon_pipeline.runs.store import Run
 from samples import COLOURS, flip_a_bit, picture, write_classes
 

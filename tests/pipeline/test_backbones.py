@@ -19,6 +19,7 @@ from icon_pipeline.backbones.libraries.open_clip import resolve
 from icon_pipeline.backbones.vit import merge_tokens
 from icon_pipeline.config.extraction import DEFAULT_BACKBONE
 from icon_pipeline.encoding.pixels import Uploader, fit
+from icon_pipeline.schema.sameness import conflicts
 from samples import CPU, EYE, TINY, picture
 
 
@@ -198,12 +199,12 @@ def test_timms_openai_weights_run_quickgelu_unless_stored_features_did_not(monke
 def test_the_hash_covers_every_weight_at_any_size(clip, tensor):
     weights = Path(shutil.copytree(clip.split(":", 2)[2], "copy"), "open_clip_model.safetensors")
     original = load_backbone(clip, image_size=48).identity
-    assert original.conflicts(load_backbone("open_clip:local-dir:copy", image_size=48).identity) == []
+    assert conflicts(original, load_backbone("open_clip:local-dir:copy", image_size=48).identity) == []
     assert original.all_weights_hash == load_backbone(clip).identity.all_weights_hash
     state = {name: values.clone() for name, values in load_file(weights).items()}
     save_file(state | {tensor: state[tensor] + 0.01}, weights)
     assert (
-        "all_weights_hash" in original.conflicts(load_backbone("open_clip:local-dir:copy", image_size=48).identity)[0]
+        "all_weights_hash" in conflicts(original, load_backbone("open_clip:local-dir:copy", image_size=48).identity)[0]
     )
 
 

@@ -101,8 +101,10 @@ def sources(server, monkeypatch):
 
 
 @pytest.fixture
-def file(server):
+def file(server, monkeypatch):
     """The arguments that download 9,216 bytes."""
+    monkeypatch.setattr("icon_pipeline.datasets.download.BLOCK_BYTES", 100)
+    monkeypatch.setattr("time.sleep", lambda seconds: None)
     server.files["/file"] = PIXELS.tobytes()
     return f"{server.url}/file", Path("file"), "md5", hashlib.md5(PIXELS.tobytes()).hexdigest()
 
@@ -114,13 +116,26 @@ def test_a_download_that_makes_progress_is_never_given_up(server, file):
 
 
 def test_a_download_that_gets_no_further_is_named_and_resumes_later(server, file):
-    server.cut_after, server.ranges = 1000, False
-    with pytest.raises(DownloadFailed, match="cut off"):
+    Path("file.part").write_bytes(PIXELS.tobytes()[:1000])
+    server.cut_after = 0
+    with pytest.raises(DownloadFailed, match="closed connection"):
         download(*file)
     assert not Path("file").exists()
-    server.cut_after, server.ranges = None, True
+    server.cut_after = None
     assert download(*file).read_bytes() == PIXELS.tobytes()
-    assert server.starts == [0, 0, 0, 0, 1000]
+    assert set(server.starts) == {1000}
+
+
+def test_a_server_that_cannot_resume_is_read_from_its_start(server, file):
+    Path("file.part").write_bytes(PIXELS.tobytes()[:1000])
+    server.ranges = False
+    assert download(*file).read_bytes() == PIXELS.tobytes()
+    assert server.starts == [0]
+
+
+def test_a_download_that_was_stopped_at_its_end_is_not_asked_for_again(server, file):
+    Path("file.part").write_bytes(PIXELS.tobytes())
+    assert download(*file).read_bytes() == PIXELS.tobytes() and server.requests == []
 
 
 def test_a_spoilt_beginning_is_fetched_again(server, file):

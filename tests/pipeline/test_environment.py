@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from icon_pipeline.environment import devices, hub
 from icon_pipeline.environment.failures import LONGEST_CAUSE, first_words
-from icon_pipeline.ingest import extract as extraction
+from icon_pipeline.ingest.extracting import beginning
 
 
 def test_a_silent_hub_shows_its_retries_and_the_ways_to_get_clip(icon, photos, server, monkeypatch):
@@ -91,6 +91,6 @@ def test_compiling_falls_back_unless_it_was_asked_for(icon, extract, monkeypatch
 
     monkeypatch.setattr(torch, "compile", lambda network: without_a_compiler)
     assert "C compiler" in icon.fails(*extract, "--compile")
-    monkeypatch.setattr(extraction, "compiling", lambda options, device, rows: "if possible")
+    monkeypatch.setattr(beginning, "compiling", lambda options, device, rows: "if possible")
     assert icon.json(*extract)["complete"]
     assert icon.err.count("Going on without it") == 1

@@ -12,9 +12,10 @@ from safetensors.torch import save_file
 from icon_pipeline import open_cache
 from icon_pipeline.backbones import load_backbone
 from icon_pipeline.backbones.updates import tunable
+from icon_pipeline.encoding import fidelity as calibration
 from icon_pipeline.encoding import int8
-from icon_pipeline.ingest import calibration, fast
-from icon_pipeline.ingest import extract as extraction
+from icon_pipeline.ingest.extracting import beginning
+from icon_pipeline.ingest.tuning.recipes import fast
 from icon_pipeline.runs.store import Run
 from icon_pipeline.schema.features import Fidelity
 from samples import EYE, flip_a_bit, picture, write_classes
@@ -134,7 +135,7 @@ def test_a_given_size_is_kept_and_its_fidelity_is_said(icon, extract, monkeypatc
 
 
 def test_a_large_job_is_not_told_that_it_saves_nothing(capsys):
-    fast.Costs(224, 60_000, 4128, 4000).warn_if_no_saving([112], 112)
+    fast.warn_if_no_saving(1 / 4, 60_000, 4128, 4000)
     assert capsys.readouterr().err == ""
 
 
@@ -180,7 +181,7 @@ def test_other_requests_are_refused_by_name(icon, extract, siglip):
     assert "plain vision transformer" in icon.fails(*extract, "--fast", *resnet)
     icon(*extract, "--fast", "--image-size", 16, "--seed", 1, "--out", "other")
     icon("train", "--cache", "photos.zarr", "--method", "ncm", "--out", "run")
-    assert "use --dataset" in icon.fails("learn", "run", "--cache", "other", "--out", "model")
+    assert "Use --dataset" in icon.fails("learn", "run", "--cache", "other", "--out", "model")
     flip_a_bit(Path("photos.zarr/update/c/0"))
     assert "tuned backbone" in icon.fails(*extract, "--fast")
 
@@ -201,7 +202,7 @@ def test_an_interrupted_tuning_goes_on_from_its_step(icon, extract, photos, inte
 def test_int8_is_chosen_where_it_pays_and_is_faithful(icon, extract, monkeypatch, pays, least, precision):
     monkeypatch.setattr(torch.cpu, "get_capabilities", dict, raising=False)
     monkeypatch.setattr(int8, "pays_here", lambda _: pays)
-    monkeypatch.setattr(extraction, "QUANTISE_FROM_ROWS", 1)
+    monkeypatch.setattr(beginning, "QUANTISE_FROM_ROWS", 1)
     monkeypatch.setattr(calibration, "MIN_FIDELITY", least)
     command = *extract, "--fast", "--image-size", 16, "--precision", "auto"
     assert icon.json(*command)["settings"]["precision"] == precision

@@ -8,6 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+import samples
 from icon_pipeline import run_scenario
 from icon_pipeline.runs.store import Run
 from icon_pipeline.storage import tensor_files
@@ -16,9 +17,14 @@ from icon_pipeline.storage.ownership import sole_writer
 from samples import flip_a_bit, scores_of
 
 
+def write_run():
+    samples.write_cache()
+    samples.run("train", "--cache", "blobs.zarr", "--method", "lda", "--out", "run")
+
+
 @pytest.fixture
-def run(icon, cache):
-    icon("train", "--cache", cache, "--method", "lda", "--out", "run")
+def run(prebuilt):
+    prebuilt(write_run)
     return Path("run")
 
 

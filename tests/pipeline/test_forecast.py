@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from icon_pipeline.encoding import int8
-from icon_pipeline.ingest import forecast
+from icon_pipeline.ingest.filling import forecast
 from samples import COLOURS, picture
 
 
@@ -20,6 +20,7 @@ def seconds_a_batch(monkeypatch):
 @pytest.mark.parametrize(("pays", "flag"), [(True, "--precision int8"), (False, "--per-class")])
 def test_a_long_job_gives_its_time_once_and_a_flag_that_pays(icon, extract, seconds_a_batch, monkeypatch, pays, flag):
     monkeypatch.setattr(int8, "pays_here", lambda _: pays)
+    monkeypatch.setattr("icon_pipeline.encoding.precision.cpu_capabilities", dict)  # as without bf16
     seconds_a_batch(4 * 60)
     icon(*extract, "--batch-size", 4)
     assert icon.err.count("This will take about 44 minutes") == 1

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from icon_pipeline import open_cache
 from icon_pipeline.cache.table import Table
-from icon_pipeline.ingest import first_task
+from icon_pipeline.ingest.tuning import first_task
 from samples import COLOURS, flip_a_bit, picture, write_classes
 
 KINDS = "add", "remove", "edit", "rename", "move", "copy", "swap", "spoil"

@@ -16,7 +16,7 @@ from torchvision import datasets, transforms
 from icon_core import IconError
 from icon_pipeline import IconClassifier, load_model, open_cache
 from icon_pipeline import extract as extract_in_python
-from icon_pipeline.ingest import fast
+from icon_pipeline.ingest.tuning.recipes import fast
 from samples import COLOURS, blobs, picture, write_classes, write_tiny_clip
 
 PINK = {"pink": (250, 120, 200)}

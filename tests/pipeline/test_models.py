@@ -106,7 +106,7 @@ def test_the_old_model_survives_a_failure(icon, model, make_cache):
 
 @pytest.mark.parametrize("method", ["icon", "icon-paper"])
 def test_learning_later_equals_one_run(icon, cache, method):
-    train = "train", "--cache", cache, "--method", method, "--set=min_steps=10"
+    train = "train", "--cache", cache, "--method", method, "--set=head_width=64"
     icon(*train, "--classes", "0-5", "--tasks", 3, "--out", "whole")
     icon(*train, "--classes", "0-1", "--tasks", 1, "--out", "begun")
     icon("learn", "begun", "--cache", cache, "--classes", "2-5", "--tasks", 2, "--out", "model")

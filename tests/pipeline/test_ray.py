@@ -8,7 +8,8 @@ import pytest
 from icon_core.errors import IconError
 from icon_pipeline import open_cache
 from icon_pipeline.config.extraction import ExtractOptions
-from icon_pipeline.ingest import filling, ray_session, ray_workers
+from icon_pipeline.ingest.filling import filler as filling
+from icon_pipeline.ingest.filling import ray_session, ray_workers
 
 
 def test_two_workers_match_one_process_though_one_is_killed(icon, extract, monkeypatch):

@@ -1,7 +1,7 @@
 import pytest
 
 from icon_pipeline import run_scenario
-from icon_pipeline.ingest.importing import import_features
+from icon_pipeline.ingest.importing.features import import_features
 
 
 @pytest.fixture

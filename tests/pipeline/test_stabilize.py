@@ -5,6 +5,7 @@ import pytest
 import torch
 from PIL import Image
 
+import samples
 from icon_core.stability.fitting import OBJECTIVES
 from icon_pipeline import open_cache
 from icon_pipeline.encoding.views import View
@@ -58,10 +59,15 @@ def test_views_are_added_without_redoing_or_invalidating_anything(icon, extract)
     assert "alpha mask" in icon.fails(*extract, "--shifts", "background")
 
 
+def write_run(*extract):
+    samples.write_photos()
+    samples.run(*extract, *VIEWS)
+    samples.run("train", "--cache", "photos.zarr", "--tasks", 2, "--out", "plain")
+
+
 @pytest.fixture
-def run(icon, extract):
-    icon(*extract, *VIEWS)
-    icon("train", "--cache", "photos.zarr", "--tasks", 2, "--out", "plain")
+def run(prebuilt, extract):
+    prebuilt(write_run, *extract)
     return Path("plain")
 
 

@@ -16,10 +16,11 @@ from icon_core.loop import run_tasks
 from icon_pipeline import open_cache
 from icon_pipeline.backbones import load_backbone
 from icon_pipeline.backbones.ready import image_tower
+from icon_pipeline.encoding import fidelity as calibration
 from icon_pipeline.encoding import streaming
 from icon_pipeline.encoding.encoder import Encoder
-from icon_pipeline.ingest import calibration
-from icon_pipeline.models import images
+from icon_pipeline.operations import images
+from icon_pipeline.storage import keeping
 
 
 @pytest.mark.parametrize("kind", ["clip", "siglip", "test_vit", "test_vit3"])
@@ -45,7 +46,7 @@ def test_predict_loads_the_library_again_only_when_it_must(icon, model, clip, mo
 
     expected = pytest.approx(predicted()[0], abs=1e-4)
     assert predicted() == (expected, 1)
-    samples.flip_a_bit(*Path(".cache").rglob("backbone-*.safetensors"))
+    samples.flip_a_bit(*Path(".cache").rglob("backbone-*"))
     assert predicted() == (expected, 2)
     os.utime(Path(clip.split(":", 2)[2], "open_clip_model.safetensors"))
     assert [predicted(), predicted()] == [(expected, 3)] * 2
@@ -103,3 +104,14 @@ def test_threads_follow_the_size_of_the_work_and_are_given_back():
         assert (used[:3], set(used[3:]), torch.get_num_threads()) == ([1, 2, 3], {1}, 3)
     finally:
         torch.set_num_threads(1)
+
+
+def test_the_kept_folder_drops_what_was_used_longest_ago(monkeypatch):
+    monkeypatch.setattr(keeping, "MOST_BYTES", 300)
+    keeping.kept_path("").mkdir(parents=True)
+    for age, name in enumerate("abcd"):
+        keeping.kept_path(name).write_bytes(bytes(100))
+        os.utime(keeping.kept_path(name), (age, age))
+    keeping.kept_path("a")
+    keeping.make_room_beside(keeping.kept_path("d"))
+    assert sorted(path.name for path in keeping.kept_path("").iterdir()) == ["a", "c", "d"]

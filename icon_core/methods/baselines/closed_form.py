@@ -75,22 +75,13 @@ class Fecam(Learner):
         self.whiteners: dict[int, Tensor] = {}
 
     def learn(self, task: Task) -> None:
-        self.counts, self.means, self.scatters = (
-            grown(t, task.classes) for t in (self.counts, self.means, self.scatters)
-        )
+        self.counts, self.means = grown(self.counts, task.classes), grown(self.means, task.classes)
+        self.scatters = grown(self.scatters, task.classes)
         for label in task.labels.unique().tolist():
             rows, one = F.normalize(task.features[task.labels == label], dim=1), ClassMoments(0)
-            one.counts, one.means, one.scatter = (
-                self.counts[label, None],
-                self.means[label, None],
-                self.scatters[label],
-            )
+            one.counts, one.means, one.scatter = self.counts[label, None], self.means[label, None], self.scatters[label]
             one.add(rows, task.labels.new_zeros(len(rows)), 1)
-            self.counts[label], self.means[label], self.scatters[label] = (
-                one.counts[0],
-                one.means[0],
-                one.scatter,
-            )
+            self.counts[label], self.means[label], self.scatters[label] = one.counts[0], one.means[0], one.scatter
             self.whiteners.pop(label, None)
 
     def prepare(self) -> None:

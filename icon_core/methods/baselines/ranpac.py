@@ -81,10 +81,8 @@ class Ranpac(Learner):
             fit = max(fit, int(task.tuned_on[rows].sum()))
         if fit in (0, len(rows)):
             return 1.0
-        hidden, targets = (
-            self.expand(task.features[rows]),
-            F.one_hot(task.labels[rows].unique(return_inverse=True)[1]).float(),
-        )
+        hidden = self.expand(task.features[rows])
+        targets = F.one_hot(task.labels[rows].unique(return_inverse=True)[1]).float()
         kernel = hidden @ hidden[:fit].T
         identity = torch.eye(fit, device=kernel.device)
 

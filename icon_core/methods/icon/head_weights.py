@@ -26,17 +26,16 @@ class Prior(NamedTuple):
     least: float = -math.inf  # or a first few unlucky rows could turn a score upside down
 
 
-def refined(coarse: Tensor, fine: Tensor, trust: Tensor, temperature: float) -> Tensor:
-    """Each class's logit, moved from `coarse` toward `fine` by its `trust`, from 0 to 1.
-
-    `fine` is first levelled, so that the trusted classes stand as high in it as in `coarse`. It thus chooses among
-    them, and never between them and a class that it knows nothing of.
-    """
-
-    def level(logits: Tensor) -> Tensor:
-        return temperature * (logits / temperature + trust.clamp_min(1e-30).log()).logsumexp(1, keepdim=True)
-
-    return coarse + trust * (fine - level(fine) - coarse + level(coarse))
+COARSE_PRIORS = {"two_covariances": Prior(0.12, 0.3, least=0.01), "zero_shot": Prior(0.5, 0.35, least=0)}
+FINE_PRIORS = {
+    "two_covariances": Prior(0, 0.01),
+    # Fixed, since held-out rows are of classes that the network has just been trained on, and would flatter it.
+    "nce": Prior(0.45, 0),
+    "class_likelihood": Prior(0.04, 0.01),
+    "nearest_centres": Prior(0.25, 0.05),
+    "class_mean": Prior(-1.5, 1),
+    "zero_shot": Prior(0.5, 0.35),
+}
 
 
 class WeighedScore(nn.Module):
@@ -71,7 +70,7 @@ class HeadWeights(nn.Module):
         return torch.stack([score.weight * scores[name] for name, score in self.scores.items()]).sum(0)
 
     def deposit(self, scores: Scores, labels: Tensor) -> None:
-        margins = {name: values - values.gather(1, labels[:, None]) for name, values in scores.items()}
+        margins = {name: scores[name] - scores[name].gather(1, labels[:, None]) for name in self.scores}
         logits = self(margins).scatter(1, labels[:, None], torch.inf)
         rivals = logits.topk(min(RIVALS, logits.shape[1])).indices
         # The newest rows stay, since they were scored against the most classes.

@@ -11,7 +11,6 @@ CLASSES_AT_ONCE = 64
 CENTRE_SHARPNESS = 40.0
 NO_CENTRE = -1e4  # as a log share; finite, so that it survives any arithmetic
 SHORTEST = 1e-3  # of a whitened vector whose direction is more than rounding
-LIKELIHOOD_SCORES, CENTRE_SCORES = ("class_likelihood", "pooled_likelihood"), ("nearest_centres", "class_mean")
 
 
 class Derived(nn.Module):

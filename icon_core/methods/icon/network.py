@@ -132,14 +132,8 @@ class IconNetwork(nn.Module):
 
         steps = self.settings.steps(rows, self.settings.kl_epochs)
         gentle = self.settings.model_copy(update={"lr": self.settings.lr * KL_STAGE_RATE})
-        minimise(
-            losses,
-            [*self.ata.gin.parameters(), *pta.gin.parameters()],
-            steps,
-            gentle,
-            "kl",
-            task.record,
-        )
+        flows = nn.ModuleList([self.ata.gin, pta.gin])
+        minimise(losses, flows.parameters(), steps, gentle, "kl", task.record)
 
     def _kl(self, ata: Gaussian, pta: Gaussian) -> Tensor:
         """The weighted KL for each latent dimension, over the last rows of `ata`, as many as `pta` has."""

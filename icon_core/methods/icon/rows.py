@@ -10,7 +10,7 @@ from torch import Tensor
 
 from icon_core.learner import Task, grown
 from icon_core.methods.icon.head_weights import BANK_ROWS
-from icon_core.methods.memory import hold_out_rows, ranks_within_class
+from icon_core.methods.memory import hold_out_rows, ranks_by
 from icon_core.objectives import group_sums
 from icon_core.statistics.moments import ShrunkMoments
 
@@ -46,7 +46,7 @@ def folds(task: Task, earlier: ShrunkMoments, one_is_enough: bool) -> Iterator[t
     Any row will do whose class has another, so a known class's single new row is scored too.
     """
     labels = task.labels
-    ranks = ranks_within_class(labels, torch.rand(len(labels), device=labels.device))
+    ranks = ranks_by(torch.rand(len(labels), device=labels.device), labels)
     scorable = (grown(earlier.counts, task.classes) + labels.bincount(minlength=task.classes))[labels] > 1
     if task.tuned_on is not None:
         scorable &= ~task.tuned_on

@@ -18,9 +18,9 @@ from icon_core.methods import method_named
 from icon_pipeline.api.arrays import LABEL_TYPES, labels_of, read_features, read_labels, read_seed, read_texts, reading
 from icon_pipeline.config.validation import validated
 from icon_pipeline.environment.devices import choose_device
-from icon_pipeline.models.learning import learn_task
-from icon_pipeline.models.lessons import Lesson
 from icon_pipeline.models.model import Model
+from icon_pipeline.operations.learning import learn_task
+from icon_pipeline.operations.lessons import Lesson
 from icon_pipeline.runs.store import load_model
 
 NESTED = "settings__"

@@ -11,12 +11,11 @@ from icon_pipeline.backbones.own_module import module_backbone, read_preprocessi
 from icon_pipeline.cache.reader import Cache
 from icon_pipeline.config.extraction import extract_options
 from icon_pipeline.config.keys import make_config
-from icon_pipeline.config.parsing import read_class_list, read_prompts, split_list
 from icon_pipeline.datasets.base import ImageDataset
 from icon_pipeline.datasets.name_files import with_names
 from icon_pipeline.datasets.objects import read_object
 from icon_pipeline.environment.devices import choose_device
-from icon_pipeline.ingest import extract as extraction
+from icon_pipeline.ingest.extracting import extraction
 from icon_pipeline.runs.training import Trainer
 
 AnyPath = str | os.PathLike[str]
@@ -44,14 +43,6 @@ def extract(dataset: Any, out: AnyPath | None = None, **options: Any) -> Cache:
         >>> cache.class_names
         ['blue', 'green', 'red', 'yellow']
     """
-    if isinstance(options.get("shifts"), str):
-        options["shifts"] = split_list(options["shifts"])
-    if isinstance(options.get("column"), str):
-        options["column"] = [options["column"]]
-    if isinstance(options.get("adapt_classes"), str):
-        options["adapt_classes"] = read_class_list(options["adapt_classes"])
-    if isinstance(prompts := options.get("prompts"), str | os.PathLike):
-        options["prompts"] = [prompts] if isinstance(prompts, str) else read_prompts(Path(prompts))
     module = None
     if isinstance(options.get("backbone"), nn.Module):
         module = module_backbone(options.pop("backbone"), read_preprocessing(options.pop("preprocessing", None)))

@@ -13,10 +13,10 @@ from icon_pipeline.backbones.borrowing import hash_of_weights
 from icon_pipeline.backbones.registry import LIBRARIES, BackboneRequest, Pretrained, TextTower
 from icon_pipeline.backbones.updates import Update
 from icon_pipeline.backbones.vit import ViT
-from icon_pipeline.environment.discovery import import_all_of
-from icon_pipeline.environment.extras import require
+from icon_pipeline.environment.extras import import_all_of, require
 from icon_pipeline.environment.failures import explained
 from icon_pipeline.schema.features import BackboneIdentity, FeatureSource
+from icon_pipeline.schema.sameness import conflicts
 
 
 def split_spec(spec: str) -> tuple[str, str]:
@@ -59,16 +59,8 @@ def load_backbone(
         preprocessing=loaded.preprocessing,
         update=None,
     )
-    return Backbone(
-        identity, weights, loaded.own_size, network, _checked_vit(loaded, probe, expected), loaded.text_tower
-    )
-
-
-def at_size(backbone: Backbone, size: int) -> Backbone:
-    """The same untuned backbone for images of another size."""
-    return load_backbone(backbone.spec, backbone.weights, size, backbone.identity.activation).reading_as(
-        backbone.identity
-    )
+    vit = _checked_vit(loaded, probe, expected)
+    return Backbone(identity, weights, loaded.own_size, network, vit, loaded.text_tower)
 
 
 def load_recorded_backbone(
@@ -83,7 +75,7 @@ def load_recorded_backbone(
         )
     backbone = load_backbone(spec, weights, None if update else identity.preprocessing.size, identity.activation)
     backbone = with_recorded_update(backbone, identity, update)
-    if changed := identity.conflicts(backbone.identity):
+    if changed := conflicts(identity, backbone.identity):
         raise IconError(
             f"This {spec} is not the one that made the features ({'; '.join(changed)}). "
             "Give the original weights with --weights, or their folder with --backbone."

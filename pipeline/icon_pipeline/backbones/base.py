@@ -10,7 +10,7 @@ from icon_core.errors import IconError
 from icon_pipeline.backbones.registry import TextTower
 from icon_pipeline.backbones.updates import Update, combined, with_update
 from icon_pipeline.backbones.vit import ViT
-from icon_pipeline.schema.features import BackboneIdentity, Preprocessing
+from icon_pipeline.schema.features import BackboneIdentity, Preprocessing, Teaching
 from icon_pipeline.storage.tensor_files import tensors_digest
 
 
@@ -23,6 +23,7 @@ class Backbone:
     vit: ViT | None  # the same function, if it is a plain vision transformer
     text_tower: TextTower | None
     update: Update = field(default_factory=dict)
+    teaching: Teaching | None = None  # if it has just been tuned without labels, so that results say what it saw
 
     @property
     def spec(self) -> str:

@@ -60,9 +60,3 @@ def require_from_hub(spec: str, repo: str, files: Sequence[str], otherwise: str)
         if "openai" in repo:
             advice += f" The nearest other backbone is --backbone {NEAREST_TO_CLIP}."
         raise IconError(f"Could not get {spec}: {error}.\n{advice}") from error
-
-
-def check_prompt_lengths(prompts: list[str], lengths: list[int], limit: int) -> None:
-    for prompt, length in zip(prompts, lengths, strict=True):
-        if length > limit:
-            raise IconError(f"The prompt {prompt[:60]!r}… has {length} tokens; the text encoder takes {limit}.")

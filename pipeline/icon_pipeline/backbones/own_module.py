@@ -13,6 +13,7 @@ from icon_pipeline.backbones.base import Backbone
 from icon_pipeline.backbones.borrowing import hash_of_weights
 from icon_pipeline.environment.failures import explained
 from icon_pipeline.schema.features import BackboneIdentity, Preprocessing
+from icon_pipeline.schema.sameness import conflicts
 
 PREFIX = "module:"
 UNNORMALISED = {"interpolation": "bilinear", "mean": (0, 0, 0), "std": (1, 1, 1)}
@@ -45,7 +46,7 @@ def recorded_module(module: nn.Module, identity: BackboneIdentity | None) -> Bac
     if identity is None:
         raise IconError("This model was trained on features from an unknown backbone, so it cannot read images.")
     backbone = module_backbone(module, identity.preprocessing)
-    if changed := identity.conflicts(backbone.identity):
+    if changed := conflicts(identity, backbone.identity):
         raise IconError(f"This module is not the one that made the features ({'; '.join(changed)}).")
     return backbone.reading_as(identity)
 
@@ -54,10 +55,9 @@ def read_preprocessing(given: Any) -> Preprocessing:
     """From a dict of its fields, or from a torchvision transform."""
     if given is None:
         raise IconError("A module needs preprocessing: a torchvision transform, or a dict with size, mean and std.")
+    fields = given if isinstance(given, Mapping) else _fields_of(given)
     try:
-        return Preprocessing.model_validate(
-            UNNORMALISED | dict(given if isinstance(given, Mapping) else _fields_of(given))
-        )
+        return Preprocessing.model_validate({**UNNORMALISED, **fields})
     except ValidationError as error:
         fault = error.errors()[0]
         raise IconError(f"The preprocessing's {fault['loc'][0]} is wrong: {fault['msg']}.") from error
@@ -72,12 +72,8 @@ def _fields_of(transform: Any) -> dict[str, Any]:
         kind, size = type(step).__name__, getattr(step, "size", None)
         sides = [size] if isinstance(size, int) else list(size or ())
         if kind == "Resize" and "size" not in fields and len(set(sides)) == 1:
-            interpolation = getattr(step.interpolation, "value", step.interpolation)
-            fields |= {
-                "size": sides[0],
-                "interpolation": interpolation,
-                "resize": ("shortest", "squash")[len(sides) - 1],
-            }
+            fields["interpolation"] = getattr(step.interpolation, "value", step.interpolation)
+            fields |= {"size": sides[0], "resize": "shortest" if len(sides) == 1 else "squash"}
         elif kind == "CenterCrop" and len(set(sides)) == 1 and sides[0] <= fields.get("size", 0):
             fields |= {"size": sides[0], "cropped_from": fields["size"]}
         elif kind == "Normalize":

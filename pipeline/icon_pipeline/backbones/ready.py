@@ -1,48 +1,95 @@
-"""A ViT that has been loaded and verified once is kept ready, so that later commands need not import its library."""
+"""A ViT that has been verified once is kept ready, so that later commands need not import its library.
+
+For CLIP that cuts `icon predict` to a third of its time.
+"""
 
 import contextlib
+import io
 from collections.abc import Callable
 from pathlib import Path
 
 import torch
+from torch import Tensor, nn
 
 from icon_core.errors import IconError
+from icon_core.tuning.low_rank import linear_of, with_replaced
+from icon_pipeline.backbones import vit
 from icon_pipeline.backbones.base import Backbone
-from icon_pipeline.backbones.plain_layers import Unknown, built, described
-from icon_pipeline.backbones.vit import ViT
 from icon_pipeline.schema.features import BackboneIdentity
 from icon_pipeline.storage.digests import digest
-from icon_pipeline.storage.keeping import kept_path
-from icon_pipeline.storage.migrations import READY_BACKBONE, Tensors
+from icon_pipeline.storage.keeping import kept_path, make_room_beside
+from icon_pipeline.storage.migrations import READY_BACKBONE
 from icon_pipeline.storage.tensor_files import read_tensors, write_tensors
 
 
+class QuickGelu(nn.Module):
+    def forward(self, inputs: Tensor) -> Tensor:
+        return inputs * torch.sigmoid(1.702 * inputs)
+
+
+class Gain(nn.Module):
+    def __init__(self, gains: nn.Parameter) -> None:
+        super().__init__()
+        self.gains = gains
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return inputs * self.gains
+
+
+# All that a kept file may build.
+OURS = vit.ViT, vit.Stem, vit.Block, vit.AllTokens, vit.ClassToken, vit.AttentionPool, QuickGelu, Gain
+PLAIN = (*OURS, nn.Identity, nn.GELU, nn.Linear, nn.LayerNorm, nn.Sequential, nn.ModuleList)
+
+
 def image_tower(identity: BackboneIdentity, weights: Path | None, load: Callable[[], Backbone]) -> Backbone:
-    """What `load` gives, perhaps without its text tower. Local files that have changed are loaded again."""
+    """What `load` gives, perhaps without its text tower. It is called again once local weights or our code change."""
     local = Path(identity.spec.split(":", 1)[-1].removeprefix("local-dir:"))
-    files = [
-        file for file in (weights, *(sorted(local.iterdir()) if local.is_dir() else ())) if file and file.is_file()
-    ]
-    stamps = [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
-    path = kept_path(f"backbone-{digest(identity.of_the_network())}.safetensors")
-    with contextlib.suppress(OSError, IconError):
+    files = [Path(__file__), Path(vit.__file__), weights, *(sorted(local.iterdir()) if local.is_dir() else ())]
+    stamps = [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files if file and file.is_file()]
+    path, made_from = kept_path(f"backbone-{digest(identity.of_the_network())}"), digest(stamps, torch.__version__)
+    with contextlib.suppress(OSError, IconError), torch.serialization.safe_globals(list(PLAIN)):
         header, tensors = read_tensors(path, "", READY_BACKBONE)
-        if header["files"] == digest(stamps):
-            vit = built(header["layers"], tensors).eval()
-            assert isinstance(vit, ViT)
-            return Backbone(identity, weights, header["own_size"], vit, vit, None)
+        if header["made_from"] == made_from:
+            network = torch.load(io.BytesIO(tensors["network"].numpy().data), weights_only=True)
+            return Backbone(identity, weights, header["own_size"], network, network, None)
     backbone = load()
-    with contextlib.suppress(OSError, Unknown):  # it then takes as long the next time
-        _keep(backbone, path, digest(stamps))
+    with contextlib.suppress(OSError, NotImplementedError):  # it then takes as long the next time
+        _keep(backbone, path, made_from)
     return backbone
 
 
 @torch.no_grad()
-def _keep(backbone: Backbone, path: Path, files: str) -> None:
+def _keep(backbone: Backbone, path: Path, made_from: str) -> None:
     if backbone.vit is None:
         return
-    tensors: Tensors = {}
-    layers = described(backbone.vit, tensors)
+    network = _with_plain_layers(backbone.vit).eval()
     probe = torch.randn(backbone.blank_images().shape, generator=torch.Generator().manual_seed(0))
-    if torch.allclose(built(layers, tensors)(probe), backbone.vit(probe), rtol=1e-4, atol=1e-5):
-        write_tensors(path, {"layers": layers, "own_size": backbone.own_size, "files": files}, tensors, READY_BACKBONE)
+    if torch.allclose(network(probe), backbone.vit(probe), rtol=1e-4, atol=1e-5):
+        torch.save(network, content := io.BytesIO())
+        tensors = {"network": torch.frombuffer(content.getbuffer(), dtype=torch.uint8)}
+        write_tensors(path, {"own_size": backbone.own_size, "made_from": made_from}, tensors, READY_BACKBONE)
+        make_room_beside(path)
+
+
+def _with_plain_layers(layer: nn.Module) -> nn.Module:
+    """A guess for a library's own class, which the caller checks."""
+    children, parameters = list(layer.children()), list(layer.parameters())
+    if type(layer) in PLAIN:
+        return with_replaced(layer, {child: _with_plain_layers(child) for child in children})
+    if isinstance(layer, nn.Linear):
+        return linear_of(layer.weight, layer.bias)
+    if isinstance(layer, nn.LayerNorm):
+        norm = nn.LayerNorm(list(layer.normalized_shape), layer.eps)
+        norm.weight, norm.bias = layer.weight, layer.bias
+        return norm
+    if len(linears := [child for child in children if isinstance(child, nn.Linear)]) == 2:  # an MLP
+        between = [child for child in children if child not in linears]
+        return _with_plain_layers(nn.Sequential(linears[0], *between, linears[1]))
+    if len(parameters) == 1:
+        return Gain(parameters[0])
+    probe = torch.linspace(-4, 4, 64).view(1, 8, 8)
+    if not parameters and (found := layer(probe.clone())).shape == probe.shape:
+        for function in (nn.Identity(), nn.GELU(), nn.GELU("tanh"), QuickGelu()):
+            if torch.allclose(function(probe), found, atol=1e-6):
+                return function
+    raise NotImplementedError

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from torch import Tensor, nn
 
+from icon_core.errors import IconError
 from icon_pipeline.backbones.vit import ViT
 from icon_pipeline.schema.features import Preprocessing
 
@@ -15,6 +16,12 @@ class TextTower:
     embed: Callable[[list[str]], Tensor]  # on the device that `network` is on
     network: nn.Module
     words: nn.Embedding  # the layer of `network` that takes the tokens
+
+
+def check_lengths(prompts: list[str], lengths: list[int], limit: int) -> None:
+    for prompt, length in zip(prompts, lengths, strict=True):
+        if length > limit:
+            raise IconError(f"The prompt {prompt[:60]!r}… has {length} tokens; the text encoder takes {limit}.")
 
 
 @dataclass(frozen=True)

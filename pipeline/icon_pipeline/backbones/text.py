@@ -12,7 +12,7 @@ from icon_pipeline.backbones import load_backbone, split_spec
 from icon_pipeline.backbones.base import Backbone
 from icon_pipeline.backbones.libraries.hf import load_text_tower
 from icon_pipeline.backbones.registry import TextTower
-from icon_pipeline.datasets.class_texts import prompt_for
+from icon_pipeline.datasets.class_texts import prompt_for, warn_of_ids
 from icon_pipeline.environment.failures import explained
 from icon_pipeline.schema.features import TextSettings
 
@@ -38,11 +38,9 @@ def embed_classes(backbone: Backbone, settings: TextSettings, names: Sequence[st
     """For each class, the direction of the mean of its prompts' unit embeddings."""
     spec, templates = settings.encoder, settings.prompts
     assert spec and templates
+    warn_of_ids(names)
     prompts = [prompt_for(template, name) for name in names for template in templates]
-    with (
-        explained(f"embed the class names with {spec}", "Choose another --text-encoder, or none."),
-        torch.no_grad(),
-    ):
+    with explained(f"embed the class names with {spec}", "Choose another --text-encoder, or none."), torch.no_grad():
         tower = backbone.text_tower if settings.aligned else _other_tower(spec)
         if tower is None:
             raise IconError(f"{spec} has no text tower, so it cannot be the --text-encoder.")

@@ -13,7 +13,7 @@ from icon_core.errors import IconError
 from icon_pipeline.cache.group import Damaged, Group
 from icon_pipeline.cache.table import Table
 from icon_pipeline.schema.caches import CacheHeader, CacheSummary, LeftOut, TableSummary
-from icon_pipeline.schema.features import FeatureSource
+from icon_pipeline.schema.features import Encoding, FeatureSource
 from icon_pipeline.storage.digests import digest, keys_of_rows, positions_of
 from icon_pipeline.storage.json_files import Json, read_json
 from icon_pipeline.storage.migrations import CACHE, Tensors
@@ -99,13 +99,9 @@ class Cache(Group):
 
     @property
     def feature_source(self) -> FeatureSource:
-        header, settings = self.header, self.header.settings
+        header = self.header
         return FeatureSource(
-            backbone=settings.backbone,
-            precision=settings.precision,
-            merge_tokens=settings.merge_tokens,
-            int8_levelling=settings.int8_levelling,
-            text=settings.text,
+            **dict(Encoding.among(dict(header.settings))),
             weights_file=header.weights_file,
             teaching=header.teaching if header.teaching and header.teaching.fidelity else None,
             adaptation=header.adaptation if header.adaptation and header.adaptation.images else None,

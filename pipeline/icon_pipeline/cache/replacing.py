@@ -16,7 +16,7 @@ from icon_pipeline.cache.table import Table
 from icon_pipeline.cache.writer import CLASS_COLUMNS, Layout, update_columns, write_empty_cache, write_root
 from icon_pipeline.schema.caches import CacheHeader
 from icon_pipeline.schema.chunks import Chunk
-from icon_pipeline.storage.atomic import taking_the_place_of
+from icon_pipeline.storage.atomic import appearing_whole
 
 GROWTH = "growth"  # holds the new images' features while an update is under way
 ROOT_MEMBERS = ("zarr.json", "update", *CLASS_COLUMNS)
@@ -46,9 +46,8 @@ def replace_cache(old: Cache, header: CacheHeader, classes: Columns, splits: Map
             table = Table(scratch / name)
             for index in table.chunks:
                 span = table.span(index)
-                left_out = {
-                    row - span.start: why for row, why in split.left_out.items() if span.start <= row < span.stop
-                }
+                rows = range(span.start, span.stop)
+                left_out = {rows.index(row): why for row, why in split.left_out.items() if row in rows}
                 table.write_chunk(Chunk(name, index, split.features[span], left_out))
         record_state(old, scratch, with_classes=False)
     return Cache(old.path)
@@ -57,6 +56,6 @@ def replace_cache(old: Cache, header: CacheHeader, classes: Columns, splits: Map
 @contextmanager
 def _successor_of(old: Cache, without: Collection[str]) -> Iterator[Path]:
     """Earlier records come along, and so does whatever the user has put into the folder."""
-    with taking_the_place_of(old.path) as scratch:
+    with appearing_whole(old.path, replaces=True) as scratch:
         shutil.copytree(old.path, scratch, True, lambda folder, _: without if Path(folder) == old.path else ())
         yield scratch

@@ -15,6 +15,7 @@ from icon_pipeline.cache.reader import SPLITS, Cache, is_cache
 from icon_pipeline.cache.table import Table
 from icon_pipeline.schema.caches import CacheHeader, CacheSettings
 from icon_pipeline.schema.frozen import differences
+from icon_pipeline.schema.sameness import conflicts
 from icon_pipeline.storage.atomic import appearing_whole
 from icon_pipeline.storage.json_files import Json, write_json
 from icon_pipeline.storage.migrations import CACHE, Tensors
@@ -74,7 +75,7 @@ def existing_cache(path: Path) -> Cache | None:
 
 
 def require_same(cache: Cache, wanted: CacheSettings) -> None:
-    refuse_changes(cache.path, cache.header.settings.conflicts(wanted))
+    refuse_changes(cache.path, conflicts(cache.header.settings, wanted, within_a_cache=True))
 
 
 def refuse_changes(path: Path, changed: list[str]) -> None:

@@ -13,27 +13,11 @@ from icon_pipeline.commands import caches, demo, experiments, models, runs
 from icon_pipeline.environment.terminal import note
 
 USER_ERROR, INTERRUPTED = 2, 130
-GROUPS: dict[str, dict[str, Callable[..., object]]] = {
-    "Features": {"extract": caches.extract, "import": caches.import_, "info": caches.info},
-    "Runs": {
-        "train": runs.train,
-        "evaluate": runs.evaluate,
-        "report": runs.report,
-        "stabilize": runs.stabilize,
-        "demo": demo.demo,
-    },
-    "Experiments": {
-        "compare": experiments.compare,
-        "sweep": experiments.sweep,
-        "synthetic": experiments.synthetic,
-    },
-    "Models": {
-        "predict": models.predict,
-        "learn": models.learn,
-        "edit": models.edit,
-        "merge": models.merge,
-        "export": models.export,
-    },
+GROUPS: dict[str, tuple[Callable[..., None], ...]] = {
+    "Features": (caches.extract, caches.import_, caches.info),
+    "Runs": (runs.train, runs.evaluate, runs.report, runs.stabilize, demo.demo),
+    "Experiments": (experiments.compare, experiments.sweep, experiments.synthetic),
+    "Models": (models.predict, models.learn, models.edit, models.merge, models.export),
 }
 REMEDIES = {
     errno.ENOSPC: "The disk is full. Free some space and repeat the command.",
@@ -43,14 +27,10 @@ REMEDIES = {
     errno.EACCES: "Check its permissions, or choose another --out.",
 }
 
-app = typer.Typer(
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
+app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
 for panel, commands in GROUPS.items():
-    for name in commands:
-        app.command(name, rich_help_panel=panel)(commands[name])
+    for command in commands:
+        app.command(command.__name__.rstrip("_"), rich_help_panel=panel)(command)
 
 
 def _show_version(wanted: bool) -> None:
@@ -68,10 +48,13 @@ def _icon(
     """Continual learning on frozen vision models: extract once, then train and evaluate in minutes."""
 
 
+PROGRAM = typer.main.get_command(app)
+
+
 def run(arguments: Sequence[str]) -> int:
     """Runs one command and returns its exit status."""
     try:
-        status = int(app(list(arguments) or ["--help"], prog_name="icon", standalone_mode=False) or 0)
+        status = int(PROGRAM(list(arguments) or ["--help"], prog_name="icon", standalone_mode=False) or 0)
     except (KeyboardInterrupt, typer.Abort):
         status = INTERRUPTED
     except Exception as error:

@@ -1,20 +1,20 @@
 """compare, sweep and synthetic."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Option
 
 from icon_pipeline.commands import flags
 from icon_pipeline.commands.rendering import explain, say, show_grid, show_json
-from icon_pipeline.config.plugins import load_plugins
+from icon_pipeline.config.parsing import parse_assignments, split_list
 
 Folder = Annotated[Path | None, Option(help="The folder for the results. By default under runs/.")]
 
 
 @flags.configurable
 def compare(
-    values: dict[str, Any],
+    values: flags.Values,
     cache: Annotated[list[Path], Option(help="A cache. Repeat it for a group of columns for each.")],
     protocol: Annotated[
         list[str] | None, Option(help="A group of columns, as B50:first_task=50:increment=10. Repeatable.")
@@ -29,16 +29,13 @@ def compare(
 ) -> None:
     """Run several methods over several class orders, into one table. Finished runs are reused."""
     from icon_pipeline.cache.reader import Cache
-    from icon_pipeline.config.parsing import split_list
-    from icon_pipeline.environment.devices import choose_device
     from icon_pipeline.experiments import comparison
     from icon_pipeline.experiments.variants import ComparisonPlan
     from icon_pipeline.report.comparisons import comparison_grid, save_comparison
 
-    load_plugins(plugins or ())
     caches = [Cache(path) for path in {path.resolve(): path for path in cache}.values()]
     plan = ComparisonPlan(split_list(methods), protocol or (), orders, ablation)
-    result = comparison.compare(caches, plan, values, choose_device(device), out)
+    result = comparison.compare(caches, plan, values, device, out)
     save_comparison(result)
     if as_json:
         show_json(result)
@@ -54,7 +51,7 @@ def compare(
 
 @flags.configurable
 def sweep(
-    values: dict[str, Any],
+    values: flags.Values,
     cache: flags.CachePath,
     grid: Annotated[list[str] | None, Option(metavar="KEY=A,B,C", help="Try every combination. Repeatable.")] = None,
     search: Annotated[
@@ -74,14 +71,12 @@ def sweep(
 ) -> None:
     """Tune config keys on validation rows; by default lr, kl_weight and latent_dim. Repeat it to resume."""
     from icon_pipeline.cache.reader import Cache
-    from icon_pipeline.environment.devices import choose_device
     from icon_pipeline.experiments import sweep as sweeps
     from icon_pipeline.experiments.spaces import parse_space
-    from icon_pipeline.report.sweeps import sweep_grid
+    from icon_pipeline.report.summaries import sweep_grid
 
-    load_plugins(plugins or ())
     plan = sweeps.SweepPlan(parse_space(grid or ()), parse_space(search or ()), trials, jobs, metric, prune)
-    result = sweeps.sweep(Cache(cache), values, plan, choose_device(device), out)
+    result = sweeps.sweep(Cache(cache), values, plan, device, out)
     if as_json:
         show_json(result)
         return
@@ -100,7 +95,6 @@ def synthetic(
     as_json: flags.AsJson = False,
 ) -> None:
     """Run the paper's simulation (section 6.1), with and without the KL."""
-    from icon_pipeline.config.parsing import parse_assignments
     from icon_pipeline.experiments.simulation import run_simulation
     from icon_pipeline.report.simulations import save_latents, simulation_grid
 

@@ -8,27 +8,46 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from icon_core.errors import IconError
+from icon_pipeline.config.extraction import ExtractOptions, Flag
+from icon_pipeline.config.parsing import parse_assignments, read_class_list, read_config
+from icon_pipeline.config.plugins import load_plugins
+from icon_pipeline.config.reading import ReadingChoices
+
+Command = Callable[..., None]
+Values = dict[str, Any]
+EXTRACT_FLAGS = {
+    name: flag
+    for name, field in ExtractOptions.model_fields.items()
+    for flag in field.metadata
+    if isinstance(flag, Flag)
+}
+
+
+def _as_in_extract(name: str) -> Any:
+    flag, is_switch = EXTRACT_FLAGS[name], ExtractOptions.model_fields[name].annotation is bool
+    spellings = [f"--{name}"] if is_switch else []
+    return Option(*spellings, help=flag.help, rich_help_panel=flag.panel, show_default="By default" not in flag.help)
+
+
+def _chosen_device(name: str) -> Any:
+    from icon_pipeline.environment.devices import choose_device
+
+    return choose_device(name)
+
+
 AsJson = Annotated[bool, Option("--json", help="Print the result as JSON, and nothing else.")]
-Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")]
+Device = Annotated[Any, Option(parser=str, callback=_chosen_device, metavar="NAME", help="auto, cpu, cuda or cuda:N.")]
 CachePath = Annotated[Path, Option("--cache", help="A cache from icon extract or icon import.")]
 MovedCache = Annotated[Path | None, Option("--cache", help="Where the run's cache is now, if it has moved.")]
-Weights = Annotated[Path | None, Option(help="A local file with the backbone's weights.")]
 MovedBackbone = Annotated[
     str | None, Option("--backbone", help="The SPEC of the model's backbone, if its folder has moved.")
 ]
-Strict = Annotated[bool, Option("--strict", help="Stop at an unreadable image instead of leaving it out.")]
-Root = Annotated[Path | None, Option(help="The folder that a manifest's paths lead from.")]
-Layout = Annotated[
-    str, Option(help="What names the classes: the top folders, the innermost (leaves), tables, or auto.")
-]
-Columns = Annotated[
-    list[str] | None,
-    Option("--column", metavar="ROLE=NAME", help="A manifest's path, label, split or task column. Repeatable."),
-]
-ClassNames = Annotated[
-    Path | None, Option(help="A file with a name for each label: one on each line, in order, or beside its label.")
-]
-Plugins = Annotated[list[Path] | None, Option("--plugin", help="A Python file that registers a method of yours.")]
+Weights = Annotated[Path | None, _as_in_extract("weights")]
+ImageSize = Annotated[int | None, _as_in_extract("image_size")]
+Strict = Annotated[bool, _as_in_extract("strict")]
+ClassNames = Annotated[Path | None, _as_in_extract("class_names")]
+Plugins = Annotated[list[Path] | None, Option("--plugin", callback=load_plugins, help="A Python file with a method.")]
 ModelPath = Annotated[Path, Argument(metavar="MODEL", help="A run or an exported model.")]
 
 Method = Annotated[str | None, Option(help="The learner: icon (the default), icon-paper or a baseline.")]
@@ -50,7 +69,32 @@ SCENARIO_FLAGS: dict[str, tuple[type, str]] = {
 }
 
 
-def configurable(command: Callable[..., None]) -> Callable[..., None]:
+def with_extract_options(command: Command) -> Command:
+    """Gives a command a flag for each of `ExtractOptions`, in the place of its parameter `values`."""
+    added = {name: _extract_flag(name) for name in EXTRACT_FLAGS}
+    return _with_flags(command, added, lambda given: {name: given[name] for name in added if given[name] is not None})
+
+
+def with_reading_options(command: Command) -> Command:
+    """Gives a command the flags that say how a model reads `--dataset`. Its `values` are fields of `Labelled`."""
+
+    def gather(given: Values) -> Values:
+        if given["class_names"] and not given["dataset"]:
+            raise IconError("--class-names is for --dataset. A cache gets its names from icon extract or icon import.")
+        choices = ReadingChoices.of(given["layout"], given["column"] or (), given["class_names"])
+        return {name: given[name] for name in ("root", "weights", "backbone", "strict")} | {"choices": choices}
+
+    added = {name: _extract_flag(name) for name in ("root", "layout", "column", "class_names", "weights", "strict")}
+    return _with_flags(command, added | {"backbone": (MovedBackbone, None)}, gather)
+
+
+def _extract_flag(name: str) -> tuple[Any, Any]:
+    typed_as, field = EXTRACT_FLAGS[name].typed_as, ExtractOptions.model_fields[name]
+    hint: Any = Annotated[typed_as or field.annotation, _as_in_extract(name)]
+    return hint, None if typed_as else field.default
+
+
+def configurable(command: Command) -> Command:
     """Gives a command the scenario's flags, `--config` and `--set`, in the place of its parameter `values`."""
     hints: dict[str, Any] = {
         key: Annotated[kind | None, Option(help=text, rich_help_panel="Tasks")]
@@ -58,24 +102,27 @@ def configurable(command: Callable[..., None]) -> Callable[..., None]:
     }
     hints["config"] = Annotated[Path | None, Option(help="A TOML file of config keys.")]
     hints["assignments"] = Assignments
+    return _with_flags(command, {name: (hint, None) for name, hint in hints.items()}, _config_values)
+
+
+def _config_values(given: Values) -> Values:
+    """The file, overruled by the flags, overruled by `--set`."""
+    flags = {key: given[key] for key in (*SCENARIO_FLAGS, "method") if given.get(key) is not None}
+    if "classes" in flags:
+        flags["classes"] = read_class_list(flags["classes"])
+    in_file = read_config(given["config"]) if given["config"] else {}
+    return in_file | flags | parse_assignments(given["assignments"] or ())
+
+
+def _with_flags(command: Command, added: dict[str, tuple[Any, Any]], gather: Callable[[Values], Values]) -> Command:
+    """`added` has each flag's type and default. The command gets what `gather` makes of them, as `values`."""
 
     @functools.wraps(command)
-    def configured(**given: Any) -> None:
-        flags = {key: given.pop(key) for key in hints} | {"method": given.get("method")}
-        command(values=_config_values(flags.pop("config"), flags.pop("assignments"), flags), **given)
+    def with_values(**given: Any) -> None:
+        command(values=gather(given), **{name: value for name, value in given.items() if name not in added})
 
     by_name = inspect.Parameter.KEYWORD_ONLY
     own = [one.replace(kind=by_name) for one in inspect.signature(command).parameters.values() if one.name != "values"]
-    added = [inspect.Parameter(key, by_name, default=None, annotation=hint) for key, hint in hints.items()]
-    configured.__dict__["__signature__"] = inspect.Signature([*own, *added])
-    return configured
-
-
-def _config_values(file: Path | None, assignments: list[str] | None, flags: dict[str, Any]) -> dict[str, Any]:
-    """The file, overruled by the flags, overruled by `--set`."""
-    from icon_pipeline.config.parsing import parse_assignments, read_class_list, read_config
-
-    if flags["classes"] is not None:
-        flags["classes"] = read_class_list(flags["classes"])
-    given = {key: value for key, value in flags.items() if value is not None}
-    return (read_config(file) if file else {}) | given | parse_assignments(assignments or ())
+    more = [inspect.Parameter(name, by_name, default=value, annotation=hint) for name, (hint, value) in added.items()]
+    with_values.__dict__["__signature__"] = inspect.Signature([*own, *more])
+    return with_values

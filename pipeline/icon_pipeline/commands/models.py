@@ -1,6 +1,5 @@
 """predict, learn, edit, merge and export."""
 
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -9,12 +8,10 @@ from typer import Argument, Option
 from icon_core.errors import IconError, some
 from icon_pipeline.commands import flags
 from icon_pipeline.commands.rendering import say, show_grid, show_json
-from icon_pipeline.config.plugins import load_plugins
+from icon_pipeline.config.parsing import read_class_list
 from icon_pipeline.environment.terminal import note
 
 if TYPE_CHECKING:
-    from icon_pipeline.models.lessons import Lesson
-    from icon_pipeline.models.model import Model
     from icon_pipeline.schema.models import Changed
 
 ModelOut = Annotated[Path, Option(help="The model file to write, such as model.icon.")]
@@ -36,15 +33,13 @@ def predict(
     as_json: flags.AsJson = False,
 ) -> None:
     """Label images."""
-    from icon_pipeline.environment.devices import choose_device
-    from icon_pipeline.models import prediction
-    from icon_pipeline.report.predictions import predictions_csv, predictions_grid
+    from icon_pipeline.operations import prediction
+    from icon_pipeline.report.models import predictions_csv, predictions_grid
     from icon_pipeline.runs.store import load_model
 
     if as_csv and as_json:
         raise IconError("Give --csv or --json, not both.")
-    load_plugins(plugins or ())
-    opened = load_model(model, choose_device(device))
+    opened = load_model(model, device)
     entries = prediction.predict(opened, paths, top_k, weights, backbone, strict, reject)
     if as_json:
         show_json(entries)
@@ -54,55 +49,25 @@ def predict(
         show_grid(predictions_grid(entries))
 
 
+@flags.with_reading_options
 def learn(
+    values: flags.Values,
     model: flags.ModelPath,
     out: ModelOut,
     dataset: Annotated[str | None, Option(help="New images: a folder, a manifest or an archive.")] = None,
     cache: Annotated[Path | None, Option(help="New features: a cache's training split.")] = None,
     classes: flags.Classes = None,
     tasks: Annotated[int, Option(help="Learn the classes in this many steps.")] = 1,
-    root: flags.Root = None,
-    layout: flags.Layout = "auto",
-    column: flags.Columns = None,
-    class_names: flags.ClassNames = None,
-    weights: flags.Weights = None,
-    backbone: flags.MovedBackbone = None,
-    strict: flags.Strict = False,
     device: flags.Device = "auto",
     plugins: flags.Plugins = None,
     as_json: flags.AsJson = False,
 ) -> None:
     """Add classes, or more images of known ones, without the old images."""
-    from icon_pipeline.config.parsing import read_class_list
-    from icon_pipeline.config.reading import ReadingChoices
-    from icon_pipeline.datasets import load_dataset
-    from icon_pipeline.datasets.base import Understood
-    from icon_pipeline.datasets.summary import announce, announce_parts
-    from icon_pipeline.environment.devices import choose_device
-    from icon_pipeline.models import learning, lessons
-    from icon_pipeline.models.images import backbone_of
+    from icon_pipeline.operations import learning, lessons
     from icon_pipeline.report.models import counted
-    from icon_pipeline.runs.store import load_model
 
-    if bool(cache) == bool(dataset):
-        raise IconError("Give either --dataset with new images or --cache with their features.")
-    if cache and class_names:
-        raise IconError("--class-names is for --dataset. A cache gets its names from icon extract or icon import.")
-    choices = ReadingChoices.of(layout, column or (), class_names)
-
-    def read_lesson(opened: "Model") -> "Lesson":
-        if cache:
-            lesson = lessons.lesson_from_cache(opened, cache)
-            announce_parts(Understood("a cache", "not learned"), lesson.names, {"train": len(lesson.labels)}, {})
-            return lesson
-        # All images are used, unless the dataset itself sets some aside for testing.
-        images = load_dataset(str(dataset), root, test_share=0, choices=choices)
-        announce(images)
-        return lessons.lesson_from_images(opened, images, backbone_of(opened, weights, backbone), strict)
-
-    load_plugins(plugins or ())
     wanted = None if classes is None else read_class_list(classes)
-    result = learning.learn(model, partial(load_model, device=choose_device(device)), read_lesson, out, wanted, tasks)
+    result = learning.learn(model, device, lessons.Labelled(dataset, cache, **values), out, wanted, tasks)
     if as_json:
         show_json(result)
         return
@@ -130,12 +95,9 @@ def edit(
     as_json: flags.AsJson = False,
 ) -> None:
     """Rename, join or forget classes."""
-    from icon_pipeline.environment.devices import choose_device
-    from icon_pipeline.models import editing
-    from icon_pipeline.runs.store import load_model
+    from icon_pipeline.operations import editing
 
-    load_plugins(plugins or ())
-    result = editing.edit(model, partial(load_model, device=choose_device("cpu")), rename or (), forget or (), out)
+    result = editing.edit(model, rename or (), forget or (), out)
     if forget:
         note("Forgetting does not erase what a class left in the shared statistics, the network or a tuned backbone.")
     _show_changed(result, as_json)
@@ -149,12 +111,9 @@ def merge(
     as_json: flags.AsJson = False,
 ) -> None:
     """Join models into one that knows all their classes, without any images."""
-    from icon_pipeline.environment.devices import choose_device
-    from icon_pipeline.models import editing
-    from icon_pipeline.runs.store import load_model
+    from icon_pipeline.operations import editing
 
-    load_plugins(plugins or ())
-    _show_changed(editing.merge(models, partial(load_model, device=choose_device(device)), out), as_json)
+    _show_changed(editing.merge(models, device, out), as_json)
 
 
 def _show_changed(result: "Changed", as_json: bool) -> None:
@@ -177,14 +136,10 @@ def export(
     as_json: flags.AsJson = False,
 ) -> None:
     """Write a run's model as one small file that needs no cache."""
-    from icon_pipeline.environment.devices import choose_device
-    from icon_pipeline.models import exporting
+    from icon_pipeline.operations import exporting
     from icon_pipeline.report.summaries import size
-    from icon_pipeline.runs.store import load_model
 
-    load_plugins(plugins or ())
-    graphs = exporting.Graphs(exporting.beside(out) if onnx else None, onnx_images, weights, backbone)
-    result = exporting.export(model, partial(load_model, device=choose_device("cpu")), out, graphs)
+    result = exporting.export(model, out, onnx, onnx_images, weights, backbone)
     if as_json:
         show_json(result)
     else:

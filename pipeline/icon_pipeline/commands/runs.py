@@ -2,21 +2,20 @@
 
 from contextlib import closing
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Argument, Option
 
-from icon_core.errors import IconError
 from icon_pipeline.commands import flags
 from icon_pipeline.commands.rendering import say, show_assessment, show_evaluation, show_grid, show_headline, show_json
-from icon_pipeline.config.plugins import load_plugins
+from icon_pipeline.config.parsing import parse_assignments, split_list
 
 RunOut = Annotated[Path | None, Option(help="The run's folder. By default under runs/, named by its settings.")]
 
 
 @flags.configurable
 def train(
-    values: dict[str, Any],
+    values: flags.Values,
     cache: flags.CachePath,
     method: flags.Method = None,
     out: RunOut = None,
@@ -28,12 +27,10 @@ def train(
     """Learn a cache's classes task after task. Repeat it to resume."""
     from icon_pipeline.cache.reader import Cache
     from icon_pipeline.config.keys import make_config
-    from icon_pipeline.environment.devices import choose_device
     from icon_pipeline.environment.extras import require
     from icon_pipeline.runs.logs import Board
     from icon_pipeline.runs.training import Trainer, Watcher
 
-    load_plugins(plugins or ())
     if tensorboard:
         require("tensorboard", "--tensorboard")
     opened = Cache(cache)
@@ -43,7 +40,7 @@ def train(
         watchers: list[Watcher] = [lambda run, _: run.mark_latest()]
         if tensorboard:
             watchers.append(board)
-        run = Trainer(opened, choose_device(device), watchers=watchers).train(chosen, out)
+        run = Trainer(opened, device, watchers=watchers).train(chosen, out)
     if as_json:
         show_json(run.results())
     else:
@@ -51,44 +48,30 @@ def train(
         say(f"The run is in {run.path}. Next: icon evaluate")
 
 
+@flags.with_reading_options
 def evaluate(
+    values: flags.Values,
     run: Annotated[Path | None, Argument(metavar="RUN|MODEL", help="By default the latest run.")] = None,
     cache: Annotated[
         Path | None, Option(help="For a model, a cache to test it on. For a run, its own cache if that has moved.")
     ] = None,
     dataset: Annotated[str | None, Option(help="Labelled images to test on: class folders or a manifest.")] = None,
     against: Annotated[Path | None, Option(help="An older model, to see what was won and lost since.")] = None,
-    root: flags.Root = None,
-    layout: flags.Layout = "auto",
-    column: flags.Columns = None,
-    class_names: flags.ClassNames = None,
-    weights: flags.Weights = None,
-    backbone: flags.MovedBackbone = None,
-    strict: flags.Strict = False,
     device: flags.Device = "auto",
     plugins: flags.Plugins = None,
     as_json: flags.AsJson = False,
 ) -> None:
     """Show what a run learned and forgot, or test a model on labelled images."""
-    from icon_pipeline.config.reading import ReadingChoices
-    from icon_pipeline.environment.devices import choose_device
-    from icon_pipeline.models.assessment import TestSet, assess
+    from icon_pipeline.operations.assessment import assess
+    from icon_pipeline.operations.lessons import Labelled
     from icon_pipeline.runs.evaluation import evaluate_run
-    from icon_pipeline.runs.store import Run, latest_run, load_model
+    from icon_pipeline.runs.store import Run, latest_run
 
-    load_plugins(plugins or ())
-    if class_names and not dataset:
-        raise IconError("--class-names is for --dataset. A cache gets its names from icon extract or icon import.")
-    path, chosen = run or latest_run(), choose_device(device)
+    path = run or latest_run()
     if dataset or against or path.is_file():
-        models = {one: load_model(one, chosen) for one in (path, against) if one}
-        tested_on = TestSet(
-            dataset, root, ReadingChoices.of(layout, column or (), class_names), cache, weights, backbone, strict
-        )
-        older = tested_on.examined(against, models[against]) if against else None
-        (show_json if as_json else show_assessment)(assess(tested_on.examined(path, models[path]), older))
+        (show_json if as_json else show_assessment)(assess(path, against, Labelled(dataset, cache, **values), device))
     else:
-        (show_json if as_json else show_evaluation)(evaluate_run(Run(path), chosen, cache))
+        (show_json if as_json else show_evaluation)(evaluate_run(Run(path), device, cache))
 
 
 def report(
@@ -104,14 +87,12 @@ def report(
     as_json: flags.AsJson = False,
 ) -> None:
     """Write one self-contained HTML page about runs, comparisons or sweeps."""
-    from icon_pipeline.environment.devices import choose_device
     from icon_pipeline.experiments.gathering import gather
     from icon_pipeline.report.page import ReportTarget, write_report
     from icon_pipeline.runs.store import latest_run
 
-    load_plugins(plugins or ())
     target = ReportTarget(out, figures, figure_format)
-    result = write_report(gather(runs or [latest_run()], choose_device(device), without_kl), target)
+    result = write_report(gather(runs or [latest_run()], device, without_kl), target)
     if as_json:
         show_json(result)
     else:
@@ -131,15 +112,12 @@ def stabilize(
     as_json: flags.AsJson = False,
 ) -> None:
     """Fit a feature map against image shifts, and write a new run with it."""
-    from icon_pipeline.config.parsing import parse_assignments, split_list
-    from icon_pipeline.environment.devices import choose_device
     from icon_pipeline.experiments import stabilizing
     from icon_pipeline.report.summaries import geometry_grid
     from icon_pipeline.runs.store import Run
 
-    load_plugins(plugins or ())
     plan = stabilizing.MapPlan(objective, split_list(factors), first_task_only, parse_assignments(assignments or ()))
-    made = stabilizing.stabilize(Run(run), plan, choose_device(device), out, cache)
+    made = stabilizing.stabilize(Run(run), plan, device, out, cache)
     made.mark_latest()
     results = made.results()
     if as_json:

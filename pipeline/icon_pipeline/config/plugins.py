@@ -2,7 +2,6 @@
 
 import inspect
 import runpy
-from collections.abc import Iterable
 from pathlib import Path
 from types import CodeType
 
@@ -12,11 +11,11 @@ LOADED: list[Path] = []  # so that worker processes can load the same ones
 _DIGESTS: dict[type, str] = {}  # taken once, because a file can change after its code was loaded
 
 
-def load_plugins(paths: Iterable[Path]) -> None:
+def load_plugins(paths: list[Path] | None) -> None:
     """Runs Python files that the user names. A stored run or model never names code to run."""
     from icon_core.methods import METHODS
 
-    for path in paths:
+    for path in paths or ():
         if not path.is_file():
             raise IconError(f"There is no plugin file at {path}.")
         known = set(METHODS.values())

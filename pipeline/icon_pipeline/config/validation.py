@@ -21,6 +21,8 @@ def validated(
         return kind(**(defaults.model_dump() | dict(changes)))
     except ValidationError as error:
         fault = error.errors()[0]
+        if isinstance(cause := fault.get("ctx", {}).get("error"), IconError):  # of a file that a value names
+            raise cause from None
         problem = fault["msg"].removeprefix("Value error, ").rstrip(".")
         where = f"{spell(str(fault['loc'][0]))} = {fault['input']!r}" if fault["loc"] else "settings"
         raise IconError(f"Bad {where}: {problem}.") from None

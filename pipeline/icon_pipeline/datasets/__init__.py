@@ -8,8 +8,8 @@ from icon_pipeline.config.reading import ReadingChoices
 from icon_pipeline.datasets import readers
 from icon_pipeline.datasets.base import ImageDataset
 from icon_pipeline.datasets.name_files import with_names
-from icon_pipeline.datasets.registry import LAYOUTS, NAMED, DatasetRequest
-from icon_pipeline.environment.discovery import import_all_of
+from icon_pipeline.datasets.registry import DatasetRequest, reader_for
+from icon_pipeline.environment.extras import import_all_of
 
 
 def load_dataset(
@@ -23,12 +23,9 @@ def load_dataset(
     if root is not None and not root.exists():
         raise IconError(f"--root {root} does not exist.")
     import_all_of(readers)
-    known = [*NAMED, *LAYOUTS]
-    reader = next((reader for reader in known if reader.claims(name)), None)
-    if reader is None:
-        raise IconError(f"No dataset {name!r}. Give one of: {', '.join(reader.description for reader in known)}.")
     choices = choices or ReadingChoices()
-    dataset = reader.read(DatasetRequest(name, root and root.absolute(), class_list, test_share, seed, choices))
+    path, root = Path(name).absolute(), root and root.absolute()
+    dataset = reader_for(name).read(DatasetRequest(name, path, root, class_list, test_share, seed, choices))
     if choices.domains and dataset.train.tasks is None:
         raise IconError(f"--domains reads <domain>/<class>/ folders, and {name} is not such a folder.")
     check_limit("classes", len(dataset.class_names), name)

@@ -1,6 +1,5 @@
 """Labelled images, whatever they were read from."""
 
-import os
 from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -11,8 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from icon_core.scenarios.tasks import hold_out
-from icon_pipeline.datasets.images import RawImage, as_text, at_hand, content_key
+from icon_core.scenarios.tasks import hold_out, ranks_within_class
+from icon_pipeline.datasets.images import RawImage, at_hand, content_key
 from icon_pipeline.environment.devices import cpu_count
 from icon_pipeline.environment.terminal import progress
 from icon_pipeline.storage.digests import digest
@@ -30,13 +29,6 @@ class ImageSplit:
     factors: dict[str, NDArray[np.float64]] = field(default_factory=dict)
     contents: NDArray[np.int64] | None = None  # each image's `content_key`, once they have been read
     drawn_from: "tuple[ImageSplit, NDArray[np.bool_]] | None" = None  # of a test split that `cut` made: all, and which
-
-    @classmethod
-    def of_files(cls, root: Path, files_by_class: Sequence[Sequence[str]]) -> "ImageSplit":
-        paths = [path for files in files_by_class for path in files]
-        prefix = len(str(root / "x")) - 1
-        labels = np.repeat(np.arange(len(files_by_class)), [len(files) for files in files_by_class])
-        return cls(paths, [as_text(path[prefix:].replace(os.sep, "/")) for path in paths], labels)
 
     def take(self, rows: NDArray[np.int64]) -> "ImageSplit":
         return ImageSplit(
@@ -118,9 +110,7 @@ class ImageDataset:
 
 def first_rows(labels: NDArray[np.int64], per_class: int | None) -> NDArray[np.int64]:
     """The first `per_class` rows of each class, in their original order."""
-    order = np.argsort(labels, kind="stable")
-    rank = np.arange(len(labels)) - np.searchsorted(labels[order], labels[order])
-    return np.sort(order if per_class is None else order[rank < per_class])
+    return np.flatnonzero(ranks_within_class(labels) < (per_class or len(labels)))
 
 
 def natural_order(name: str) -> tuple[int, int, str]:

@@ -22,14 +22,10 @@ def by_leaves(folder: Folder, top: Path, split: str) -> Listing:
     """Leaves of one name are one class where every group has the same ones, and otherwise keep their paths."""
     leaves = _leaves(folder)
     names = [leaf.name for leaf in leaves]
-    merges = bool(_shared_names(folder))
-    named = (
-        (
-            leaf.name if merges or names.count(leaf.name) == 1 else leaf.path.relative_to(folder.path).as_posix(),
-            leaf.images,
-        )
-        for leaf in leaves
-    )
+    merges, named = bool(_shared_names(folder)), []
+    for leaf in leaves:
+        keeps_its_path = not merges and names.count(leaf.name) > 1
+        named.append((leaf.path.relative_to(folder.path).as_posix() if keeps_its_path else leaf.name, leaf.images))
     return listing_of("the innermost folders are the classes", sorted(named), top, split)
 
 

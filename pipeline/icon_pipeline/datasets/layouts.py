@@ -86,10 +86,8 @@ class LayoutReader:
             inner = split_folders(domain) or {split: domain}
             for own_split, classes in inner.items():
                 parts.append(part := self._classes(classes, own_split))
-                part.layout, part.tasks = (
-                    "domains, each with a folder for each class",
-                    [as_text(domain.name)] * len(part.ids),
-                )
+                part.layout = "domains, each with a folder for each class"
+                part.tasks = [as_text(domain.name)] * len(part.ids)
                 part.split_source = [f"each domain's {classes.name}/"] * (own_split != split)
         if not parts:
             raise IconError(f"Found no domain folders with images in {folder.path}.")

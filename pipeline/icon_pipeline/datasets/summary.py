@@ -25,11 +25,8 @@ def announce(dataset: ImageDataset, seed: int = 0, per_class: int | None = None)
     counts = {name: len(first_rows(split.labels, per_class)) for name, split in dataset.splits.items()}
     if beyond := len(train.ids) + len(dataset.test.ids) - sum(counts.values()):
         understood = replace(understood, passed_over=[*understood.passed_over, f"{beyond:,} images, by --per-class"])
-    more = {
-        "Tasks": list(dict.fromkeys(train.tasks or ())),
-        "Factors": list(train.factors),
-        "Named": understood.renamed,
-    }
+    tasks = list(dict.fromkeys(train.tasks or ()))
+    more = {"Tasks": tasks, "Factors": list(train.factors), "Named": understood.renamed}
     announce_parts(replace(understood, split_source=source), dataset.class_names, counts, more)
 
 

@@ -1,8 +1,8 @@
 """Pixels to features, at a chosen precision, on a chosen device."""
 
 import copy
+import math
 import threading
-import time
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, Self
 
@@ -23,8 +23,7 @@ Network = Callable[[Tensor], Tensor]
 Compiling = Literal["never", "if possible", "always"]
 
 CUDA_BATCH = 256
-TIMING_SHARE = 0.03  # of the whole job's time, for finding a batch size
-TIMING_SECONDS = 8.0
+PIXELS_A_THREAD = 4 * 224**2
 
 
 class Encoder:
@@ -38,7 +37,7 @@ class Encoder:
         int8_levelling: bool = True,
     ) -> None:
         self.backbone, self.device, self.precision, self.merge_tokens = backbone, device, precision, merge_tokens
-        self.batch_size = CUDA_BATCH if device.type == "cuda" else 4
+        self.batch_size = self._usual_batch_size()
         self._largest_that_fits: int | None = None
         self._in_use = threading.Lock()
         self._upload = Uploader(backbone.preprocessing, device)
@@ -102,27 +101,14 @@ class Encoder:
         exact = torch.cat([self.backbone.network(batch) for batch in self._upload(images).cpu().split(4)])
         return fidelity_between(self(images), exact)
 
-    def fastest_batch_size(self, image: Pixels, rows: int) -> int:
-        """Doubles the batch while that pays, within a small share of the time that `rows` images need."""
+    def _usual_batch_size(self) -> int:
+        """A CPU is fastest while a batch's activations stay in its caches."""
         if self.device.type == "cuda":
             return CUDA_BATCH
         if self.precision == "int8":
             return 16 * torch.get_num_threads()
-
-        def seconds_an_image(size: int) -> float:
-            start = time.perf_counter()
-            self([image] * size)
-            return (time.perf_counter() - start) / size
-
-        if rows < 4 / TIMING_SHARE:
-            return 4
-        best, size, best_seconds = 2, 4, min(seconds_an_image(2), seconds_an_image(2))
-        budget = min(TIMING_SECONDS, TIMING_SHARE * rows * best_seconds)
-        while size <= min(4 * best, CUDA_BATCH) and (budget := budget - size * best_seconds) > 0:
-            if (seconds := seconds_an_image(size)) < best_seconds:
-                best, best_seconds = size, seconds
-            size *= 2
-        return best
+        images = PIXELS_A_THREAD * torch.get_num_threads() / self.backbone.preprocessing.size**2
+        return min(math.ceil(images), CUDA_BATCH)
 
 
 def fidelity_between(features: Tensor, exact: Tensor) -> Fidelity:

@@ -20,7 +20,7 @@ from icon_pipeline.environment.failures import explained
 from icon_pipeline.environment.terminal import note
 from icon_pipeline.storage.atomic import replacing
 from icon_pipeline.storage.digests import digest
-from icon_pipeline.storage.keeping import kept_path
+from icon_pipeline.storage.keeping import kept_path, make_room_beside
 
 GRAPH_REVISION = 2
 LEAST_GAIN = 1.4
@@ -38,6 +38,7 @@ class Int8Network:
                 if levelling and isinstance(network, ViT):
                     network = levelled(network, example.shape[-1])
                 _quantise(network, example, scratch)
+            make_room_beside(path)
         with explained(f"open {path}", "Delete that file, and it will be made again."):
             self.session = _one_thread_session(path)
         self.lanes = ThreadPoolExecutor(torch.get_num_threads())

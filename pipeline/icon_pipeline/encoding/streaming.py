@@ -30,10 +30,7 @@ class Job:
 
 
 def encode_jobs(
-    jobs: Iterable[Job],
-    encoder: Encoder,
-    dimensions: int,
-    advance: Callable[[int], None] = lambda count: None,
+    jobs: Iterable[Job], encoder: Encoder, dimensions: int, advance: Callable[[int], None] = lambda count: None
 ) -> Iterator[Chunk]:
     """A batch never spans two chunks, so a chunk comes out the same whenever and wherever it is made."""
     jobs, ahead = tee(jobs)

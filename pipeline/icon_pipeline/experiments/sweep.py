@@ -14,24 +14,17 @@ import tomli_w
 import torch
 
 from icon_core.errors import IconError, unknown
+from icon_core.scenarios.metrics import Counts
 from icon_pipeline.cache.reader import Cache
 from icon_pipeline.config.keys import make_config
 from icon_pipeline.config.parsing import read_config
 from icon_pipeline.environment.devices import cpu_count
 from icon_pipeline.environment.terminal import note, progress
-from icon_pipeline.experiments.search import ASKED_AT_ONCE, search
-from icon_pipeline.experiments.spaces import Space, checked_space
+from icon_pipeline.experiments.spaces import ASKED_AT_ONCE, Space, checked_space, search
 from icon_pipeline.experiments.trial_pool import trial_pool
 from icon_pipeline.runs.store import RUNS, Run
 from icon_pipeline.runs.training import Trainer
-from icon_pipeline.schema.experiments import (
-    BestTrial,
-    FailedTrial,
-    ScoredTrial,
-    SweepResults,
-    TrialFailure,
-    TrialScores,
-)
+from icon_pipeline.schema.experiments import BestTrial, FailedTrial, ScoredTrial, SweepResults
 from icon_pipeline.schema.runs import ConfigValues
 from icon_pipeline.storage.atomic import write_file
 from icon_pipeline.storage.json_files import read_json, write_json
@@ -56,18 +49,18 @@ class SweepPlan:
 @dataclass
 class Trial:
     settings: ConfigValues
-    scores: TrialScores | TrialFailure | None = None
+    scores: Counts | str = ""  # a text says why it failed
     share: float = 0.0  # of the tasks, on which it was scored
 
     def merit(self, metric: str) -> tuple[float, float]:
-        return (self.share, getattr(self.scores, metric)) if isinstance(self.scores, TrialScores) else (-1, 0)
+        return (-1, 0) if isinstance(self.scores, str) else (self.share, getattr(self.listed(), metric))
 
     def listed(self) -> ScoredTrial | FailedTrial:
-        assert self.scores
-        if isinstance(self.scores, TrialFailure):
-            return FailedTrial(settings=self.settings, error=self.scores.error)
-        state = "complete" if self.share == 1 else "pruned"
-        return ScoredTrial.model_validate({"settings": self.settings, "state": state, **dict(self.scores)})
+        counts, state = self.scores, "complete" if self.share == 1 else "pruned"
+        if isinstance(counts, str):
+            return FailedTrial(settings=self.settings, error=counts)
+        scores = {"tasks_done": len(counts.correct), "avg_accuracy": counts.average, "last_accuracy": counts.last}
+        return ScoredTrial.model_validate({"settings": self.settings, "state": state, **scores})
 
 
 def sweep(cache: Cache, values: ConfigValues, plan: SweepPlan, device: torch.device, out: Path | None) -> SweepResults:
@@ -124,9 +117,8 @@ def sweep(cache: Cache, values: ConfigValues, plan: SweepPlan, device: torch.dev
             for (share, _), size in zip(rungs[1:], sizes[1:], strict=True):
                 score(ranked(trials)[:size], share)
         listed = [trial.listed() for trial in ranked(trials)]
-        return _write_results(
-            listed, config_of(listed[0].settings), metric, Trainer(cache, device, out / "trials", quiet=True)
-        )
+        trainer = Trainer(cache, device, out / "trials", quiet=True)
+        return _write_results(listed, config_of(listed[0].settings), metric, trainer)
 
 
 def read_sweep(folder: Path) -> SweepResults:
@@ -155,12 +147,7 @@ def _write_results(
     for_training = {key: value for key, value in chosen.items() if value is not None and key != "validation"}
     write_file(out / "best.toml", tomli_w.dumps(for_training))
     caveats = trainer.train(make_config(chosen)).results().feature_caveats  # which finds the best trial's run
-    results = SweepResults(
-        config_file=str(out / "best.toml"),
-        metric=metric,
-        best=BestTrial.among(dict(best)),
-        trials=trials,
-        caveats=caveats,
-    )
+    top = BestTrial.among(dict(best))
+    results = SweepResults(config_file=str(out / "best.toml"), metric=metric, best=top, trials=trials, caveats=caveats)
     write_json(out / "sweep.json", results.as_json())
     return results

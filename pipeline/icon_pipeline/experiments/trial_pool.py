@@ -20,11 +20,10 @@ from icon_pipeline.config.keys import make_config
 from icon_pipeline.config.plugins import LOADED, load_plugins
 from icon_pipeline.environment.devices import cpu_count
 from icon_pipeline.runs.training import Trainer, steps_in_share
-from icon_pipeline.schema.experiments import TrialFailure, TrialScores
 from icon_pipeline.schema.runs import ConfigValues
 
-Scorer = Callable[[Sequence[ConfigValues], float], Iterator[TrialScores | TrialFailure]]
-"""From flat configs and the share of the tasks to train on, to each config's validation scores."""
+Scorer = Callable[[Sequence[ConfigValues], float], Iterator[Counts | str]]
+"""From flat configs and the share of the tasks to train on, to each config's validation counts, or its failure."""
 
 
 def _trainer(cache_path: Path, runs: Path, device: torch.device) -> Trainer:
@@ -34,23 +33,21 @@ def _trainer(cache_path: Path, runs: Path, device: torch.device) -> Trainer:
 _workers_trainer = cache(_trainer)
 
 
-def _score_in_worker(
-    values: ConfigValues, share: float, place: tuple[Path, Path, torch.device]
-) -> TrialScores | TrialFailure:
+def _score_in_worker(values: ConfigValues, share: float, place: tuple[Path, Path, torch.device]) -> Counts | str:
     return _score(_workers_trainer(*place), values, share)
 
 
-def _score(trainer: Trainer, values: ConfigValues, share: float) -> TrialScores | TrialFailure:
+def _score(trainer: Trainer, values: ConfigValues, share: float) -> Counts | str:
     try:
         run = trainer.train(make_config(values), share_of_tasks=share)
     except Diverged as error:
-        return TrialFailure(error=str(error).splitlines()[0])
+        return str(error).splitlines()[0]
     # A resumed sweep may find the trial further on than asked, and must judge it as the first time.
     tally = run.history().tally
     counts = Counts(tally.correct[: steps_in_share(len(tally.totals), share)], tally.totals)
     if counts.average is None or counts.last is None:
         raise IconError("No class has a row to spare for validation.")
-    return TrialScores(tasks_done=len(counts.correct), avg_accuracy=counts.average, last_accuracy=counts.last)
+    return counts
 
 
 def _start_worker(threads: int, plugins: list[Path]) -> None:
@@ -76,7 +73,7 @@ def trial_pool(cache_path: Path, runs: Path, device: torch.device, jobs: int) ->
     )
     others = set(multiprocessing.active_children())
 
-    def score_all(configs: Sequence[ConfigValues], share: float) -> Iterator[TrialScores | TrialFailure]:
+    def score_all(configs: Sequence[ConfigValues], share: float) -> Iterator[Counts | str]:
         with _interrupts_ignored():  # workers start here and inherit that, so Ctrl-C reaches this process alone
             return pool.map(partial(_score_in_worker, share=share, place=(cache_path, runs, device)), configs)
 

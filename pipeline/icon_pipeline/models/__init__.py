@@ -1,1 +1,1 @@
-"""The model file, and what is done with one."""
+"""The model file, and its ledger of images."""

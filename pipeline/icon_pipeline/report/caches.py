@@ -27,10 +27,8 @@ def cache_facts(summary: CacheSummary) -> dict[str, str]:
     facts["Features"] = f"{summary.dimensions} dimensions, {settings.precision}"
     if summary.fidelity:
         facts["Features"] += f", cosine {summary.fidelity.mean_cosine:.4f} to fp32"
-    if summary.jpeg_fidelity:
-        facts["JPEGs"] = (
-            f"large ones decoded at a reduced size, cosine {summary.jpeg_fidelity.mean_cosine:.4f} to whole"
-        )
+    if reduced := summary.jpeg_fidelity:
+        facts["JPEGs"] = f"large ones decoded at a reduced size, cosine {reduced.mean_cosine:.4f} to whole"
     facts["Classes"] = f"{summary.classes:,}"
     facts["Texts"] = "none"
     if settings.text:
@@ -39,9 +37,8 @@ def cache_facts(summary: CacheSummary) -> dict[str, str]:
         missing = f", {table.chunks_missing} of {table.chunks} chunks missing" if table.chunks_missing else ""
         facts[name] = f"{table.rows:,} rows{missing}"
     if summary.left_out:
-        facts["Left out"] = f"{len(summary.left_out):,}: " + some(
-            f"{row.id} ({row.reason})" for row in summary.left_out
-        )
+        named = [f"{row.id} ({row.reason})" for row in summary.left_out]
+        facts["Left out"] = f"{len(named):,}: {some(named)}"
     if summary.damaged is not None:
         facts["Damaged"] = some(summary.damaged, 20) or "nothing"
     return facts

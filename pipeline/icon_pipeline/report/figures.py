@@ -85,15 +85,12 @@ def accuracy_by_step(curves: Mapping[str, Curve]) -> Figure:
     lines, colours = [], matplotlib.colormaps["tab10"]
     for index, (classes_seen, orders, is_bound) in enumerate(curves.values()):
         values, steps = orders.mean(0), classes_seen if by_class else range(1, len(classes_seen) + 1)
-        look: dict[str, Any] = {
-            "marker": "osd^"[index // 10 % 4],
-            "markersize": 3.5 if len(values) < 25 else 2,
-            "color": colours(index % 10),
-        }
-        lines += axes.plot(steps, values, ls="--" if is_bound else "-", zorder=50 - index, **look)
+        colour, marker, size = colours(index % 10), "osd^"[index // 10 % 4], 3.5 if len(values) < 25 else 2
+        dashes = "--" if is_bound else "-"
+        lines += axes.plot(steps, values, ls=dashes, color=colour, marker=marker, markersize=size, zorder=50 - index)
         if len(orders) > 1:
             spread = orders.std(0, ddof=1)
-            axes.fill_between(steps, values - spread, values + spread, color=look["color"], alpha=0.15, linewidth=0)
+            axes.fill_between(steps, values - spread, values + spread, color=colour, alpha=0.15, linewidth=0)
     axes.grid(alpha=0.25)
     if len(curves) > 1:
         labels = [f"{name} (upper bound)" if curve.is_upper_bound else name for name, curve in curves.items()]
@@ -105,28 +102,13 @@ def accuracy_by_step(curves: Mapping[str, Curve]) -> Figure:
 def accuracy_matrix(matrix: Sequence[Sequence[float | None]]) -> Figure:
     figure, axes = _axes("Tested on task", "After task")
     values, edge = _numbers(matrix), len(matrix) + 0.5
-    image = axes.imshow(
-        values,
-        cmap="viridis",
-        vmin=0,
-        vmax=100,
-        extent=(0.5, edge, edge, 0.5),
-        aspect="auto",
-        interpolation="none",
-    )
+    extent = 0.5, edge, edge, 0.5
+    image = axes.imshow(values, cmap="viridis", vmin=0, vmax=100, extent=extent, aspect="auto", interpolation="none")
     axes.yaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     figure.colorbar(image, label="Accuracy, %")
     for step, task in np.argwhere(~np.isnan(values)) if len(matrix) <= CELLS_WITH_NUMBERS else ():
         colour = "black" if values[step, task] > 55 else "white"
-        axes.text(
-            task + 1,
-            step + 1,
-            f"{values[step, task]:.0f}",
-            ha="center",
-            va="center",
-            color=colour,
-            fontsize=8,
-        )
+        axes.text(task + 1, step + 1, f"{values[step, task]:.0f}", ha="center", va="center", color=colour, fontsize=8)
     return figure
 
 

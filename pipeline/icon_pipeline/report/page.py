@@ -15,8 +15,7 @@ from icon_pipeline.experiments.gathering import Gathered, Subject
 from icon_pipeline.report import figures
 from icon_pipeline.report.comparisons import TITLES, comparison_grid, group_grid, shown_name
 from icon_pipeline.report.models import classes_grid, confusions_grid
-from icon_pipeline.report.summaries import factors_grid, headline, number, runs_grid
-from icon_pipeline.report.sweeps import sweep_grid
+from icon_pipeline.report.summaries import factors_grid, headline, number, runs_grid, sweep_grid
 from icon_pipeline.schema.experiments import ScoredTrial, SweepResults
 from icon_pipeline.schema.frozen import Frozen
 from icon_pipeline.storage.atomic import write_file
@@ -77,17 +76,9 @@ def write_report(gathered: Gathered, target: ReportTarget) -> ReportFiles:
     environment.filters.update(
         image=_data_url, base64=lambda content: base64.b64encode(content).decode(), number=number, pretty=_pretty
     )
-    environment.globals.update(
-        headline=headline,
-        shown_name=shown_name,
-        factors_grid=factors_grid,
-        confusions_grid=confusions_grid,
-        classes_grid=classes_grid,
-        comparison_grid=comparison_grid,
-        group_grid=group_grid,
-        sweep_grid=sweep_grid,
-        runs_grid=lambda subjects: runs_grid({shown_name(subject.name): subject.results for subject in subjects}),
-    )
+    helpers = headline, shown_name, factors_grid, confusions_grid, classes_grid, comparison_grid, group_grid, sweep_grid
+    environment.globals.update({helper.__name__: helper for helper in helpers})
+    environment.globals["runs"] = runs_grid({shown_name(subject.name): subject.results for subject in subjects})
     page = environment.get_template("report.html").render(
         **vars(gathered), details=details, overview=overview, one_arm=len(clouds) == 1
     )

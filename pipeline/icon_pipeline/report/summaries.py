@@ -1,10 +1,11 @@
-"""A run's results in words and grids, for the terminal and the page alike."""
+"""The results of runs and sweeps in words and grids, for the terminal and the page alike."""
 
 from collections.abc import Mapping
 
 from icon_core.errors import some
 from icon_core.stability.breakdown import Breakdown
 from icon_pipeline.report.grids import Grid
+from icon_pipeline.schema.experiments import ScoredTrial, SweepResults
 from icon_pipeline.schema.runs import Results, Stabilization
 
 WIDEST_MATRIX = 10
@@ -33,15 +34,10 @@ def headline(results: Results) -> dict[str, str]:
 
 def runs_grid(runs: Mapping[str, Results]) -> Grid:
     shown = "Avg", "Last", "Forgetting", "State"
-    rows = [
-        [
-            name,
-            str(len(results.class_order)),
-            str(len(results.classes_seen)),
-            *map(headline(results).__getitem__, shown),
-        ]
-        for name, results in runs.items()
-    ]
+    rows = []
+    for name, results in runs.items():
+        sizes, figures = (len(results.class_order), len(results.classes_seen)), headline(results)
+        rows.append([name, *map(str, sizes), *(figures[title] for title in shown)])
     return Grid(["Run", "Classes", "Tasks", *shown], {"": rows})
 
 
@@ -86,3 +82,14 @@ def geometry_grid(stabilized: Stabilization) -> Grid:
         for name, before in stabilized.before.items()
     ]
     return Grid([stabilized.objective, "Before", "After"], {"": rows})
+
+
+def sweep_grid(results: SweepResults) -> Grid:
+    rows = []
+    for trial in results.trials:
+        settings = [f"{value:.3g}" if isinstance(value, float) else str(value) for value in trial.settings.values()]
+        scores = [number(None)] * 3
+        if isinstance(trial, ScoredTrial):
+            scores = [str(trial.tasks_done), number(trial.avg_accuracy), number(trial.last_accuracy)]
+        rows.append([*settings, *scores, trial.state])
+    return Grid([*results.best.settings, "Tasks", "Avg", "Last", "State"], {"": rows}, text_columns=())

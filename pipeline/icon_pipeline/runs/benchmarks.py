@@ -14,8 +14,8 @@ from icon_core.scenarios import protocols
 from icon_core.scenarios import tasks as scenarios
 from icon_core.scenarios.tasks import DEFAULT_TASKS, Indices, Scenario
 from icon_pipeline.cache.reader import SPLITS, Cache, Rows
-from icon_pipeline.config.classes import find_classes
 from icon_pipeline.config.keys import ScenarioConfig
+from icon_pipeline.config.parsing import find_classes
 from icon_pipeline.datasets.protocols import CIFAR100_NAMES, CONTINUAL_CLIP_ORDER
 
 VALIDATION_SEED = 0  # one split for every class order and method, so that their results pair up

@@ -41,9 +41,7 @@ def tested_rows(run: Run, cache: Cache) -> TestedRows:
         return TestedRows(cache, split, cache.load(split), tested)
     earlier = cache.earlier_rows(run.recipe.cache_fingerprint, split)
     if earlier is None:
-        raise IconError(
-            f"{cache.path} has changed since {run.path} was trained on it. Train again, into another --out."
-        )
+        raise run.outdated_by(cache)
     return TestedRows(cache, split, earlier[0], earlier[1][tested])
 
 
@@ -104,12 +102,9 @@ def _shifted_factors(classifier: Classifier, benchmark: CachedBenchmark, cache: 
         labels = benchmark.scenario.positions(views.labels)
         if (known := labels >= 0).any():
             ((name, column),) = views.factors.items()
-            values = column[known]
-            hits, scores = _hits_and_scores(
-                classifier, torch.from_numpy(views.features[known]), torch.from_numpy(labels[known])
-            )
+            features, truths = torch.from_numpy(views.features[known]), torch.from_numpy(labels[known])
             title = f"{name} (shifted)" if name in benchmark.test.factors else name
-            factors[title] = shift_breakdown(values, hits, scores)
+            factors[title] = shift_breakdown(column[known], *_hits_and_scores(classifier, features, truths))
     return factors
 
 

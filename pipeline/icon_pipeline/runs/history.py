@@ -12,6 +12,7 @@ from icon_core.classifier import Classifier
 from icon_core.learner import LogEntry, state_bytes
 from icon_core.loop import Benchmark, Predictions, Step
 from icon_core.scenarios.metrics import Counts, calibration_error
+from icon_core.scenarios.tasks import Scenario
 
 LATENT_ROWS = 300
 
@@ -28,6 +29,11 @@ class Tally:
     alignment: list[LogEntry] = field(default_factory=list)
     novelty_aurocs: list[float | None] = field(default_factory=list)
     main_classes: list[list[int]] | None = None
+
+    @classmethod
+    def of(cls, scenario: Scenario, task_names: list[str] | None) -> "Tally":
+        totals = [len(rows) for rows in scenario.test_rows]
+        return cls(scenario.class_order, scenario.classes_seen, task_names, totals, main_classes=scenario.main_classes)
 
     @property
     def task_classes(self) -> list[list[int]]:

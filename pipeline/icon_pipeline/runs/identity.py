@@ -13,6 +13,7 @@ from icon_pipeline.environment.terminal import note
 from icon_pipeline.runs.benchmarks import splits_read
 from icon_pipeline.runs.store import Run
 from icon_pipeline.schema.runs import ConfigValues, MapRecipe, MethodCode, Recipe
+from icon_pipeline.schema.sameness import conflicts
 from icon_pipeline.storage.digests import digest
 from icon_pipeline.storage.migrations import FORMER_DEFAULTS, RUN
 from icon_pipeline.storage.ownership import is_vacant
@@ -88,7 +89,9 @@ def _former_defaults(run: Run, wanted: Recipe) -> ConfigValues:
 
 
 def _conflicts(stored: Recipe, wanted: Recipe) -> list[str]:
-    return stored.differences(wanted.changed(backbone=wanted.backbone and wanted.backbone.as_known_to(stored.backbone)))
+    if stored.backbone and wanted.backbone and not conflicts(stored.backbone, wanted.backbone, within_a_cache=True):
+        wanted = wanted.changed(backbone=stored.backbone)
+    return stored.differences(wanted)
 
 
 @functools.cache

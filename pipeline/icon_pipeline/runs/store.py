@@ -153,10 +153,11 @@ class Run:
         """The cache that the run was trained on, provided that it has not changed."""
         cache = self.find_cache(path)
         if not self.was_trained_on(cache):
-            raise IconError(
-                f"{cache.path} has changed since {self.path} was trained on it. Train again, into another --out."
-            )
+            raise self.outdated_by(cache)
         return cache
+
+    def outdated_by(self, cache: Cache) -> IconError:
+        return IconError(f"{cache.path} has changed since {self.path} was trained. Train again, into another --out.")
 
     def was_trained_on(self, cache: Cache) -> bool:
         return cache.fingerprint(splits_read(self.scenario)) == self.recipe.cache_fingerprint

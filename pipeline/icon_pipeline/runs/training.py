@@ -67,7 +67,7 @@ class Trainer:
                 benchmark = self._benchmark(config.scenario)
                 model = run.model(self.device) if run and history else self._new_model(config, benchmark, fitted)
                 run = run or Run.create(out, recipe, self.cache, self.device)
-                history = history or _new_history(benchmark)
+                history = history or History(Tally.of(benchmark.scenario, benchmark.task_names))
                 self._learn(run, model, history, benchmark, steps_in_share(len(benchmark.scenario), share_of_tasks))
             if history.finished:
                 run.publish_results()
@@ -129,10 +129,3 @@ class Trainer:
 
 def steps_in_share(tasks: int, share: float) -> int:
     return max(1, round(share * tasks))
-
-
-def _new_history(benchmark: CachedBenchmark) -> History:
-    scenario = benchmark.scenario
-    totals = [len(rows) for rows in scenario.test_rows]
-    tally = Tally(scenario.class_order, scenario.classes_seen, benchmark.task_names, totals)
-    return History(replace(tally, main_classes=scenario.main_classes))

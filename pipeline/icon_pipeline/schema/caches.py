@@ -1,6 +1,6 @@
 """What a cache says of itself."""
 
-from icon_pipeline.schema.features import Adaptation, BackboneIdentity, Fidelity, Teaching, TextSettings
+from icon_pipeline.schema.features import Adaptation, Encoding, Fidelity, Teaching
 from icon_pipeline.schema.frozen import Frozen
 
 
@@ -9,21 +9,10 @@ class DatasetIdentity(Frozen):
     per_class: int | None = None
 
 
-class CacheSettings(Frozen):
-    """All that decides a cache's content. A command that wants other settings may not write into it."""
+class CacheSettings(Encoding):
+    """All that decides a cache's content."""
 
     dataset: DatasetIdentity
-    backbone: BackboneIdentity | None
-    precision: str
-    merge_tokens: int
-    int8_levelling: bool = True  # format 1 had none, and its features go on as they began
-    text: TextSettings | None
-
-    def conflicts(self, wanted: "CacheSettings") -> list[str]:
-        backbone = wanted.backbone and wanted.backbone.as_known_to(self.backbone)
-        if backbone and self.backbone:
-            backbone = backbone.reading_as(self.backbone)
-        return self.differences(wanted.changed(backbone=backbone, int8_levelling=self.int8_levelling))
 
 
 class DrawnSplit(Frozen):
@@ -43,6 +32,7 @@ class CacheHeader(Frozen):
     fidelity: Fidelity | None = None  # of a reduced precision or of merged tokens, to fp32
     jpeg_fidelity: Fidelity | None = None  # of large JPEGs that are decoded at a reduced size, to whole ones
     own_size_fidelity: Fidelity | None = None  # of an untuned backbone far from its own image size
+    tuning: tuple[str, ...] = ()  # the recipes that were asked for
     teaching: Teaching | None = None
     adaptation: Adaptation | None = None
     drawn_split: DrawnSplit | None = None

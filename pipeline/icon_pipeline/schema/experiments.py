@@ -73,17 +73,10 @@ class Comparison(Frozen):
     caveats: list[str]
 
 
-class TrialScores(Frozen):
+class BestTrial(Frozen):
     tasks_done: int
     avg_accuracy: float
     last_accuracy: float
-
-
-class TrialFailure(Frozen):
-    error: str
-
-
-class BestTrial(TrialScores):
     settings: ConfigValues
 
 
@@ -91,7 +84,8 @@ class ScoredTrial(BestTrial):
     state: Literal["complete", "pruned"]
 
 
-class FailedTrial(TrialFailure):
+class FailedTrial(Frozen):
+    error: str
     settings: ConfigValues
     state: Literal["failed"] = "failed"
 

@@ -29,32 +29,12 @@ class BackboneIdentity(Frozen):
     preprocessing: Preprocessing
     update: str | None  # the digest of a tuned backbone's update
 
-    def as_known_to(self, other: "BackboneIdentity | None") -> Self:
-        """Without what `other` has no record of, so that the two can be compared."""
-        return self.changed(all_weights_hash=None) if other and not other.all_weights_hash else self
-
     def reading_as(self, other: "BackboneIdentity") -> Self:
         return self.changed(preprocessing=self.preprocessing.reading_as(other.preprocessing))
-
-    def conflicts(self, other: Self) -> list[str]:
-        """Why the two give different features. Another spec alone, such as a moved folder, is no reason.
-
-        Nor is another way of reading files, which gives ordinary images the same features, or nearly.
-        """
-        own, theirs = self.as_known_to(other), other.as_known_to(self).reading_as(self)
-        return [] if own == theirs.changed(spec=own.spec) else own.differences(theirs)
 
     def of_the_network(self) -> dict[str, Any]:
         """What decides the function from pixels to features."""
         return self.model_dump(mode="json", exclude={"preprocessing": {"decoding", "reduces_jpegs"}})
-
-    def caveat(self, other: Self) -> str | None:
-        if self.preprocessing.decoding == other.preprocessing.decoding:
-            return None
-        return (
-            "Warning: these features were read from their files by different rules. That matters only for images of "
-            "more than 8 bits or with a colour profile. Give such images to the model with --dataset."
-        )
 
 
 class TextSettings(Frozen):
@@ -101,14 +81,19 @@ class Adaptation(Frozen):
     seed: int
 
 
-class FeatureSource(Frozen):
-    """What a model must know to make more features like those that it was trained on."""
+class Encoding(Frozen):
+    """All that decides an image's feature and a class's text."""
 
     backbone: BackboneIdentity | None
     precision: str
     merge_tokens: int
-    int8_levelling: bool = True
+    int8_levelling: bool = True  # format 1 had none, and its features go on as they began
     text: TextSettings | None
+
+
+class FeatureSource(Encoding):
+    """What a model must know to make more features like those that it was trained on."""
+
     weights_file: str | None
     teaching: Teaching | None  # if it tuned the backbone
     adaptation: Adaptation | None  # likewise

@@ -1,6 +1,6 @@
 """What all typed records share."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict
@@ -26,13 +26,13 @@ class Frozen(BaseModel):
         return differences(self.as_json(), wanted.as_json())
 
 
-def differences(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> list[str]:
-    """Each value that differs, as 'key: stored → wanted'."""
+def differences(stored: Mapping[str, Any], wanted: Mapping[str, Any], ignored: Set[str] = frozenset()) -> list[str]:
+    """Each value that differs, as 'key: stored → wanted'. A key is `ignored` at any depth."""
     found = []
-    for key in sorted(stored.keys() | wanted.keys()):
+    for key in sorted((stored.keys() | wanted.keys()) - ignored):
         old, new = stored.get(key), wanted.get(key)
         if isinstance(old, dict) and isinstance(new, dict):
-            found += [f"{key}.{line}" for line in differences(old, new)]
+            found += [f"{key}.{line}" for line in differences(old, new, ignored)]
         elif old != new:
             found.append(f"{key}: {old!r:.60} → {new!r:.60}")
     return found

@@ -45,30 +45,21 @@ def write_file(path: Path, content: str | bytes) -> None:
 
 
 @contextmanager
-def appearing_whole(path: Path) -> Iterator[Path]:
-    """Yields a scratch path, and the folder that the block makes there then becomes `path`."""
+def appearing_whole(path: Path, replaces: bool = False) -> Iterator[Path]:
+    """Yields a scratch path, and the folder that the block makes there then becomes `path`.
+
+    One that it `replaces` is moved aside first. After a kill between the two renames, see `put_back`.
+    """
     path = path.resolve()
     scratch = path.with_name(f".{path.name}.icon-new")
     shutil.rmtree(scratch, ignore_errors=True)
     try:
         yield scratch
-        if path.exists():
+        if replaces:
+            shutil.copymode(path, scratch)
+            path.rename(_aside(path))
+        elif path.exists():
             path.rmdir()
-        scratch.rename(path)
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
-
-
-@contextmanager
-def taking_the_place_of(path: Path) -> Iterator[Path]:
-    """Like `appearing_whole`, for a folder that exists. After a kill between the two renames, see `put_back`."""
-    path = path.resolve()
-    scratch, aside = path.with_name(f".{path.name}.icon-new"), _aside(path)
-    shutil.rmtree(scratch, ignore_errors=True)
-    try:
-        yield scratch
-        shutil.copymode(path, scratch)
-        path.rename(aside)
         scratch.rename(path)
     finally:
         put_back(path)
@@ -76,7 +67,7 @@ def taking_the_place_of(path: Path) -> Iterator[Path]:
 
 
 def put_back(path: Path) -> None:
-    """Ends what `taking_the_place_of` left: the old folder returns if no new one arrived, and otherwise goes."""
+    """Ends a replacement: the old folder returns if no new one arrived, and otherwise goes."""
     path = path.resolve()
     if _aside(path).exists() and not path.exists():
         _aside(path).rename(path)

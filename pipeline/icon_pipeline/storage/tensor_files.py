@@ -65,8 +65,5 @@ def tensors_digest(tensors: Mapping[str, Tensor]) -> str:
 def _checksum(header: str, tensors: Mapping[str, Tensor]) -> str:
     names = sorted(tensors)
     shapes = [(name, str(tensors[name].dtype), list(tensors[name].shape)) for name in names]
-    return digest(
-        header,
-        shapes,
-        *(tensors[name].reshape(-1).view(torch.uint8).numpy() for name in names if tensors[name].numel()),
-    )
+    contents = (tensors[name].reshape(-1).view(torch.uint8).numpy() for name in names if tensors[name].numel())
+    return digest(header, shapes, *contents)

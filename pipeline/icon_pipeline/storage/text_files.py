@@ -5,8 +5,6 @@ import io
 import re
 from pathlib import Path
 
-from bs4.dammit import UnicodeDammit
-
 from icon_core.errors import IconError
 
 ENCODINGS = ["utf-8", "utf-16le", "utf-16be", "windows-1252"]
@@ -16,6 +14,8 @@ EMPTY_FILES = (b"", codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
 def read_text(path: Path) -> str:
     """A text file in UTF-8, Windows-1252 or, with its byte-order mark, UTF-16. Every line ending becomes \\n."""
+    from bs4.dammit import UnicodeDammit
+
     if not path.is_file():
         raise IconError(f"There is no file at {path}.")
     if (raw := path.read_bytes()) in EMPTY_FILES:

@@ -13,13 +13,8 @@ from torch import Tensor, nn
 
 from icon_core.errors import IconError
 from icon_core.tuning.low_rank import linear_of
-from icon_pipeline.backbones.borrowing import (
-    Bound,
-    check_prompt_lengths,
-    hash_of_weights,
-    require_from_hub,
-)
-from icon_pipeline.backbones.registry import BackboneRequest, Pretrained, TextTower, register_library
+from icon_pipeline.backbones.borrowing import Bound, hash_of_weights, require_from_hub
+from icon_pipeline.backbones.registry import BackboneRequest, Pretrained, TextTower, check_lengths, register_library
 from icon_pipeline.backbones.vit import AttentionPool, Block, ClassToken, Stem, ViT
 from icon_pipeline.backbones.weight_files import as_safetensors, patches_a_side, read_weights, require_fit
 from icon_pipeline.environment.extras import require
@@ -101,11 +96,8 @@ def _pretrained(name: str, weights: Path | None) -> tuple[Any, int | None]:
     if weights:
         config, tensors = _opened(transformers.AutoConfig, name, ["config.json"]), read_weights(weights)
         vision, side = getattr(config, "vision_config", config), patches_a_side(tensors)
-        if (
-            side
-            and config.model_type in (*CLASS_TOKEN_KINDS, *IMAGE_TEXT_KINDS)
-            and side != vision.image_size // vision.patch_size
-        ):
+        is_a_vit = config.model_type in (*CLASS_TOKEN_KINDS, *IMAGE_TEXT_KINDS)
+        if side and is_a_vit and side != vision.image_size // vision.patch_size:
             size = vision.image_size = side * vision.patch_size
         with as_safetensors(tensors, weights) as file:
             config.save_pretrained(file.parent)
@@ -200,7 +192,7 @@ def _text_tower(name: str, model: Any) -> TextTower:
         if kind == "siglip":  # trained on lower case alone, which SigLIP 2's tokenizer leaves to its caller
             prompts = [prompt.lower() for prompt in prompts]
         limit = getattr(model.config, "text_config", model.config).max_position_embeddings
-        check_prompt_lengths(prompts, [len(ids) for ids in tokenizer()(prompts)["input_ids"]], limit)
+        check_lengths(prompts, [len(ids) for ids in tokenizer()(prompts)["input_ids"]], limit)
         # SigLIP pools the last position, and was trained on full-length padding with no mask.
         padding = {"padding": "max_length", "max_length": limit} if kind == "siglip" else {"padding": True}
         embeddings: Tensor = _pooled_text(model, tokenizer()(prompts, return_tensors="pt", **padding).to(model.device))

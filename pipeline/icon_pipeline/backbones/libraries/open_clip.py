@@ -9,16 +9,9 @@ from torch import Tensor, nn
 
 from icon_core.errors import IconError, unknown
 from icon_core.tuning.low_rank import linear_of
-from icon_pipeline.backbones.borrowing import (
-    Bound,
-    activation_of,
-    check_prompt_lengths,
-    hash_of_weights,
-    offsets_before,
-    require_from_hub,
-)
+from icon_pipeline.backbones.borrowing import Bound, activation_of, hash_of_weights, offsets_before, require_from_hub
 from icon_pipeline.backbones.libraries import timm
-from icon_pipeline.backbones.registry import BackboneRequest, Pretrained, TextTower, register_library
+from icon_pipeline.backbones.registry import BackboneRequest, Pretrained, TextTower, check_lengths, register_library
 from icon_pipeline.backbones.vit import Block, ClassToken, Stem, ViT
 from icon_pipeline.backbones.weight_files import HEADS, as_safetensors, read_weights, require_fit
 from icon_pipeline.schema.features import Preprocessing
@@ -100,7 +93,7 @@ def _text_tower(model_name: str, clip: Any) -> TextTower:
     def embed(prompts: list[str]) -> Tensor:
         if isinstance(tokenizer := load_tokenizer(), open_clip.SimpleTokenizer):
             lengths = [len(tokenizer.encode(prompt)) + 2 for prompt in prompts]
-            check_prompt_lengths(prompts, lengths, tokenizer.context_length)
+            check_lengths(prompts, lengths, tokenizer.context_length)
         embeddings: Tensor = clip.encode_text(tokenizer(prompts).to(words.weight.device))
         return embeddings
 
@@ -152,16 +145,10 @@ def _pooled(visual: nn.Module, images: Tensor) -> Tensor:
 def _as_vit(visual: Any, size: int) -> ViT:
     if hasattr(visual, "trunk"):
         return timm.as_vit(visual.trunk, size, visual.head)
-    blocks = [
-        Block(
-            layer.attn.num_heads,
-            (layer.ln_1, layer.ln_2),
-            linear_of(layer.attn.in_proj_weight, layer.attn.in_proj_bias),
-            layer.attn.out_proj,
-            layer.mlp,
-            (layer.ls_1, layer.ls_2),
-        )
-        for layer in visual.transformer.resblocks
-    ]
+    blocks = []
+    for layer in visual.transformer.resblocks:
+        attention, norms, gains = layer.attn, (layer.ln_1, layer.ln_2), (layer.ls_1, layer.ls_2)
+        qkv = linear_of(attention.in_proj_weight, attention.in_proj_bias)
+        blocks.append(Block(attention.num_heads, norms, qkv, attention.out_proj, layer.mlp, gains))
     stem = Stem(visual.conv1.weight, offsets_before(visual.ln_pre, visual, size))
     return ViT(stem, visual.ln_pre, blocks, ClassToken(visual.ln_post, linear_of(visual.proj.T.contiguous(), None)))

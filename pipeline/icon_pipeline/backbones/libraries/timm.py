@@ -6,12 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from icon_pipeline.backbones.borrowing import (
-    activation_of,
-    hash_of_weights,
-    offsets_before,
-    require_from_hub,
-)
+from icon_pipeline.backbones.borrowing import activation_of, hash_of_weights, offsets_before, require_from_hub
 from icon_pipeline.backbones.registry import BackboneRequest, Pretrained, register_library
 from icon_pipeline.backbones.vit import AllTokens, Block, ClassToken, Stem, ViT
 from icon_pipeline.backbones.weight_files import patches_a_side, read_weights, require_fit
@@ -79,15 +74,8 @@ def _runs_quick_gelu(request: BackboneRequest, published: Any) -> bool:
 def as_vit(network: Any, size: int, *after: nn.Module) -> ViT:
     """`after` are further layers on the pooled feature."""
     blocks = [
-        Block(
-            layer.attn.num_heads,
-            (layer.norm1, layer.norm2),
-            layer.attn.qkv,
-            layer.attn.proj,
-            layer.mlp,
-            (layer.ls1, layer.ls2),
-        )
-        for layer in network.blocks
+        Block(one.attn.num_heads, (one.norm1, one.norm2), one.attn.qkv, one.attn.proj, one.mlp, (one.ls1, one.ls2))
+        for one in network.blocks
     ]
     stem = Stem(network.patch_embed.proj.weight, offsets_before(network.norm_pre, network, size))
     head: nn.Module

@@ -4,7 +4,6 @@ import io
 import pickle
 import tarfile
 import zlib
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,7 @@ from icon_pipeline.datasets.base import ImageDataset, ImageSplit
 from icon_pipeline.datasets.download import DownloadFailed, download, download_from_hub
 from icon_pipeline.datasets.images import RawImage
 from icon_pipeline.datasets.protocols import CIFAR100_NAMES
-from icon_pipeline.datasets.readers.folders import read_folder
+from icon_pipeline.datasets.readers.paths import read_folder
 from icon_pipeline.datasets.registry import DatasetRequest, register_dataset
 from icon_pipeline.environment.terminal import note
 
@@ -35,15 +34,7 @@ def read_cifar100(request: DatasetRequest) -> ImageDataset:
     root = request.root or _download()
     try:
         splits = _read_packed(root)
-    except (
-        pickle.UnpicklingError,
-        tarfile.TarError,
-        zlib.error,
-        EOFError,
-        KeyError,
-        TypeError,
-        ValueError,
-    ) as error:
+    except (pickle.UnpicklingError, tarfile.TarError, zlib.error, EOFError, KeyError, TypeError, ValueError) as error:
         raise IconError(f"{root} is damaged or is not CIFAR-100: {error}.") from error
     if splits is not None:
         return ImageDataset("cifar100", CIFAR100_NAMES, *splits)
@@ -79,7 +70,6 @@ def _download() -> Path:
 
 
 def _read_packed(root: Path) -> tuple[ImageSplit, ImageSplit] | None:
-    parse: Callable[[str, bytes], ImageSplit]
     if root.is_file() and root.suffix != ".parquet":
         with tarfile.open(root) as archive:
             wanted = (member for member in archive if Path(member.name).stem in SPLITS and member.isfile())
@@ -87,11 +77,7 @@ def _read_packed(root: Path) -> tuple[ImageSplit, ImageSplit] | None:
         suffix, parse = (".bin", _from_binary) if "train.bin" in content else ("", _from_pickle)
         return parse("train", content["train" + suffix]), parse("test", content["test" + suffix])
     root = root.parent if root.is_file() else root
-    layouts: dict[str, Callable[[str, bytes], ImageSplit]] = {
-        "{}*.parquet": _from_parquet,
-        "{}": _from_pickle,
-        "{}.bin": _from_binary,
-    }
+    layouts = {"{}*.parquet": _from_parquet, "{}": _from_pickle, "{}.bin": _from_binary}
     for folder in (root, root / "cifar-100-python", root / "cifar-100-binary", root / "cifar100"):
         for pattern, parse in layouts.items():
             train, test = ([p for p in folder.glob(pattern.format(split)) if p.is_file()] for split in SPLITS)

@@ -3,10 +3,13 @@
 import csv
 import io
 import tarfile
+from dataclasses import replace
 from pathlib import Path
 
 from icon_core.errors import IconError, some, unknown
-from icon_pipeline.datasets.base import ImageDataset, ImageSplit, distinct_names
+from icon_pipeline.datasets.base import ImageDataset, distinct_names
+from icon_pipeline.datasets.class_folders import listing_of
+from icon_pipeline.datasets.listing import Listing
 from icon_pipeline.datasets.protocols import IMAGENET100_LISTS, imagenet_names
 from icon_pipeline.datasets.registry import DatasetRequest, register_dataset
 from icon_pipeline.datasets.tree import find_images
@@ -33,20 +36,17 @@ def read_imagenet100(request: DatasetRequest) -> ImageDataset:
     def in_folders(split: str) -> dict[str, list[str]]:
         return {wnid: find_images(base / split / wnid) for wnid in names if (base / split / wnid).is_dir()}
 
-    splits = []
-    for split, files in (
-        ("train", in_folders("train")),
-        ("val", in_folders("val") or _flat_validation(base)),
-    ):
+    parts = []
+    for split, files in {"train": in_folders("train"), "val": in_folders("val") or _flat_validation(base)}.items():
         if missing := [wnid for wnid in names if not files.get(wnid)]:
             raise IconError(
                 f"{base / split} has no images for {some(missing)} of the list {class_list!r}. "
                 f"--class-list takes {some(IMAGENET100_LISTS)}."
             )
-        splits.append(ImageSplit.of_files(base, [files[wnid] for wnid in names]))
-    return ImageDataset(
-        "imagenet100", distinct_names(list(names.values()), list(names)), splits[0], splits[1], EXEMPLARS
-    )
+        parts.append(listing_of("a published dataset", ((wnid, files[wnid]) for wnid in names), base, split))
+        parts[-1].split_source = ["val/"]
+    dataset = Listing.joined(parts).dataset("imagenet100", request)
+    return replace(dataset, class_names=distinct_names(list(names.values()), list(names)), exemplars=EXEMPLARS)
 
 
 def _flat_validation(base: Path) -> dict[str, list[str]]:

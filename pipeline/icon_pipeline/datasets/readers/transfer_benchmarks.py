@@ -13,7 +13,7 @@ from icon_pipeline.datasets.archives import is_archive, unpacked
 from icon_pipeline.datasets.base import ImageDataset, distinct_names
 from icon_pipeline.datasets.class_folders import by_top_folders
 from icon_pipeline.datasets.protocols import imagenet_names
-from icon_pipeline.datasets.readers.folders import read_folder, read_folder_dataset
+from icon_pipeline.datasets.readers.paths import read_folder, read_folder_dataset
 from icon_pipeline.datasets.registry import DatasetRequest, register_dataset
 from icon_pipeline.datasets.tree import scan
 from icon_pipeline.storage.text_files import read_lines
@@ -44,9 +44,8 @@ def read_benchmark(name: str, request: DatasetRequest) -> ImageDataset:
         spoken = [imagenet_names()[folder] for folder in folders]
     understood = dataset.understood
     if len(folders) != CLASSES:
-        understood = replace(
-            understood, doubts=[*understood.doubts, f"{name} has {CLASSES} classes, and this copy {len(folders)}."]
-        )
+        doubt = f"{name} has {CLASSES} classes, and this copy {len(folders)}."
+        understood = replace(understood, doubts=[*understood.doubts, doubt])
     return replace(dataset, class_names=distinct_names(spoken, folders), understood=understood)
 
 

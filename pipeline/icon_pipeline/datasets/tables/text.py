@@ -24,22 +24,16 @@ def read_text_table(path: Path, chosen: Mapping[str, str]) -> Sheet:
         raise NoManifest(str(error)) from error
     if text.lstrip().startswith("{"):
         return _json_lines(path, text)
-    top = [line[:10_000] for line in text.split("\n", HEADER_WITHIN_LINES)[:HEADER_WITHIN_LINES]]
-    readings = [
-        (number, delimiter, cells)
-        for number, line in enumerate(top, 1)
-        for delimiter in DELIMITERS
-        if len(cells := _cells(line, delimiter)) > 1
-    ]
-    first_image = next((number for number, line in enumerate(top, 1) if LISTED.fullmatch(line.strip())), None)
+    top, readings = text.split("\n", HEADER_WITHIN_LINES)[:HEADER_WITHIN_LINES], possible_headers(text)
+    first_image = next((number for number, line in enumerate(top, 1) if LISTED.fullmatch(line[:10_000].strip())), None)
     above = [reading for reading in readings if first_image is None or reading[0] < first_image]
     # A title can have a comma and one such word in it, so the line that has both names goes first.
     for roles, among in ((("path", "label"), readings), (("path",), above[::-1] if first_image else above)):
         for number, delimiter, cells in among:
             if all(column_for(role, cells, chosen) for role in roles):
-                return _delimited(path, text, number, delimiter, cells)
+                return delimited(path, text, number, delimiter, cells)
     if first_image and above and above[-1][0] == first_image - 1 and all(above[-1][2]):
-        return _delimited(path, text, *above[-1])
+        return delimited(path, text, *above[-1])
     if first_image:
         return _listed(path, text, first_image)
     raise NoManifest(
@@ -48,11 +42,21 @@ def read_text_table(path: Path, chosen: Mapping[str, str]) -> Sheet:
     )
 
 
+def possible_headers(text: str) -> list[tuple[int, str, list[str]]]:
+    """Each line near the top that has several cells: its number, the delimiter and the cells."""
+    return [
+        (number, delimiter, cells)
+        for number, line in enumerate(text.split("\n", HEADER_WITHIN_LINES)[:HEADER_WITHIN_LINES], 1)
+        for delimiter in DELIMITERS
+        if len(cells := _cells(line[:10_000], delimiter)) > 1
+    ]
+
+
 def _cells(line: str, delimiter: str) -> list[str]:
     return [" ".join(cell.split()) for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])]
 
 
-def _delimited(path: Path, text: str, header_line: int, delimiter: str, header: list[str]) -> Sheet:
+def delimited(path: Path, text: str, header_line: int, delimiter: str, header: list[str]) -> Sheet:
     body = io.StringIO(text.split("\n", header_line)[-1] if text.count("\n") >= header_line else "")
     reader, rows, lines = csv.reader(body, delimiter=delimiter, skipinitialspace=True), [], []
     try:
@@ -94,9 +98,8 @@ def _json_lines(path: Path, text: str) -> Sheet:
             if line.strip():
                 records[number] = dict(json.loads(line))
         except (ValueError, TypeError) as error:
-            raise (IconError if records else NoManifest)(
-                f"{path}, line {number}: it is not one JSON object."
-            ) from error
+            kind = IconError if records else NoManifest
+            raise kind(f"{path}, line {number}: it is not one JSON object.") from error
     header = list(dict.fromkeys(key for record in records.values() for key in record))
     rows = [[cell_of(record.get(key)) for key in header] for record in records.values()]
     return Sheet(path, header, rows, list(records), "JSON lines")

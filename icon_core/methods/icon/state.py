@@ -1,0 +1,106 @@
+"""What the default method remembers."""
+
+import copy
+from functools import cached_property
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+
+from icon_core.learner import FeatureSpace, State, first_members, grown
+from icon_core.methods.icon.head_weights import COARSE_PRIORS, FINE_PRIORS, HeadWeights
+from icon_core.methods.icon.heads import MixtureHeads
+from icon_core.methods.icon.network import IconNetwork
+from icon_core.methods.icon.novelty import Novelty
+from icon_core.methods.icon.paper import FlowLearner
+from icon_core.methods.icon.settings import IconSettings
+from icon_core.methods.icon.two_covariances import TwoCovariances
+from icon_core.methods.memory import Memory
+from icon_core.statistics.mixtures import ClassMixtures
+
+
+class IconState(FlowLearner):
+    """An input map, each class's statistics and text, ICON's network, and the weights of the heads' scores."""
+
+    settings: IconSettings
+    texts: Tensor
+    rehearsed: Tensor  # each class's rows when the network was last trained
+    revision_1_weights: Tensor  # empty, unless the model was stored by revision 1 and has learned nothing since
+
+    def __init__(self, settings: IconSettings, space: FeatureSpace) -> None:
+        super().__init__(settings, space, IconNetwork(settings, space, fixed_texts=False))
+        if not settings.nce_head:
+            del self.network
+        self.mixtures = ClassMixtures(space.dimensions, settings.clusters, settings.rank, settings.ridge)
+        self.memory = Memory(settings.memory, space.dimensions)
+        self.uses_texts = settings.zero_shot_head and space.text_aligned
+        self.register_buffer("texts", torch.zeros(0, space.text_dimensions))
+        self.register_buffer("rehearsed", torch.zeros(0, dtype=torch.long))
+        self.register_buffer("revision_1_weights", torch.zeros(0))
+        in_use = {
+            "two_covariances": True,
+            "nce": settings.nce_head,
+            "class_likelihood": settings.likelihood_head,
+            "nearest_centres": settings.centre_head,
+            "class_mean": settings.centre_head,
+            "zero_shot": self.uses_texts,
+        }
+        self.coarse_weights = HeadWeights({name: prior for name, prior in COARSE_PRIORS.items() if in_use[name]})
+        self.fine_weights = HeadWeights({name: prior for name, prior in FINE_PRIORS.items() if in_use[name]})
+        self.novelty_scale = Novelty()
+
+    @property
+    def trained_rows(self) -> Tensor:
+        """(classes,): the rows that the network has been trained on."""
+        return grown(self.rehearsed, len(self.mixtures.sizes))
+
+    @property
+    def waiting_rows(self) -> Tensor:
+        """(classes,): the rows that only the statistics have seen."""
+        return self.mixtures.moments.counts - self.trained_rows
+
+    # Heads are built when they are first asked for, so a small update pays only for the coarse one.
+    @cached_property
+    def coarse_head(self) -> TwoCovariances:
+        return TwoCovariances(self.mixtures.moments)
+
+    @cached_property
+    def fine_heads(self) -> MixtureHeads:
+        return MixtureHeads(self.mixtures, self.settings.class_weight)
+
+    def drop_heads(self) -> None:
+        for name in ("coarse_head", "fine_heads"):
+            self.__dict__.pop(name, None)
+
+    def load_state(self, state: State) -> None:
+        super().load_state(state)
+        self.drop_heads()
+
+    def latents(self, features: Tensor, partial: bool) -> Tensor | None:
+        return super().latents(features, partial) if self.settings.nce_head else None
+
+    def regroup(self, places: Tensor) -> None:
+        """The network knows a joined class by its first member, and is trusted only for that one's rows."""
+        first = first_members(places)
+        if self.settings.nce_head and len(self.rehearsed):
+            vectors = grown(self.network.head.class_vectors.detach(), len(places))
+            self.network.head.class_vectors = nn.Parameter(vectors[first])
+        self.rehearsed = self.trained_rows[first]
+        self.mixtures.regroup(places)
+        self.memory.regroup(places)
+        if self.uses_texts:
+            self.texts = self.texts[first]
+        self.drop_heads()
+
+    def append(self, other: Self) -> None:
+        """The other's classes come as rows that wait for the network."""
+        known, theirs = len(self.mixtures.sizes), copy.deepcopy(other.mixtures)
+        matrix, offset = other.input_map.to_space_of(self.input_map)
+        theirs.move(matrix, offset)
+        self.mixtures.append(theirs)
+        self.memory.add(other.memory.rows.float() @ matrix + offset, other.memory.labels + known)
+        self.texts = torch.cat([self.texts, other.texts])
+        self.novelty_scale.append(other.novelty_scale)
+        self.coarse_weights.append(other.coarse_weights)
+        self.fine_weights.append(other.fine_weights)
+        self.drop_heads()

@@ -1,0 +1,70 @@
+"""What one `icon extract` asks for."""
+
+import contextlib
+import os
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from icon_pipeline.backbones.base import Backbone
+from icon_pipeline.config.extraction import ExtractOptions
+from icon_pipeline.datasets.base import ImageDataset
+from icon_pipeline.datasets.images import as_text
+from icon_pipeline.encoding.precision import choose_precision
+from icon_pipeline.environment.devices import choose_device
+from icon_pipeline.ingest.filling.plans import split_plans, view_plans
+from icon_pipeline.ingest.tuning.applying import needs_labels
+from icon_pipeline.ingest.tuning.first_task import first_task
+from icon_pipeline.schema.caches import CacheHeader, CacheSettings, DatasetIdentity, DrawnSplit
+from icon_pipeline.schema.features import TextSettings
+
+
+def device_and_precision(options: ExtractOptions) -> tuple[torch.device, str]:
+    """With a cluster, `--device` is for the workers, and this node need not have one like it."""
+    if options.wants_a_clusters_gpus:
+        return choose_device(), choose_precision(options.precision, torch.device("cuda"))
+    device = choose_device(options.device)
+    return device, choose_precision(options.precision, device)
+
+
+class Order:
+    """The images, with a digest of each, and the tables that they are to fill."""
+
+    def __init__(self, given: ImageDataset, options: ExtractOptions, text: TextSettings | None) -> None:
+        self.options, self.text, self.drawn_split = options, text, None
+        self.device, self.precision = device_and_precision(options)
+        if given.test.drawn_from:
+            self.drawn_split = DrawnSplit(test_share=options.test_share, seed=options.seed)
+            whole, held = given.test.drawn_from
+            train, test = whole.with_contents().divided(held)
+            given = replace(given, train=train, test=test)
+        self.given = given  # before `--per-class`
+        dataset = given.first(options.per_class) if options.per_class else given
+        self.dataset = replace(dataset, train=dataset.train.with_contents(), test=dataset.test.with_contents())
+        self.identity = DatasetIdentity(fingerprint=self.dataset.fingerprint(), per_class=options.per_class)
+
+        self.first_task = first_task(self.dataset, options) if needs_labels(options) else None
+        tuned_on = self.first_task.rows if self.first_task and self.first_task.record.images else None
+        self.plans = split_plans(self.dataset, tuned_on) | dict(view_plans(self.dataset, options))
+        self.rows = sum(len(plan.layout.columns["labels"]) for plan in self.plans.values())
+
+    def settings(self, backbone: Backbone, precision: str) -> CacheSettings:
+        return CacheSettings(
+            dataset=self.identity,
+            backbone=backbone.identity,
+            precision=precision,
+            merge_tokens=self.options.merge_tokens,
+            text=self.text,
+        )
+
+    def with_its_dataset(self, header: CacheHeader, out: Path) -> CacheHeader:
+        folder, relative = self.dataset.train.folder(), None
+        with contextlib.suppress(ValueError):  # another drive has no relative path
+            relative = folder and as_text(os.path.relpath(folder.resolve(), out.resolve()))
+        return header.changed(
+            settings=header.settings.changed(dataset=self.identity),
+            classes=len(self.dataset.class_names),
+            drawn_split=self.drawn_split,
+            images_folder=relative,
+        )

@@ -1,0 +1,1 @@
+"""Encoding a cache's missing chunks, here or on Ray."""

@@ -1,0 +1,1 @@
+"""`icon import`: features that were made elsewhere."""

@@ -1,0 +1,95 @@
+"""Which name and which text each label of imported features has."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from icon_core.errors import IconError, some
+from icon_core.limits import check_limit
+from icon_pipeline.datasets.base import distinct_names, natural_order
+from icon_pipeline.datasets.name_files import read_names
+from icon_pipeline.datasets.naming import with_one_spelling
+from icon_pipeline.ingest.importing.files import FeatureFile, texts
+
+
+@dataclass(frozen=True)
+class Classes:
+    labels: dict[str, NDArray[np.int64]]  # of each split, as 0, 1, 2…
+    names: list[str]
+    embeddings: NDArray[np.float32] | None
+    passed_over: list[str]
+    doubts: list[str]
+
+
+def read_classes(arrays: FeatureFile, splits: Mapping[str, str], names_file: Path | None) -> Classes:
+    """`splits` leads from the cache's names for them to the file's."""
+    stored = {split: _read_labels(arrays, own) for split, own in splits.items()}
+    spelt = with_one_spelling([label for values in stored.values() for label in texts(values)])
+    labels = {"train": spelt[: len(stored["train"])], "test": spelt[len(stored["train"]) :]}
+    used = sorted(set(labels["train"]), key=natural_order)
+    check_limit("classes", len(used), str(arrays.path))
+    if strangers := sorted(set(labels["test"]) - set(used), key=natural_order):
+        raise IconError(f"{arrays.path} has test labels with no training rows: {some(strangers)}.")
+    if is_numeric := all(label.removeprefix("-").isdecimal() for label in used):
+        used.sort(key=int)
+
+    embeddings, listed, passed_over, doubts = _read_embeddings(arrays), None, list[str](), []
+    renamed: dict[str, str] = {}
+    if names_file:
+        found, passed_over = read_names(names_file, used, is_counted=embeddings is not None)
+        renamed, listed = (found, None) if isinstance(found, dict) else ({}, found)
+    if listed is None and "class_names" in arrays and not (renamed and is_numeric):
+        listed = texts(arrays.read("class_names").reshape(-1))
+    if listed is not None and embeddings is not None and len(listed) != len(embeddings):
+        raise IconError(f"There are {len(listed)} class names and {len(embeddings)} text embeddings.")
+
+    count = len(listed) if listed is not None else len(used if embeddings is None else embeddings)
+    are_places = is_numeric and int(used[0]) >= 0 and int(used[-1]) < count
+    are_names = listed is not None and (not is_numeric or set(listed) == set(used))
+    if are_names and are_places and stored["train"].dtype.kind == "i" and listed != used:
+        are_names = False
+        doubts.append("The labels are taken for places in the class names. If they are the names, store them as text.")
+    if listed is not None and are_names:
+        if strangers := sorted(set(used) - set(listed)):
+            raise IconError(f"These labels in {arrays.path} are not among the class names: {some(strangers)}.")
+        used.sort(key=listed.index)
+        positions = [listed.index(label) for label in used]
+    elif len(used) == count:
+        positions = list(range(count))
+    elif are_places:
+        positions = [int(label) for label in used]
+    else:
+        raise IconError(
+            f"{arrays.path} has {len(used)} labels, from {used[0]} to {used[-1]}, which do not fit its {count} class "
+            f"names or texts{''.join(f', after passing over {text}' for text in passed_over)}."
+        )
+    if listed is not None and (spare := [listed[place] for place in sorted(set(range(count)) - set(positions))]):
+        passed_over.append(f"class names with no rows: {some(spare)}")
+    index = {label: position for position, label in enumerate(used)}
+    names = used if listed is None else [listed[position] for position in positions]
+    return Classes(
+        {split: np.array([index[label] for label in own], dtype=np.int64) for split, own in labels.items()},
+        distinct_names([renamed.get(name, name) for name in names], used),
+        None if embeddings is None else embeddings[positions],
+        passed_over,
+        doubts,
+    )
+
+
+def _read_labels(arrays: FeatureFile, split: str) -> NDArray[np.generic]:
+    labels = arrays.read(f"{split}/labels").reshape(-1)
+    if labels.dtype.kind == "f" and len(odd := np.flatnonzero(~np.isfinite(labels) | (labels != labels.round()))):
+        raise IconError(f"{split}/labels in {arrays.path} holds {labels[odd[0]]} in row {odd[0]}: not a class.")
+    return labels.astype(np.int64) if labels.dtype.kind in "fu" else labels
+
+
+def _read_embeddings(arrays: FeatureFile) -> NDArray[np.float32] | None:
+    if "text_embeddings" not in arrays:
+        return None
+    found = arrays.read("text_embeddings")
+    if found.ndim != 2 or found.dtype.kind != "f" or not np.isfinite(found).all() or not found.any(1).all():
+        raise IconError(f"text_embeddings in {arrays.path} must be (classes, dimensions), finite and not zero.")
+    return found.astype(np.float32)

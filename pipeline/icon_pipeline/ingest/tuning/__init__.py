@@ -1,0 +1,1 @@
+"""Tuning a backbone before a cache is begun."""

@@ -1,0 +1,1 @@
+"""Following a dataset, class names or texts that have changed."""

@@ -1,0 +1,1 @@
+"""What is done with a model: predict, learn, assess, edit, merge and export."""

@@ -1,0 +1,102 @@
+"""`icon edit` and `icon merge`: a model's classes are renamed, joined, forgotten or added to, without any image."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from icon_core.errors import IconError, unknown
+from icon_core.learner import first_members
+from icon_core.limits import check_limit
+from icon_pipeline.environment.terminal import note
+from icon_pipeline.models.model import Model, check_model_target
+from icon_pipeline.operations.lessons import conflicts_with, texts_fit
+from icon_pipeline.operations.names import canonical, warn_of_lookalikes
+from icon_pipeline.operations.saving import save_keeping
+from icon_pipeline.runs.store import load_model
+from icon_pipeline.schema.models import Changed
+from icon_pipeline.storage.ownership import sole_writer
+
+
+def edit(source: Path, renames: Sequence[str], forget: Sequence[str], out: Path) -> Changed:
+    """Each rename is OLD=NEW. All names are the model's as it was, so two classes can swap theirs."""
+    if not renames and not forget:
+        raise IconError("Give --rename OLD=NEW or --forget NAME.")
+    with sole_writer(out):
+        check_model_target(out)
+        model = load_model(source, torch.device("cpu"))
+        known = {canonical(name): name for name in model.class_names}
+        changes: dict[str, str | None] = {}
+        for old, new in [*(_split_rename(text, known) for text in renames), *((name, None) for name in forget)]:
+            if canonical(old) not in known:
+                raise unknown("class", old, model.class_names)
+            if changes.setdefault(known[canonical(old)], new) != new:
+                raise IconError(f"The class {old!r} is changed twice.")
+        _rename(model, [changes.get(name, name) for name in model.class_names])
+        if forget:
+            model.lessons = []  # or one of them could not be learned again
+        return _saved(model, out, [source])
+
+
+def merge(sources: Sequence[Path], device: torch.device, out: Path) -> Changed:
+    """Classes of one name become one class."""
+    if len(sources) < 2:
+        raise IconError("Name at least two models to merge.")
+    with sole_writer(out):
+        check_model_target(out)
+        model = load_model(sources[0], device)
+        for source in sources[1:]:
+            other, known = load_model(source, device), model.class_names
+            _require_same_features(model, other, f"{sources[0]} and {source}")
+            check_limit("classes", len(known) + len(other.class_names), "The merged model")
+            if twice := int(np.isin(other.ledger.keys, model.ledger.keys).sum()):
+                note(f"Warning: {twice:,} images of {source} are in an earlier model too, and now count twice.")
+            model.append(other)
+            if model.texts is not None and other.texts is not None:
+                model.texts = torch.cat([model.texts, other.texts])
+            model.class_names, model.ledger = known + other.class_names, model.ledger.followed_by(other.ledger)
+            model.lessons += other.lessons
+            _rename(model, model.class_names)
+            warn_of_lookalikes(known, model.class_names[len(known) :], out)
+        return _saved(model, out, sources)
+
+
+def _split_rename(text: str, known: Mapping[str, str]) -> tuple[str, str]:
+    """A name may hold an equals sign itself."""
+    splits = [(text[:at], text[at + 1 :]) for at, sign in enumerate(text) if sign == "=" and text[at + 1 :].strip()]
+    if not splits:
+        raise IconError(f"--rename takes OLD=NEW, and got {text!r}.")
+    return next((split for split in splits if canonical(split[0]) in known), splits[0])
+
+
+def _rename(model: Model, names: Sequence[str | None]) -> None:
+    """One name for each class: None drops it, and classes of one name are joined."""
+    spellings = {canonical(name): name for name in reversed(names) if name is not None}
+    order = list(dict.fromkeys(canonical(name) for name in names if name is not None))
+    place_of = {name: place for place, name in enumerate(order)}
+    places = torch.tensor([-1 if name is None else place_of[canonical(name)] for name in names])
+    if len(order) < len(names):
+        # A joined class has its first member's text, so those that keep their names go first.
+        is_renamed = torch.tensor([new != old for new, old in zip(names, model.class_names, strict=True)])
+        ranked = is_renamed.argsort(stable=True)
+        model.regroup(ranked.argsort())
+        model.regroup(places[ranked])
+        model.texts = None if model.texts is None else model.texts[ranked][first_members(places[ranked])]
+        model.ledger = model.ledger.regrouped(places.numpy())
+    model.class_names = [spellings[name] for name in order]
+
+
+def _require_same_features(model: Model, other: Model, both: str) -> None:
+    changed = conflicts_with(model, other.source)
+    if model.feature_names != other.feature_names:
+        changed.append("the names of their columns")
+    if model.learner.uses_texts and other.source and not texts_fit(model, other.source.text):
+        changed.append("their text encoders")
+    if changed:
+        raise IconError(f"{both} were made on different features ({'; '.join(changed)}), so they cannot be merged.")
+
+
+def _saved(model: Model, out: Path, sources: Sequence[Path]) -> Changed:
+    replaced = save_keeping(model, out, sources)
+    return Changed(model=str(out), classes=len(model.class_names), class_counts=model.class_counts, replaced=replaced)

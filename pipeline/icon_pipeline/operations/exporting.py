@@ -1,0 +1,55 @@
+"""`icon export`: a run's model as one file, and as ONNX graphs."""
+
+from pathlib import Path
+
+import torch
+
+from icon_core.errors import IconError
+from icon_pipeline.environment.extras import require
+from icon_pipeline.environment.terminal import note
+from icon_pipeline.models.model import check_model_target
+from icon_pipeline.operations.images import backbone_of
+from icon_pipeline.operations.saving import save_keeping
+from icon_pipeline.runs.store import load_model
+from icon_pipeline.schema.models import Exported
+from icon_pipeline.storage.atomic import write_file
+from icon_pipeline.storage.ownership import sole_writer
+
+
+def export(
+    source: Path, out: Path, onnx: bool, from_pixels: Path | None, weights: Path | None, spec: str | None
+) -> Exported:
+    """The model is opened once no other command can write `out`, which may be the `source`."""
+    if out.suffix == ".onnx":
+        raise IconError("--out names the model, as in model.icon. With --onnx the graph is written beside it.")
+    from_features = out.with_name(out.name.removesuffix(".icon") + ".onnx") if onnx else None
+    targets = [path for path in (from_features, from_pixels) if path]
+    if len({path.resolve() for path in (out, *targets)}) <= len(targets):
+        raise IconError(f"--onnx-images needs a file of its own, and {from_pixels} is written for another flag.")
+    if targets:
+        require("onnx", "--onnx-images" if from_pixels else "--onnx")
+        from icon_pipeline.operations import graphs
+    with sole_writer(out):
+        check_model_target(out)
+        for path in targets:
+            graphs.check_graph_target(path)
+        model, contents, difference = load_model(source, torch.device("cpu")), {}, None
+        if from_features:
+            contents[from_features], difference = graphs.graph_from_features(model)
+        if from_pixels:
+            backbone = backbone_of(model, weights, spec)
+            contents[from_pixels] = graphs.graph_from_pixels(model, backbone)
+            if model.source and model.source.precision == "int8":
+                note("The graph runs the backbone in fp32, and icon predict in int8, so a few labels may differ.")
+        for path, content in contents.items():
+            write_file(path, content)
+        replaced = save_keeping(model, out, [source])
+    return Exported(
+        model=str(out),
+        classes=len(model.class_names),
+        onnx=str(from_features) if from_features else None,
+        onnx_max_difference=difference,
+        onnx_images=str(from_pixels) if from_pixels else None,
+        replaced=replaced,
+        bytes=out.stat().st_size,
+    )
