@@ -15,11 +15,17 @@ def run_icon(*arguments, folder):
     start = time.perf_counter()
     command = [sys.executable, "-m", "icon_pipeline", *map(str, arguments)]
     with subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, text=True) as process:
+        assert process.stdout
         output = process.stdout.read()
         _, status, usage = os.wait4(process.pid, 0)
     if status:
         raise SystemExit(f"icon {arguments[0]} failed")
     return time.perf_counter() - start, usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3), output
+
+
+def readable(decoded):
+    """What `decode_all` gave, without the reasons that stand for unreadable images."""
+    return [pixels for pixels in decoded if not isinstance(pixels, str)]
 
 
 def write_photos(folder: Path, count: int, size: tuple[int, int], classes: int = 4) -> None:

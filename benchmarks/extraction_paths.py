@@ -33,6 +33,7 @@ if __name__ == "__main__":
     cache = open_cache(arguments.cache)
     split = load_dataset(str(arguments.folder), test_share=0).first(arguments.per_class).train
     identity = cache.header.settings.backbone
+    assert identity and cache.text_embeddings is not None, "the cache needs a backbone and texts"
     backbone, repo = load_backbone(identity.spec), identity.spec.removeprefix("hf:")
     taught = with_recorded_update(backbone, identity, cache.backbone_update)
 

@@ -1,8 +1,8 @@
 """`icon extract` against a plain open_clip loop, in one process, on the same JPEG files.
 
 ViT-B/16 gets random weights, which serve for timing. The model is loaded once, outside every timing.
-Ours runs from listing the files to the finished cache, with its tuning and its fidelity check. Those take
-the same time for any number of images, so the rate without them is shown too.
+Ours runs from listing the files to the finished cache, with its fidelity check. That takes
+the same time for any number of images, so the rate without it is shown too.
 """
 
 import argparse
@@ -24,10 +24,10 @@ from icon_pipeline.backbones import load_backbone
 from icon_pipeline.config.extraction import ExtractOptions
 from icon_pipeline.datasets import load_dataset
 from icon_pipeline.environment.devices import choose_device, cpu_count
-from icon_pipeline.ingest.extract import Extraction
+from icon_pipeline.ingest.extracting import beginning, extraction
 
 ARCHITECTURE = "ViT-B-16-quickgelu"
-VARIANTS = {
+VARIANTS: dict[str, dict[str, dict[str, object]]] = {
     "cpu": {
         "fp32": {"precision": "fp32"},
         "int8": {"precision": "int8"},
@@ -54,13 +54,13 @@ def ours(backbone, photos, device, options):
     out = photos.with_name("cache")
     shutil.rmtree(out, ignore_errors=True)
     chosen = ExtractOptions(device=str(device), text_encoder="none", min_fidelity=0, **options)
-    cache = Extraction(load_dataset(str(photos), test_share=0), backbone, chosen).fill(out).cache
+    cache = extraction.extract_features(load_dataset(str(photos), test_share=0), out, chosen, backbone).cache
     return torch.from_numpy(cache.load("train").features).float()
 
 
 def timed(work):
     """The seconds in all, the seconds without the set-up, and the features."""
-    begin, set_up = Extraction._begin, []
+    begin, set_up = beginning.begin_cache, []
 
     def timed_begin(*arguments):
         start = time.perf_counter()
@@ -68,7 +68,7 @@ def timed(work):
         set_up.append(time.perf_counter() - start)
         return result
 
-    with mock.patch.object(Extraction, "_begin", timed_begin):
+    with mock.patch.object(extraction, "begin_cache", timed_begin):
         start = time.perf_counter()
         features = work()
         seconds = time.perf_counter() - start
@@ -103,7 +103,7 @@ def main():
                 ours(backbone, few, device, options)  # quantising and compiling are paid once for each machine
             contenders[f"icon {name}"] = partial(ours, backbone, photos, device, options)
 
-        times, features = {name: [] for name in contenders}, {}
+        times, features = {name: list[list[float]]() for name in contenders}, {}
         for _ in range(arguments.repeats):
             for name, work in contenders.items():
                 *seconds, features[name] = timed(work)

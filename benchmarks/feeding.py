@@ -18,7 +18,7 @@ from PIL import Image
 from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
-from common import write_photos
+from common import readable, write_photos
 from icon_pipeline.backbones import load_backbone
 from icon_pipeline.backbones.own_module import module_backbone
 from icon_pipeline.config.extraction import ExtractOptions
@@ -27,8 +27,8 @@ from icon_pipeline.datasets.tree import find_images
 from icon_pipeline.encoding.encoder import Encoder
 from icon_pipeline.encoding.pixels import decode_all
 from icon_pipeline.environment.devices import cpu_count
-from icon_pipeline.ingest.extract import Extraction
-from icon_pipeline.ingest.filling import Filler
+from icon_pipeline.ingest.extracting.extraction import extract_features
+from icon_pipeline.ingest.filling.filler import Filler
 from icon_pipeline.schema.features import Preprocessing
 
 SEEING = Preprocessing(size=224, interpolation="bicubic", mean=(0, 0, 0), std=(1, 1, 1))
@@ -63,7 +63,7 @@ def extraction_seconds(photos, delay):
         mock.patch.object(Encoder, "is_exact", True),
         mock.patch.object(Filler, "fill", timed_fill),
     ):
-        whole = seconds_of(lambda: Extraction(load_dataset(str(photos), test_share=0), backbone, options).fill(out))
+        whole = seconds_of(lambda: extract_features(load_dataset(str(photos), test_share=0), out, options, backbone))
     return whole, filling[0]
 
 
@@ -111,8 +111,8 @@ def main():
         if arguments.backbone:
             backbone, firsts = load_backbone(arguments.backbone), [str(path) for path in large.glob("*/0.jpg")]
             encoder, seeing = Encoder(backbone, torch.device("cpu")), backbone.preprocessing
-            both = (encoder.in_batches(decode_all(firsts, seeing.changed(reduces_jpegs=on))) for on in (True, False))
-            cosines = torch.cosine_similarity(*both)
+            reduced, full = (readable(decode_all(firsts, seeing.changed(reduces_jpegs=on))) for on in (True, False))
+            cosines = torch.cosine_similarity(encoder.in_batches(reduced), encoder.in_batches(full))
             print(f"reduced against whole: cosine {cosines.mean():.4f}, least {cosines.min():.4f}")
 
 

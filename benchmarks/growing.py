@@ -86,8 +86,11 @@ def small(draw):
     yield from novelty_figures(model, old[0], draw, 60, 100)
     for count in (1, 2, 5, 10):
         new = draw.rows(range(60, 100), count)
-        both = (np.concatenate(parts) for parts in zip(old, new, strict=True))
-        answers = {"icon": copy.copy(model).partial_fit(*new).predict(tested), "reference": reference(*both, tested)}
+        features, labels = (np.concatenate(parts) for parts in zip(old, new, strict=True))
+        answers = {
+            "icon": copy.copy(model).partial_fit(*new).predict(tested),
+            "reference": reference(features, labels, tested),
+        }
         for name, found in answers.items():
             yield f"40 classes of {count}, {name}: all", 100 * (found == truth).mean()
             yield f"40 classes of {count}, {name}: new", 100 * (found == truth)[truth >= 60].mean()

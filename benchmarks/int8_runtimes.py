@@ -15,6 +15,7 @@ import onnxruntime
 import torch
 from onnxruntime.quantization import CalibrationDataReader, QuantType, quantize_static
 
+from common import readable
 from icon_pipeline.backbones import load_backbone
 from icon_pipeline.datasets.tree import find_images
 from icon_pipeline.encoding.int8 import Int8Network
@@ -23,7 +24,7 @@ from icon_pipeline.encoding.onnx_graphs import export_graph
 from icon_pipeline.encoding.pixels import Uploader, decode_all
 
 
-class Calibration(CalibrationDataReader):
+class Calibration(CalibrationDataReader):  # type: ignore[misc]
     def __init__(self, images):
         self.feeds = ({"images": image.numpy()} for image in images.split(1))
 
@@ -65,7 +66,7 @@ def on_openvino(path, precision):
 def main(spec, folder):
     torch.set_num_threads(1)
     backbone, files = load_backbone(spec), find_images(Path(folder))
-    pixels = decode_all(files[:: len(files) // 24][:24], backbone.preprocessing)
+    pixels = readable(decode_all(files[:: len(files) // 24][:24], backbone.preprocessing))
     images = Uploader(backbone.preprocessing, torch.device("cpu"))(pixels).contiguous()
     calibrating, scored = images[::3], torch.cat([images[1::3], images[2::3]])
     with tempfile.TemporaryDirectory() as scratch:
@@ -74,7 +75,7 @@ def main(spec, folder):
         ways = {
             "PyTorch, fp32": backbone.network,
             "ONNX Runtime, dynamic (icon)": Int8Network(
-                backbone.vit, images[:1], [backbone.identity.of_the_network(), 0], True
+                backbone.required_vit("int8"), images[:1], [backbone.identity.of_the_network(), 0], True
             ),
             "ONNX Runtime, static": on_onnxruntime(static),
         }

@@ -49,7 +49,9 @@ if __name__ == "__main__":
     from huggingface_hub.constants import HF_HUB_CACHE
 
     path, image = sys.argv[1:]
-    identity = store.load_model(Path(path), torch.device("cpu")).source.backbone
+    source = store.load_model(Path(path), torch.device("cpu")).source
+    identity = source.backbone if source else None
+    assert identity, "the model names no backbone"
     library, name = identity.spec.split(":", 1)
     with tempfile.TemporaryDirectory() as kept:
         pairs = [

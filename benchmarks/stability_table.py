@@ -6,6 +6,7 @@ A cell is the accuracy over a factor's values other than 0. The last row is SimS
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 from icon_core import IconError
 from icon_core.stability.fitting import OBJECTIVES
@@ -16,7 +17,7 @@ from icon_pipeline.experiments.stabilizing import MapPlan, stabilize
 from icon_pipeline.runs.evaluation import evaluate_run
 from icon_pipeline.runs.training import Trainer
 
-ROWS = {
+ROWS: dict[str, dict[str, Any]] = {
     "stable-map, rotation views": {"factors": ["rotation"]},
     "the same, first task only": {"factors": ["rotation"], "first_task_only": True},
     **{objective: {"objective": objective} for objective in OBJECTIVES},

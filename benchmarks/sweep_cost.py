@@ -6,6 +6,7 @@ The cache's features go through a fixed random map to 512 dimensions, which is C
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from icon_pipeline import open_cache
 if __name__ == "__main__":
     cache = open_cache(sys.argv[1])
     widen = np.random.default_rng(0).standard_normal((cache.dimensions, 512), "f4") / cache.dimensions**0.5
-    arrays = {}
+    arrays: dict[str, Any] = {}
     for split in ("train", "test"):
         rows = cache.load(split)
         arrays |= {f"{split}/features": rows.features.astype("f4") @ widen, f"{split}/labels": rows.labels}
