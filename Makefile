@@ -7,7 +7,7 @@ demo: install
 	$(BIN)/icon demo
 
 test: install
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal
 
 test-oldest:
 	uv venv --clear --python $(PYTHON) .venv-oldest

@@ -1,13 +1,18 @@
+import contextlib
+import functools
+import gc
 import hashlib
 import http.server
 import json
 import os
+import shutil
 import threading
 from pathlib import Path
 
 os.environ["HF_HUB_OFFLINE"] = "1"  # before anything imports the hub's client
 
 import numpy as np
+import open_clip
 import pytest
 import torch
 from huggingface_hub import constants
@@ -15,7 +20,7 @@ from hypothesis import HealthCheck, settings
 
 import samples
 from icon_core.methods import BUILT_IN, METHODS
-from icon_core.tuning.fitting import Fitting
+from icon_core.optimisation import Fitting
 from icon_pipeline import commands
 from icon_pipeline.config import plugins
 from icon_pipeline.environment import hub
@@ -26,6 +31,13 @@ settings.register_profile(
 settings.load_profile("icon")
 torch.set_num_threads(1)  # tensors this small are slower on several
 os.environ["OMP_NUM_THREADS"] = "1"
+
+
+open_clip.get_tokenizer = functools.cache(open_clip.get_tokenizer)  # each takes as long as a whole small extraction
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection walks through all the libraries
 
 
 def pytest_runtest_setup(item):
@@ -96,10 +108,29 @@ def siglip(tmp_path_factory):
     return samples.write_tiny_siglip(tmp_path_factory.mktemp("siglip") / "model")
 
 
+@pytest.fixture(scope="session")
+def prebuilt(tmp_path_factory):
+    """Copies into the test's folder what a function writes. Each function runs once, in a folder of its own."""
+
+    @functools.cache
+    def folder_of(build, *arguments):
+        with contextlib.chdir(folder := tmp_path_factory.mktemp(build.__name__)):
+            build(*arguments)
+        return folder
+
+    return lambda *recipe: shutil.copytree(folder_of(*recipe), ".", dirs_exist_ok=True)
+
+
+def write_model(*extract):
+    samples.write_photos()
+    samples.run(*extract)
+    samples.run("train", "--cache", "photos.zarr", "--tasks", 2, "--out", "run")
+    samples.run("export", "run", "--out", "model.icon")
+
+
 @pytest.fixture
-def photos():
-    samples.write_classes(Path("photos/train"), 8)
-    samples.write_classes(Path("photos/test"), 3, seed=100)
+def photos(prebuilt):
+    prebuilt(samples.write_photos)
     return Path("photos")
 
 
@@ -111,26 +142,25 @@ def extract(photos, clip):
 
 
 @pytest.fixture
-def model(icon, extract):
-    icon(*extract)
-    icon("train", "--cache", "photos.zarr", "--tasks", 2, "--out", "run")
-    icon("export", "run", "--out", "model.icon")
+def model(prebuilt, extract):
+    prebuilt(write_model, *extract)
     return Path("model.icon")
 
 
 @pytest.fixture
+def cache(prebuilt):
+    prebuilt(samples.write_cache)
+    return Path("blobs.zarr")
+
+
+@pytest.fixture
 def make_cache(icon):
-    def make(arrays=None, name="blobs", flags=()):
-        np.savez(f"{name}.npz", **(arrays or samples.blobs()))
+    def make(arrays, name="blobs", flags=()):
+        np.savez(f"{name}.npz", **arrays)
         icon("import", f"{name}.npz", "--out", f"{name}.zarr", *flags)
         return Path(f"{name}.zarr")
 
     return make
-
-
-@pytest.fixture
-def cache(make_cache):
-    return make_cache()
 
 
 @pytest.fixture
@@ -147,7 +177,7 @@ def interrupt_tuning(monkeypatch):
             step(fitting, loss)
 
         monkeypatch.setattr(Fitting, "step", interrupted_once)
-        monkeypatch.setattr("icon_pipeline.ingest.tuning.SECONDS_BETWEEN_CHECKPOINTS", 0)
+        monkeypatch.setattr("icon_pipeline.ingest.tuning.tuner.SECONDS_BETWEEN_CHECKPOINTS", 0)
         return steps
 
     return interrupt
@@ -167,7 +197,9 @@ class Handler(http.server.BaseHTTPRequestHandler):
             return None
         start = int(self.headers.get("Range", "bytes=0-")[6:-1]) if server.ranges else 0
         self.send_response(206 if start else 200)
-        self.send_header("Content-Length", str(len(server.files[self.path]) - start))
+        self.send_header("Content-Length", str((size := len(server.files[self.path])) - start))
+        if start:
+            self.send_header("Content-Range", f"bytes {start}-{size - 1}/{size}")
         self.send_header("ETag", hashlib.sha256(server.files[self.path]).hexdigest())
         self.send_header("X-Repo-Commit", Path(self.path).parent.parent.name)
         self.end_headers()
