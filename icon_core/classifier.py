@@ -76,7 +76,8 @@ class Classifier(torch.nn.Module):
         own, theirs = (
             {"method": one.method, "features": one.learner.space, **dict(one.learner.settings)} for one in (self, other)
         )
-        if differing := [f"{key} ({own[key]}, {theirs.get(key)})" for key in own if own[key] != theirs.get(key)]:
+        binding = [key for key in own if key not in self.learner._settings_free_in_a_merge]
+        if differing := [f"{key} ({own[key]}, {theirs.get(key)})" for key in binding if own[key] != theirs.get(key)]:
             raise IconError(f"Learners that differ cannot be merged, and these differ in {some(differing, 3)}.")
         if self.feature_map is not None or other.feature_map is not None:
             raise IconError("A learner behind a feature map of icon stabilize cannot be merged.")

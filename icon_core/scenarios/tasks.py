@@ -118,3 +118,17 @@ def hold_out(groups: Indices, share: float, seed: int, barred: NDArray[np.bool_]
         drawn = np.random.default_rng([seed, label]).permutation(rows)
         held[(drawn if barred is None else drawn[~barred[drawn]])[:count]] = True
     return held
+
+
+def hold_out_together(strata: Indices, groups: Indices, share: float, seed: int) -> NDArray[np.bool_]:
+    """Marks whole groups, so that each stratum has about `share` of its rows marked, and never all of them."""
+    sizes, held = np.bincount(strata), np.zeros(len(strata), dtype=bool)
+    marked = np.zeros_like(sizes)
+    members = np.split(np.argsort(groups, kind="stable"), np.bincount(groups).cumsum()[:-1])
+    for group in np.random.default_rng(seed).permutation(len(members)) if share else ():
+        own, counts = np.unique(strata[members[group]], return_counts=True)
+        before, after, wanted = marked[own], marked[own] + counts, share * sizes[own]
+        helps = not before.all() or np.abs(after - wanted).sum() < np.abs(before - wanted).sum()
+        if helps and (after < sizes[own]).all():
+            marked[own], held[members[group]] = after, True
+    return held

@@ -4,29 +4,39 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from icon_core.objectives import group_sums
-
-NEAR = 0.2  # of the usual squared distance between two rows of the class
+USUAL = 0.4  # this quantile of the squared distances in a class lies between its bursts, once it has three
+NEAR = 0.2  # of that distance
+SAME = 1e-6  # the squared distance between two unit rows that only rounding parts
 GAP = 3.0  # in squared distance, from a burst to the next row. Features of few dimensions are near without one
 ROWS_COMPARED_AT_ONCE = 2048  # a burst's rows lie together
+ROWS_FOR_THE_QUANTILE = 128
 
 
-def find_bursts(features: Tensor, labels: Tensor, pooled_variance: float) -> Tensor:
-    """For each row, the first row of its class that it nearly duplicates, or else itself.
+def find_bursts(features: Tensor, labels: Tensor) -> Tensor:
+    """For each unit row, the first row of its class that it nearly duplicates, or else itself.
 
-    `pooled_variance` is the total variance within earlier classes, by which a class that is one burst is known.
+    Near is measured against the class's own spread, since all images of a fixed camera are near by any other measure.
     """
-    leaders, sizes = torch.arange(len(labels), device=labels.device), labels.bincount()
-    deviations = features - (group_sums(features, labels, len(sizes)) / sizes.clamp_min(1)[:, None])[labels]
-    squares = deviations.square().sum(1)
-    least = max(pooled_variance, float(squares.mean())) / 2
-    for rows_of_class in labels.argsort(stable=True).split(sizes.tolist()):
+    leaders = torch.arange(len(labels), device=labels.device)
+    for rows_of_class in labels.argsort(stable=True).split(labels.bincount().tolist()):
         for rows in rows_of_class.split(ROWS_COMPARED_AT_ONCE) if len(rows_of_class) > 1 else ():
-            usual = 2 * max(least, float(squares[rows].mean()))
-            distances = torch.cdist(deviations[rows], deviations[rows]).square().fill_diagonal_(0)
-            crowded = (distances <= NEAR * usual).sum(1) > 1
-            ordered = F.pad(distances[crowded].sort().values, (0, 1), value=torch.inf)
-            ends_a_burst = (ordered[:, :-1] <= NEAR * usual) & (ordered[:, 1:] > GAP * ordered[:, :-1])
-            radii = (ordered[:, :-1] * ends_a_burst).amax(1, keepdim=True)
-            leaders[rows[crowded]] = rows[(distances[crowded] <= radii).byte().argmax(1)]
+            deviations = features[rows] - features[rows].mean(0)
+            distances = torch.cdist(deviations, deviations).square().fill_diagonal_(0)
+            usual = distances[:: -(-len(rows) // ROWS_FOR_THE_QUANTILE)].sort().values[:, 1:].quantile(USUAL)
+            near = max(NEAR * float(usual), SAME)
+            firsts = _first_of_each_burst(distances, near)
+            # Where another class is as near, the small differences are what tells the two apart.
+            heads = (firsts.bincount() > 1).nonzero()[:, 0]
+            is_near = features[rows[heads]] @ features.T >= 1 - near / 2
+            contested = torch.isin(firsts, heads[(is_near & (labels != labels[rows[0]])).any(1)])
+            leaders[rows] = torch.where(contested, rows, rows[firsts])
     return leaders
+
+
+def _first_of_each_burst(distances: Tensor, near: float) -> Tensor:
+    firsts, crowded = torch.arange(len(distances), device=distances.device), (distances <= near).sum(1) > 1
+    ordered = F.pad(distances[crowded].sort().values, (0, 1), value=torch.inf)
+    ends_a_burst = (ordered[:, :-1] <= near) & (ordered[:, 1:] > GAP * ordered[:, :-1])
+    radii = (ordered[:, :-1] * ends_a_burst).amax(1, keepdim=True)
+    firsts[crowded] = (distances[crowded] <= radii).byte().argmax(1)
+    return firsts

@@ -33,6 +33,10 @@ class InputMap(nn.Module):
         centred = F.normalize(features, dim=1) - self.centre
         return centred @ self.axes if self.axes.ndim else centred * self.axes
 
+    def inverse(self, points: Tensor) -> Tensor:
+        """Up to the length that the features had."""
+        return self.centre + (points @ self.axes.T if self.axes.ndim else points * self.axes) / self.scale**2
+
     @property
     def scale(self) -> float:
         return float(self.axes[:, 0].norm() if self.axes.ndim else self.axes)

@@ -110,6 +110,40 @@ def test_a_burst_counts_as_one_image():
     assert confidence == pytest.approx(found, abs=0.05)
 
 
+@pytest.mark.parametrize("cameras", [1, 4])
+def test_classes_that_vary_little_are_no_bursts(cameras):
+    """Each fixed camera sees a part with a small mark, and without."""
+    random, (features, labels) = torch.Generator().manual_seed(0), rows(range(8))
+    scenes, mark = 2 * torch.randn(cameras, WIDTH, generator=random), 0.3 * torch.randn(WIDTH, generator=random)
+    marked = torch.arange(240) // cameras % 2
+    seen = scenes.repeat(240 // cameras, 1) + marked[:, None] * mark + 0.05 * torch.randn(240, WIDTH, generator=random)
+    icon, lda = (
+        fitted(torch.cat([features, seen[:80]]), torch.cat([labels, 8 + marked[:80]]), method)
+        for method in ("icon", "lda")
+    )
+    assert icon.learner.mixtures.moments.counts[8:].tolist() == [40, 40]
+    found, bar = ((model.top(seen[80:])[1][:, 0] == 8 + marked[80:]).float().mean() for model in (icon, lda))
+    assert found > bar - 0.05
+
+
+@pytest.mark.parametrize("change", ["joined", "dropped", "merged"])
+def test_rejection_keeps_its_rate_when_classes_change(ten, change):
+    places = {"joined": torch.arange(10) % 2, "dropped": (torch.arange(10) - 7).clamp_min(-1)}.get(change)
+    features, labels = rows(range(10))
+    if places is None:
+        model, *others = (fitted(features[labels // 2 == part], labels[labels // 2 == part] % 2) for part in range(5))
+        for other in others:
+            model.append(other)
+        places = torch.arange(10)
+    else:
+        (model := copy.deepcopy(ten)).regroup(places)
+    fresh = fitted(features[places[labels] >= 0], places[labels][places[labels] >= 0])
+    known, foreign = torch.isin(DATA.test_labels, (places >= 0).nonzero()[:, 0]), DATA.test_labels >= 10
+    rejected, by_fresh = ((one.novelty(DATA.test_features) > 0.95).float() for one in (model, fresh))
+    assert 0.01 < rejected[known].mean() < 0.1
+    assert rejected[foreign].mean().item() == pytest.approx(by_fresh[foreign].mean().item(), abs=0.15)
+
+
 def test_novelty_is_a_share_of_the_known_images_and_is_high_for_others(ten):
     novelty, foreign = ten.novelty(DATA.test_features), DATA.test_labels >= 10
     for share in (0.05, 0.5):

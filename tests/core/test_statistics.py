@@ -158,14 +158,20 @@ def test_the_whitener_whitens_across_panels():
 
 
 def test_bursts_are_found_and_nothing_else():
+    def leaders(features, labels):
+        return find_bursts(torch.nn.functional.normalize(features), labels).tolist()
+
     torch.manual_seed(0)
     photos, sizes = torch.randn(9, 64), torch.tensor([1, 3, 1, 5, 1, 1, 2, 1, 4])
-    labels = torch.tensor([0, 0, 0, 0, 1, 1, 1, 1, 2]).repeat_interleave(sizes)  # the last class is one burst
-    features = photos.repeat_interleave(sizes, 0) + 0.1 * torch.randn(19, 64)
-    assert find_bursts(features, labels, 0).tolist() == (sizes.cumsum(0) - sizes).repeat_interleave(sizes).tolist()
-    assert find_bursts(torch.randn(900, 64), torch.arange(900) % 3, 64).tolist() == list(range(900))
-    crowded = torch.randn(900, 3) @ torch.randn(3, 64)
-    assert len(find_bursts(crowded, torch.arange(900) % 3, 0).unique()) > 700
+    labels = torch.tensor([0, 0, 0, 0, 1, 1, 1, 1, 2]).repeat_interleave(sizes)
+    features = photos.repeat_interleave(sizes, 0)
+    expected = (sizes.cumsum(0) - sizes).repeat_interleave(sizes).tolist()
+    assert leaders(features, labels) == expected
+    # The last class is one burst, or what a fixed camera sees.
+    assert leaders(features + 0.1 * torch.randn(19, 64), labels) == [*expected[:15], 15, 16, 17, 18]
+    assert leaders(torch.randn(900, 64), torch.arange(900) % 3) == list(range(900))
+    crowded = torch.randn(900, 4) @ torch.randn(4, 64)
+    assert len(set(leaders(crowded, torch.arange(900) % 3))) > 700
 
 
 def test_joined_and_moved_mixtures_are_those_of_the_rows(rows):

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from icon_core.errors import Diverged
 from icon_core.learner import ROWS_SCORED_AT_ONCE, Task, assign_state, seeded
-from icon_core.methods.icon.earlier import revision_1_logits
+from icon_core.methods.icon.earlier import earlier_logits, score_as_today
 from icon_core.methods.icon.head_weights import FINE_PRIORS, Prior
+from icon_core.methods.icon.network import NetworkSettings
 from icon_core.methods.icon.rehearsal import rehearse
 from icon_core.methods.icon.rows import ROWS_CROSS_SCORED, folds, held_out, one_row_a_burst, some_rows
 from icon_core.methods.icon.scoring import coarse_scores, head_scores, logits, with_stand_in
@@ -27,26 +28,31 @@ RECENCY = 1.2  # rows of the classes that the network has just learned are easie
 
 class Icon(IconState):
     defaults = IconSettings()
-    revision = 2
+    revision = 3
     checks_itself = calibrated = True
+    # These concern only the network, and that of an appended learner is not used.
+    _settings_free_in_a_merge = frozenset(
+        {*NetworkSettings.model_fields, "new_share", "statistical_replay", "adjust_logits"}
+    )
 
     def score(self, features: Tensor) -> Tensor:
-        return revision_1_logits(self, features) if len(self.revision_1_weights) else logits(self, features)
+        earlier = earlier_logits(self, features)
+        return logits(self, features, self.trained_rows) if earlier is None else earlier
 
     def novelty(self, features: Tensor) -> Tensor | None:
         if not len(self.novelty_scale.familiarities):
             return None
-        shares: Tensor = self.novelty_scale(self.coarse_head(self.input_map(features)))
+        shares: Tensor = self.novelty_scale(self.likelihoods(features))
         return shares
 
     def learn(self, task: Task) -> None:
         """The statistics take every task at once. The network is trained once enough rows are waiting for it."""
-        self.revision_1_weights = self.revision_1_weights[:0]
+        score_as_today(self)
         if task.index == 0 and self.settings.input_map:
             self._fit_input_map(task.features)
         if self.uses_texts and task.texts is not None:
             self.texts = task.texts.clone()
-        task = self._without_bursts(task)
+        task = one_row_a_burst(task, find_bursts(F.normalize(task.features), task.labels))
         mapped, seed = replace(task, features=self.input_map(task.features)), int(torch.randint(2**31, ()))
         if self.settings.fit_head_weights:
             self._weigh_coarse_heads(task.features, mapped)
@@ -62,7 +68,7 @@ class Icon(IconState):
     def append(self, other: Self) -> None:
         """The statistics add up. The network learns the other's classes as a task, from samples of them."""
         super().append(other)
-        self.revision_1_weights = self.revision_1_weights[:0]
+        score_as_today(self)
         self.coarse_weights.refit()
         self._refit_fine_weights()
         waiting = self.waiting_rows.clamp_max(ROWS_SAMPLED_A_CLASS)
@@ -72,10 +78,6 @@ class Icon(IconState):
         has_axes = len(features) >= self.space.dimensions
         # A row of zeros keeps a first task of one or two images from setting a wild scale.
         self.input_map.fit(F.pad(features, (0, 0, 0, 1)), rotate=has_axes or self.settings.latent_dim != "all")
-
-    def _without_bursts(self, task: Task) -> Task:
-        pooled_variance = self.mixtures.moments.variance * self.space.dimensions / self.input_map.scale**2
-        return one_row_a_burst(task, find_bursts(F.normalize(task.features), task.labels, pooled_variance))
 
     def _may_wait(self, rows: int) -> bool:
         trained = int(self.rehearsed.sum())

@@ -1,15 +1,26 @@
 """How unlike the known classes a row is, as a rank among held-out rows of those classes."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 
+from icon_core.learner import ROWS_SCORED_AT_ONCE
+
 MOST_ROWS, FEWEST_ROWS = 4000, 200
 NEARNESS = 0.1
+
+Head = Callable[[Tensor], Tensor]
+"""From features to each class's log-likelihood."""
 
 
 def familiarity(likelihoods: Tensor) -> Tensor:
     """How far the best class stands out from the others, and a little of how likely it is by itself."""
     return (1 + NEARNESS) * likelihoods.amax(1) - likelihoods.mean(1)
+
+
+def familiarities_of(rows: Tensor, head: Head) -> Tensor:
+    return torch.cat([familiarity(head(batch)) for batch in rows.split(ROWS_SCORED_AT_ONCE)])
 
 
 class Novelty(nn.Module):
@@ -28,9 +39,10 @@ class Novelty(nn.Module):
         self.familiarities = torch.cat([self.familiarities, familiarity(likelihoods)])[-count:].clone()
         self.learned = ages[-count:].clone()
 
-    def append(self, other: "Novelty") -> None:
-        self.learned, order = torch.cat([self.learned, other.learned]).sort(stable=True)
-        self.familiarities = torch.cat([self.familiarities, other.familiarities])[order]
+    def replace(self, rows: Tensor, head: Head, learned: int) -> None:
+        """The scale becomes that of these features."""
+        self.familiarities = familiarities_of(rows[torch.randperm(len(rows), device=rows.device)[:MOST_ROWS]], head)
+        self.learned = self.learned.new_full(self.familiarities.shape, learned)
 
     def forward(self, likelihoods: Tensor) -> Tensor:
         return (self.familiarities > familiarity(likelihoods)[:, None]).float().mean(1)

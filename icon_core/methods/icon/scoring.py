@@ -13,10 +13,10 @@ LEVELLING_TEMPERATURE, ZERO_SHOT_TEMPERATURE = 0.3, 0.01
 STAND_IN_WEIGHT = 0.15
 
 
-def logits(state: IconState, raw: Tensor) -> Tensor:
+def logits(state: IconState, raw: Tensor, trusted_rows: Tensor) -> Tensor:
     """From features (rows, dimensions) to logits (rows, classes).
 
-    With the heads' scores s, fitted weights a and b, and n rows of the class in the network's training:
+    With the heads' scores s, fitted weights a and b, and the class's n `trusted_rows`, which the network has seen:
 
         coarse = a₁·s_two_covariances + a₂·s_zero_shot
         fine   = Σ b·s over all heads, where a stand-in takes the place of s_nce as far as n is small
@@ -27,7 +27,7 @@ def logits(state: IconState, raw: Tensor) -> Tensor:
     """
     scores = with_stand_in(head_scores(state, raw), state.trained_rows)
     coarse, fine = state.coarse_weights(scores), state.fine_weights(scores)
-    evidence = (state.trained_rows - 1).clamp_min(0).float() ** 3
+    evidence = (trusted_rows - 1).clamp_min(0).float() ** 3
     trust = evidence / (evidence + ROWS_FOR_HALF_TRUST**3)
     return refined(coarse, fine, trust, LEVELLING_TEMPERATURE)
 

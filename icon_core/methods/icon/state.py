@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from icon_core.learner import FeatureSpace, State, first_members, grown
 from icon_core.methods.icon.head_weights import COARSE_PRIORS, FINE_PRIORS, HeadWeights
 from icon_core.methods.icon.heads import MixtureHeads
+from icon_core.methods.icon.made_up_rows import Sampler, made_up_rows, sampler
 from icon_core.methods.icon.network import IconNetwork
 from icon_core.methods.icon.novelty import Novelty
 from icon_core.methods.icon.paper import FlowLearner
@@ -26,6 +27,7 @@ class IconState(FlowLearner):
     texts: Tensor
     rehearsed: Tensor  # each class's rows when the network was last trained
     revision_1_weights: Tensor  # empty, unless the model was stored by revision 1 and has learned nothing since
+    trusts_waiting_rows: Tensor  # likewise, of format 3. A length, since a graph cannot branch on a value
 
     def __init__(self, settings: IconSettings, space: FeatureSpace) -> None:
         super().__init__(settings, space, IconNetwork(settings, space, fixed_texts=False))
@@ -37,6 +39,7 @@ class IconState(FlowLearner):
         self.register_buffer("texts", torch.zeros(0, space.text_dimensions))
         self.register_buffer("rehearsed", torch.zeros(0, dtype=torch.long))
         self.register_buffer("revision_1_weights", torch.zeros(0))
+        self.register_buffer("trusts_waiting_rows", torch.zeros(0))
         in_use = {
             "two_covariances": True,
             "nce": settings.nce_head,
@@ -79,9 +82,17 @@ class IconState(FlowLearner):
     def latents(self, features: Tensor, partial: bool) -> Tensor | None:
         return super().latents(features, partial) if self.settings.nce_head else None
 
+    def likelihoods(self, features: Tensor) -> Tensor:
+        """The two-covariance score, from which novelty is read."""
+        scores: Tensor = self.coarse_head(self.input_map(features))
+        return scores
+
     def regroup(self, places: Tensor) -> None:
         """The network knows a joined class by its first member, and is trusted only for that one's rows."""
-        first = first_members(places)
+        first, like_held_out = first_members(places), None
+        if len(first) < len(places):  # a new order alone leaves every familiarity as it is
+            known, kept = self._sampler(torch.arange(len(places))), self._sampler((places >= 0).nonzero()[:, 0])
+            like_held_out = made_up_rows(known, kept, self.likelihoods, self.novelty_scale.familiarities)
         if self.settings.nce_head and len(self.rehearsed):
             vectors = grown(self.network.head.class_vectors.detach(), len(places))
             self.network.head.class_vectors = nn.Parameter(vectors[first])
@@ -91,16 +102,28 @@ class IconState(FlowLearner):
         if self.uses_texts:
             self.texts = self.texts[first]
         self.drop_heads()
+        if like_held_out is not None:
+            self._rescale_novelty(like_held_out)
 
     def append(self, other: Self) -> None:
         """The other's classes come as rows that wait for the network."""
         known, theirs = len(self.mixtures.sizes), copy.deepcopy(other.mixtures)
+        own_head = nn.Sequential(self.input_map, self.coarse_head)
         matrix, offset = other.input_map.to_space_of(self.input_map)
         theirs.move(matrix, offset)
         self.mixtures.append(theirs)
         self.memory.add(other.memory.rows.float() @ matrix + offset, other.memory.labels + known)
         self.texts = torch.cat([self.texts, other.texts])
-        self.novelty_scale.append(other.novelty_scale)
         self.coarse_weights.append(other.coarse_weights)
         self.fine_weights.append(other.fine_weights)
         self.drop_heads()
+        own, added = map(self._sampler, torch.arange(len(self.mixtures.sizes)).tensor_split([known]))
+        of_own = made_up_rows(own, own, own_head, self.novelty_scale.familiarities)
+        of_added = made_up_rows(added, added, other.likelihoods, other.novelty_scale.familiarities)
+        self._rescale_novelty(torch.cat([of_own, of_added]))
+
+    def _sampler(self, classes: Tensor) -> Sampler:
+        return sampler(self.mixtures, self.input_map, classes.to(self.rehearsed.device))
+
+    def _rescale_novelty(self, like_held_out: Tensor) -> None:
+        self.novelty_scale.replace(like_held_out, self.likelihoods, int(self.mixtures.moments.counts.sum()))
