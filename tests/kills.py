@@ -99,7 +99,7 @@ def survive_kills(name, clip, trials):
     """Goes on until `trials` signals, SIGKILL and SIGINT in turn, have each hit a running command."""
 
     def arguments(out):
-        if name == "grow" and not any(Path().glob(f".{out}.*")):
+        if name == "grow" and not Path(out).exists() and not any(Path().glob(f".{out}.*")):
             shutil.copytree("smaller.zarr", out)
         return [word.format(clip=clip, out=out) for word in COMMANDS[name].split()]
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import pickle
 import shutil
 from pathlib import Path
 
@@ -110,7 +111,9 @@ def test_train_and_stabilize_report_a_finished_run_as_it_was(icon, expected, no_
     assert holds(
         icon.json("train", "--cache", "cache.zarr", *assignments("run"), "--out", "run"), stored("run/results.json")
     )
-    assert "Reusing run" in icon.err and ("Warning" in icon.err) == (Run(Path("run")).recipe.code.revision == 1)
+    assert "Reusing run" in icon.err and ("Warning" in icon.err) == (
+        Run(Path("run")).recipe.code.revision < METHODS["icon"].revision
+    )
     assert holds(icon.json("stabilize", "run", "--out", "stabilized"), stored("stabilized/results.json"))
     assert content_of("run") | content_of("stabilized") == before
 
@@ -172,15 +175,15 @@ def test_sweep(icon, recorded_revisions, no_training):
 
 
 @pytest.mark.parametrize("method", BUILT_IN)
-def test_model(expected, method, request):
+def test_model(expected, method):
     if method not in expected["probabilities"]:
         pytest.skip("the method is newer than the format")
     model, features = IconClassifier.load(f"{method}.icon"), np.array(expected["test_features"])
-    found, earlier = model.predict_proba(features), np.array(expected["probabilities"][method])
-    if request.node.callspec.id == "v3-icon":  # which trusted the fine heads with classes that were still waiting
-        assert (found.argmax(1) == earlier.argmax(1)).all()
-    else:
-        np.testing.assert_allclose(found, earlier, atol=1e-3)
+    np.testing.assert_allclose(model.predict_proba(features), expected["probabilities"][method], atol=1e-3)
+    between = stored("between.json")
+    np.testing.assert_allclose(model.predict_proba(between["rows"]), between["probabilities"][method], atol=1e-3)
+    if method == "icon" and "novelty" in between:
+        np.testing.assert_allclose(model.novelty(between["rows"]), between["novelty"], atol=1e-6)
     if method not in ("icon-joint", "coop", "attriclip"):  # which need all tasks, or a text tower
         model.partial_fit(-features[:3], ["new"] * 3, texts=texts_for(model, -features[0])).save("more.icon")
         assert "new" in IconClassifier.load("more.icon").classes_
@@ -210,6 +213,31 @@ def test_a_model_is_described_edited_and_merged(icon, expected):
     icon("edit", "icon.icon", "--forget", "blue", "--out", "less.icon")
     icon("merge", "less.icon", "icon.icon", "--out", "both.icon")
     assert icon.json("evaluate", "both.icon", "--cache", "cache.zarr")["accuracy"] == 100
+
+
+def test_a_model_of_format_1_merges_with_one_of_todays_defaults(icon):
+    unpack("v1")
+    icon("train", "--cache", "cache.zarr", *assignments("run", SMALL), "--out", "new")
+    assert Run(Path("new")).recipe.config["epochs"] != icon.json("info", "icon.icon")["settings"]["epochs"]
+    icon("merge", "icon.icon", "new", "--out", "both.icon")
+    assert icon.json("evaluate", "both.icon", "--cache", "cache.zarr")["accuracy"] == 100
+
+
+def test_images_that_were_learned_from_a_cache_of_format_1_are_known_once_it_has_grown(icon):
+    unpack("v1")
+    icon("train", "--cache", "cache.zarr", "--method", "lda", "--out", "new")
+    write_classes(Path("photos"), 5, {"pink": (250, 120, 200)})
+    icon(*surface.EXTRACT.split(), "--out", "cache.zarr")
+    learned = icon.json("learn", "new", "--cache", "cache.zarr", "--out", "more.icon")
+    assert (learned["added"], learned["updated"]) == ({"pink": 4}, {}) and "Warning" not in icon.err
+    icon("learn", "lda.icon", "--cache", "cache.zarr", "--out", "twice.icon")
+    assert "has no record of some images" in icon.err
+
+
+def test_an_estimator_that_format_4_pickled():
+    unpack("v4")
+    model, between = pickle.loads(Path("icon.pickle").read_bytes()), stored("between.json")
+    np.testing.assert_allclose(model.predict_proba(between["rows"]), between["probabilities"]["icon"], atol=1e-3)
 
 
 def test_a_stored_hash_still_verifies_its_backbone(icon, expected):

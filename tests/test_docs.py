@@ -13,6 +13,7 @@ import api_reference
 import icon_core
 import icon_pipeline
 from icon_core.methods import METHODS
+from icon_core.methods.baselines.ranpac import ROWS_FOR_TUNING
 from icon_pipeline import commands
 from icon_pipeline.config.keys import keys_of, make_config
 from icon_pipeline.ingest.extracting import extraction as extract
@@ -89,3 +90,12 @@ def test_other_commands_parse_and_links_lead_somewhere(page):
 def test_every_config_key_is_documented(method):
     text = "".join(page.read_text("utf-8") for page in PAGES)
     assert [key for key in keys_of(method) if f"`{key}`" not in text] == []
+
+
+@pytest.mark.parametrize(
+    ("method", "departure"),
+    [("ranpac", "normalis"), ("ranpac", f"{ROWS_FOR_TUNING:,} rows"), ("attriclip", "by cosine"), ("clap", "σ starts")],
+)
+def test_a_baselines_departures_from_its_paper_are_named(method, departure):
+    (row,) = re.findall(rf"^\| `{method}` \|.*", (ROOT / "docs/method.md").read_text(), re.M)
+    assert departure in row

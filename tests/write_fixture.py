@@ -46,7 +46,8 @@ def assignments(method):
 def write_methods(features):
     """A model and a stopped run of each. Rows between two classes show any change in a score."""
     between = (features + np.roll(features, len(features) // 2, axis=0)) / 2
-    expected, finished = {"between": between.tolist(), "probabilities": {}, "probabilities_between": {}}, {}
+    expected, finished = {"probabilities": {}}, {}
+    pinned = {"rows": between.tolist(), "probabilities": {}}
     for method in BUILT_IN:
         config = make_config({"method": method, "tasks": 2, "seed": 1} | tiny_settings(method))
         Trainer(Cache(Path("cache.zarr")), torch.device("cpu"), Path("stopped")).train(config, share_of_tasks=0.5)
@@ -56,7 +57,9 @@ def write_methods(features):
         shutil.rmtree("it")
         model = IconClassifier.load(f"{method}.icon")
         expected["probabilities"][method] = model.predict_proba(features).tolist()
-        expected["probabilities_between"][method] = model.predict_proba(between).tolist()
+        pinned["probabilities"][method] = model.predict_proba(between).tolist()
+    pinned["novelty"] = IconClassifier.load("icon.icon").novelty(between).tolist()
+    Path("between.json").write_text(json.dumps(pinned))
     Path("stopped/finished.json").write_text(json.dumps(finished))
     return expected
 
@@ -94,12 +97,11 @@ def without_this_machine():
     for path in Path().rglob("run.json"):
         run = json.loads(path.read_text())
         path.write_text(json.dumps(run | {"cache_paths": run["cache_paths"][:1]}))
-    for path in [*Path().rglob(".*.lock"), Path("runs/latest.txt")]:
-        path.unlink()
+    Path("runs/latest.txt").unlink()
 
 
 def anonymous(member):
-    return member.replace(mtime=0, uid=0, gid=0, uname="", gname="")
+    return member.replace(mtime=0, uid=0, gid=0, uname="", gname="", deep=False)
 
 
 if __name__ == "__main__":

@@ -195,3 +195,10 @@ def test_it_survives_a_bad_image_an_interruption_and_a_damaged_column(icon, extr
     flip_a_bit(Path("photos.zarr/train/tuned_on/c/0"))
     icon(*command)
     assert open_cache("photos.zarr").fingerprint() == open_cache("calm").fingerprint()
+
+
+def test_a_forgotten_name_is_gone_from_an_adapted_model(icon, extract):
+    icon(*extract, "--adapt")
+    icon("edit", train()["run"], "--forget", "blue", "--rename", "red=ruby", "--out", "model.icon")
+    assert icon.json("info", "model.icon")["source"]["adaptation"]["classes"] == ["ruby"]
+    assert b"blue" not in Path("model.icon").read_bytes()

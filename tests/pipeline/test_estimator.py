@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.exceptions import NotFittedError
 from sklearn.model_selection import GridSearchCV, cross_val_score
+from sklearn.multiclass import OneVsRestClassifier
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from icon_core import IconError
@@ -119,6 +120,36 @@ def test_integer_labels_of_an_import_stay_integers_until_a_class_has_a_name(icon
     for start in ("run", "own.icon"):
         icon("learn", start, "--cache", named, "--out", "model.icon")
         assert IconClassifier.load("model.icon").classes_.tolist() == [*"0123", "owl"]
+
+
+@pytest.mark.parametrize(
+    "labels", [np.array([-(2**63), 1, 10**18, 2**63 - 1]), np.array([0, 1, 2**63, 2**64 - 1], "u8")]
+)
+def test_labels_of_nineteen_digits_stay_integers(labels):
+    IconClassifier("ncm").fit(X, labels[Y]).save("model.icon")
+    assert IconClassifier.load("model.icon").predict(X_TEST).tolist() == labels[Y_TEST].tolist()
+
+
+def test_classes_that_have_not_come_have_no_probability():
+    model = IconClassifier("lda").partial_fit(X[Y == 2], Y[Y == 2], classes=range(4)).partial_fit(X[:9], Y[:9])
+    assert model.classes_.tolist() == [0, 1, 2, 3] and not model.predict_proba(X_TEST)[:, [1, 3]].any()
+    assert model.fit(X[Y < 2], Y[Y < 2]).classes_.tolist() == [0, 1]
+    each = OneVsRestClassifier(IconClassifier("lda")).partial_fit(X[Y < 2], Y[Y < 2], classes=[0, 1, 2, 3])
+    assert each.score(X_TEST[Y_TEST < 2], Y_TEST[Y_TEST < 2]) > 0.95
+    assert each.partial_fit(X[Y >= 2], Y[Y >= 2]).score(X_TEST, Y_TEST) > 0.95
+
+
+def test_a_pickle_loads_where_its_device_is_missing():
+    model = IconClassifier("lda").fit(X, Y)
+    model.device = "cuda:99"  # as if it had been fitted there
+    with pytest.warns(UserWarning, match="runs on the CPU"):
+        loaded = pickle.loads(pickle.dumps(model))
+    assert loaded.partial_fit(X, Y).score(X_TEST, Y_TEST) > 0.95
+
+
+@pytest.mark.cuda
+def test_a_pickle_holds_no_tensor_on_a_gpu():
+    assert b"cuda:0" not in pickle.dumps(IconClassifier("lda", device="cuda").fit(X, Y))
 
 
 def test_novelty():

@@ -143,7 +143,7 @@ def test_an_interrupted_update_loses_nothing(icon, extract, photos, monkeypatch)
         assert open_cache("photos.zarr").fingerprint() == before
     Path("photos.zarr").rename(".photos.zarr.icon-old")  # as a kill between the two renames leaves it
     assert icon.json(*extract)["rows_written"] == 0
-    assert [path.name for path in Path().glob(".photos*")] == [".photos.zarr.lock"]
+    assert not list(Path().glob(".photos*"))
     assert_like_a_fresh_one(icon, extract, "photos.zarr")
 
 

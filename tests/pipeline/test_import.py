@@ -168,6 +168,19 @@ def test_limits_apply_before_anything_is_read(icon, shape, cause):
     assert f"the limit is {cause}" in icon.fails("import", "huge.h5")
 
 
+def test_feature_columns_are_one_family_in_numeric_order(icon):
+    features = blobs()["train/features"]
+    columns = dict(sorted((f"emb_{number}", features[:, number]) for number in range(16)))
+    others = {"label": [0, 1] * 120, "md5": ["a"] * 240, "top1": [9.0] * 240, "box": [[1, 2, 3, 4]] * 240}
+    pyarrow.parquet.write_table(pyarrow.table(others | columns), "f.parquet")
+    icon("import", "f.parquet", "--out", "f.zarr")
+    assert "arrays: md5, top1, box" in icon.err
+    np.testing.assert_allclose(open_cache("f.zarr").load("train").features, features, atol=0.01)
+    twins = {name.replace("emb", "pca"): values for name, values in columns.items()}
+    pyarrow.parquet.write_table(pyarrow.table(others | columns | twins), "f.parquet")
+    assert "emb_0 as like pca_0" in icon.fails("import", "f.parquet")
+
+
 def test_a_truncated_file(icon, cache):
     Path("cut.npz").write_bytes(Path("blobs.npz").read_bytes()[:999])
     assert "cut short" in icon.fails("import", "cut.npz")

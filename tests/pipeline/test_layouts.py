@@ -2,6 +2,7 @@
 
 import shutil
 import tarfile
+import tracemalloc
 import unicodedata
 import zipfile
 from pathlib import Path
@@ -10,6 +11,7 @@ import pytest
 
 from icon_core.errors import IconError
 from icon_pipeline.datasets import load_dataset
+from icon_pipeline.datasets.images import content_key
 from samples import COLOURS, RIGHT, contents_of, picture, read_dataset, write_classes, write_flat
 
 
@@ -127,6 +129,34 @@ def test_no_member_of_an_archive_lands_outside_its_folder(photos):
     assert not list(Path().rglob("outside.png"))
 
 
+def test_a_tar_needs_no_filter_and_its_links_may_dangle(photos, monkeypatch, capsys):
+    monkeypatch.delattr(tarfile, "data_filter", raising=False), monkeypatch.delattr(tarfile.TarFile, "extractall")
+    Path("photos/train/red/hard.png").hardlink_to("photos/train/red/000.png")
+    Path("photos/train/red/soft.png").symlink_to("../../test/red/000.png")
+    Path("photos/train/alias").symlink_to("red")
+    with tarfile.open("packed.tar", "w") as archive:
+        archive.add("photos")
+        dangling = tarfile.TarInfo("photos/train/red/gone.png")
+        dangling.type, dangling.linkname = tarfile.LNKTYPE, "photos/nowhere.png"
+        archive.addfile(dangling)
+    assert contents_of(read_dataset("packed.tar")) == (RIGHT, 34, 12) and "gone.png" in capsys.readouterr().err
+
+
+def test_a_zip_from_macos_keeps_its_accents(photos):
+    with zipfile.ZipFile("packed.zip", "w") as archive:
+        archive.write("photos/test/red/000.png", "cafe##/1.png")
+    Path("packed.zip").write_bytes(Path("packed.zip").read_bytes().replace(b"cafe##", "cafe\u0301".encode()))
+    assert read_dataset("packed.zip").class_names == ["caf\xe9"]
+
+
+def test_a_large_file_is_hashed_piece_by_piece():
+    Path("large.png").write_bytes(content := bytes(2**24))
+    tracemalloc.start()
+    key, (_, peak) = content_key("large.png"), tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert key == content_key(content) and peak < 2**21
+
+
 def test_what_was_understood_comes_before_the_backbone_is_loaded(icon, photos):
     Path("photos/notes.pdf").touch(), Path("photos/train/pink").mkdir()
     picture((1, 2, 3)).save("photos/train/stray.png")
@@ -181,6 +211,8 @@ def test_cub_as_shipped_keeps_its_split():
     files = sorted(path.relative_to(root / "images").as_posix() for path in root.rglob("*.png"))[::-1]
     (root / "images.txt").write_text("".join(f"{n} {file}\n" for n, file in enumerate(files, 1)))
     (root / "train_test_split.txt").write_text("".join(f"{n} {n % 2}\n" for n in range(1, 7)))
-    dataset = load_dataset("cub200", Path("root"))
-    assert dataset.class_names == ["Black footed Albatross", "Cardinal"]
-    assert sorted(dataset.test.ids) == sorted(files[1::2])
+    Path("root/attributes.txt").touch()
+    packed = Path(shutil.make_archive("cub", "gztar", "root")).rename("CUB_200_2011.tgz")
+    for dataset in (load_dataset("cub200", Path("root")), load_dataset(str(root)), load_dataset(str(packed))):
+        assert dataset.class_names == ["Black footed Albatross", "Cardinal"]
+        assert sorted(dataset.test.ids) == sorted(files[1::2])

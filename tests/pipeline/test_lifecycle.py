@@ -11,11 +11,10 @@ import onnxruntime
 import pytest
 import torch
 from PIL import Image
-from torchvision import datasets, transforms
+from torchvision import transforms
 
 from icon_core import IconError
-from icon_pipeline import IconClassifier, load_model, open_cache
-from icon_pipeline import extract as extract_in_python
+from icon_pipeline import IconClassifier, load_model
 from icon_pipeline.ingest.tuning.recipes import fast
 from samples import COLOURS, blobs, picture, write_classes, write_tiny_clip
 
@@ -150,6 +149,7 @@ def test_nothing_of_the_users_is_lost(icon, model):
     model.chmod(0o640)
     Path("current").symlink_to(model)
     icon("learn", "current", "--dataset", write_classes(Path("new"), 3, PINK), "--out", "current")
+    assert "pink" not in counts_of(icon, "current.replaced-1")
     assert Path("current").is_symlink() and stat.S_IMODE(model.stat().st_mode) == 0o640
     kept = icon.json("export", "run", "--out", model)["replaced"]
     assert kept in icon.err and "pink" in counts_of(icon, kept) and "pink" not in counts_of(icon, model)
@@ -185,59 +185,6 @@ def test_one_graph_from_pixels(icon, extract, siglip, flags, monkeypatch):
     assert [metadata["class_names"][best] for best in probabilities.argmax(1)] == [entry["label"] for entry in entries]
     np.testing.assert_allclose(probabilities.max(1), [entry["probability"] for entry in entries], atol=2e-3)
     np.testing.assert_allclose(novelty, [entry["novelty"] for entry in entries], atol=0.07)
-
-
-class Columns(list):
-    """Rows that behave as a Hugging Face dataset's do."""
-
-    class Label:
-        names = tuple(sorted(COLOURS))
-
-    features = {"img": None, "label": Label}  # noqa: RUF012
-
-    def __getitem__(self, key):
-        return [row[key] for row in self] if isinstance(key, str) else super().__getitem__(key)
-
-
-@pytest.mark.parametrize("kind", ["PyTorch", "tensors", "Hugging Face"])
-def test_a_dataset_object_gives_what_its_folder_does(icon, extract, clip, kind):
-    icon(*extract)
-    transform = transforms.ToTensor() if kind == "tensors" else None
-    splits = {split: datasets.ImageFolder(f"photos/{split}", transform) for split in ("train", "test")}
-    if kind == "Hugging Face":
-        splits = {
-            split: Columns({"img": image, "label": label} for image, label in one) for split, one in splits.items()
-        }
-    cache, expected = extract_in_python(splits, "own.zarr", backbone=clip, precision="fp32"), open_cache("photos.zarr")
-    assert cache.class_names == expected.class_names
-    for split in splits:
-        assert np.array_equal(cache.load(split).labels, expected.load(split).labels)
-        np.testing.assert_allclose(cache.load(split).features, expected.load(split).features, atol=3e-3)
-    assert len(extract_in_python(splits["train"], "drawn.zarr", backbone=clip).load("test").labels) == 8
-    with pytest.raises(IconError, match="must be a pair"):
-        extract_in_python([1, 2], "bad.zarr", backbone=clip)
-
-
-@pytest.mark.parametrize("resize", [20, (20, 20), 16])
-def test_a_module_of_ones_own(icon, photos, resize):
-    torch.manual_seed(0)
-    module = torch.nn.Sequential(torch.nn.Conv2d(3, 4, 8, 8), torch.nn.Flatten(), torch.nn.Dropout())
-    steps = [transforms.Resize(resize), transforms.CenterCrop(16), transforms.ToTensor()]
-    transform = transforms.Compose([*steps, transforms.Normalize((0.4, 0.5, 0.6), (0.2, 0.3, 0.4))])
-    cache = extract_in_python(photos, "own.zarr", backbone=module, preprocessing=transform, precision="fp32")
-    assert module.training
-    with torch.no_grad():
-        expected = module.eval()(torch.stack([image for image, _ in datasets.ImageFolder(photos / "test", transform)]))
-    np.testing.assert_allclose(cache.load("test").features, expected, atol=3e-3)
-
-    icon("train", "--cache", "own.zarr", "--method", "ncm", "--out", "run")
-    assert load_model("run", backbone=module).predict("photos/test/red/000.png")[0]["label"] == "red"
-    assert "backbone=module" in icon.fails("predict", "run", "photos/test")
-    torch.nn.init.ones_(module[0].bias)
-    with pytest.raises(IconError, match="weights_hash"):
-        load_model("run", backbone=module)
-    with pytest.raises(IconError, match="RandomHorizontalFlip"):
-        extract_in_python(photos, "bad", backbone=module, preprocessing=transforms.RandomHorizontalFlip())
 
 
 def test_an_estimator_counts_every_row(icon):

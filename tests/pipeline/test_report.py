@@ -1,10 +1,12 @@
 import csv
 import html
+import io
 import re
 import shutil
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from icon_pipeline.report import figures
 from icon_pipeline.report.grids import Grid, as_csv, as_latex, as_markdown
@@ -62,3 +64,15 @@ def test_no_table_or_figure_lets_the_default_pass_for_the_papers_method(icon, ca
     written = "t/comparison.md", "t/comparison.tex", "report.html", "figures/accuracy-by-step.svg"
     for text in (printed, *(Path(file).read_text() for file in written)):
         assert text.count("ICON as published") == len(re.findall(r"\bICON\b", text)) > 0
+
+
+@pytest.mark.parametrize("name", ["a\r=1+1.png", "a\n=1+1.png", "a;=1+1.png", "a\t=1+1.png"])
+def test_no_name_splits_a_row_or_a_cell(name):
+    text = as_csv([{"path": name, "rank": 1}])
+    assert text == f'path,rank\n"{name}",1\n'
+    assert list(csv.reader(io.StringIO(text, newline=""))) == [["path", "rank"], [name, "1"]]
+
+
+def test_a_note_under_a_markdown_table_stays_text():
+    text = as_markdown(Grid(["Method"], {"": [["icon"]]}, notes=["# <img src=x>: ![a](b)"]))
+    assert text.endswith("\n\n\\# \\<img src=x\\>: ![a\\](b)\n")

@@ -8,7 +8,7 @@ import pytest
 import timm
 import torch
 import transformers
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from icon_core.errors import IconError
 from icon_pipeline.backbones import load_backbone
@@ -79,3 +79,11 @@ def test_files_of_other_kinds_get_advice_that_fits():
         loaded(clip, torch.nn.Linear(2, 2))
     with pytest.raises(IconError, match="--backbone hf:"):
         loaded(clip, transformers.CLIPModel(transformers.CLIPConfig(vision_config=EYE, text_config=TINY)).state_dict())
+
+
+def test_weights_load_where_links_are_forbidden(known, monkeypatch):
+    spec, state, _ = known
+    save_file({name: tensor.clone() for name, tensor in state.items()}, "weights.safetensors")
+    expected = loaded(spec, state).identity
+    monkeypatch.setattr(Path, "symlink_to", None)
+    assert load_backbone(spec, Path("weights.safetensors")).identity == expected

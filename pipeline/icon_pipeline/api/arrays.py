@@ -2,8 +2,8 @@
 
 import re
 import warnings
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -57,7 +57,7 @@ def read_labels(y: Any, rows: int) -> tuple[dict[str, Any], NDArray[np.int64], s
     if len(y) != rows:
         raise IconError(f"X has {rows:,} rows and y has {len(y):,}.")
     values, labels = np.unique(y, return_inverse=True)
-    label_type = LABEL_TYPES.get(np.array(values.tolist()).dtype.kind, "str")
+    label_type = LABEL_TYPES.get((np.array(values.tolist()) if values.dtype == object else values).dtype.kind, "str")
     return {str(int(v) if label_type == "float" else v): v for v in values.tolist()}, labels, label_type
 
 
@@ -67,9 +67,19 @@ def labels_of(model: Model) -> NDArray[Any]:
     if model.label_type == "bool" and set(names) <= {"True", "False"}:
         return np.asarray(names == "True")
     imported = model.source is not None and model.source.precision == "imported"
-    if all(re.fullmatch(r"0|-?[1-9][0-9]{0,17}", name) for name in names):
-        return names.astype("int" if imported or model.label_type == "bool" else model.label_type)
+    if all(re.fullmatch(r"0|-?[1-9][0-9]*", name) for name in names):
+        if not imported and model.label_type in ("str", "float"):
+            return names.astype(model.label_type)
+        for kind in (np.int64, np.uint64):
+            with suppress(OverflowError):
+                return np.array(list(map(int, names)), kind)
     return names
+
+
+def with_labels_to_come(labels: NDArray[Any], to_come: Sequence[Any]) -> NDArray[Any]:
+    """Both, sorted, in the type of `labels`."""
+    with reading("classes"):
+        return np.union1d(labels, np.array(to_come, str if labels.dtype.kind == "U" else labels.dtype))
 
 
 def read_seed(random_state: Any) -> int:

@@ -1,12 +1,15 @@
 """A continual classifier with scikit-learn's conventions."""
 
 import copy
-from collections.abc import Mapping
+import json
+import warnings
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from numpy.typing import NDArray
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.validation import check_is_fitted, validate_data
@@ -15,13 +18,27 @@ from torch import Tensor
 from icon_core.errors import IconError, some
 from icon_core.learner import FeatureSpace, Settings, plain_torch, seeded
 from icon_core.methods import method_named
-from icon_pipeline.api.arrays import LABEL_TYPES, labels_of, read_features, read_labels, read_seed, read_texts, reading
+from icon_pipeline.api.arrays import (
+    LABEL_TYPES,
+    labels_of,
+    read_features,
+    read_labels,
+    read_seed,
+    read_texts,
+    reading,
+    with_labels_to_come,
+)
 from icon_pipeline.config.validation import validated
 from icon_pipeline.environment.devices import choose_device
 from icon_pipeline.models.model import Model
 from icon_pipeline.operations.learning import learn_task
 from icon_pipeline.operations.lessons import Lesson
+from icon_pipeline.operations.saving import writing_model
 from icon_pipeline.runs.store import load_model
+from icon_pipeline.schema.models import ModelHeader
+from icon_pipeline.storage.digests import positions_of
+from icon_pipeline.storage.migrations import MODEL
+from icon_pipeline.storage.tensor_files import on_the_cpu
 
 NESTED = "settings__"
 
@@ -74,7 +91,7 @@ class IconClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
 
     def fit(self, X: Any, y: Any, *, texts: Mapping[Any, Any] | None = None) -> Self:
         """Forgets what it knew, and learns these rows as one task. The arguments are those of `partial_fit`."""
-        return self._learn(None, X, y, texts)
+        return self._learn(None, X, y, texts, [])
 
     def partial_fit(self, X: Any, y: Any, classes: Any = None, *, texts: Mapping[Any, Any] | None = None) -> Self:
         """Learns these rows as one more task. An error leaves the classifier as it was.
@@ -82,16 +99,18 @@ class IconClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         Args:
             X: Features, (rows, dimensions).
             y: Labels, (rows,): integers or strings, new or known.
-            classes: Not needed, and ignored.
+            classes: Not needed. Labels to list in `classes_` before they come. Until then their probability is 0.
             texts: Maps each new label to its embedding (dimensions,) in the features' own space, as CLIP gives it.
                 Give it in every call or in none.
         """
-        return self._learn(getattr(self, "_model", None), X, y, texts)
+        to_come = self.classes_[self._columns < 0].tolist() if hasattr(self, "_model") else []
+        to_come += [] if classes is None else np.array(list(classes)).tolist()
+        return self._learn(getattr(self, "_model", None), X, y, texts, to_come)
 
     def predict_proba(self, X: Any) -> NDArray[np.float64]:
         """From features (rows, dimensions) to probabilities (rows, classes), in the order of `classes_`."""
         features = self._fitting(X)
-        probabilities = self._model.probabilities(features)[:, self._columns].double()
+        probabilities = F.pad(self._model.probabilities(features), (0, 1))[:, self._columns].double()
         return (probabilities / probabilities.sum(1, keepdim=True)).numpy()
 
     def predict(self, X: Any) -> NDArray[Any]:
@@ -107,10 +126,11 @@ class IconClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         features = self._fitting(X)
         return self._model.required_novelty(features).double().numpy()
 
-    def save(self, path: str | Path) -> None:
-        """Writes a model file, the same as `icon export` does."""
+    def save(self, path: str | Path) -> str | None:
+        """Writes a model file, as `icon export` does. Returns where the model that was at `path` is kept, if any."""
         check_is_fitted(self)
-        self._model.save(Path(path))
+        with writing_model(Path(path)) as save:
+            return save(self._model)
 
     @classmethod
     def load(cls, path: str | Path, device: str = "auto") -> Self:
@@ -120,14 +140,26 @@ class IconClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         return cls(model.method, settings=settings, random_state=model.seed, device=device)._adopt(model)
 
     def __getstate__(self) -> dict[str, Any]:
-        """A flow cannot be pickled, so the model travels as it does in a file."""
+        """A flow cannot be pickled, so the model travels as it does in a file, and on no GPU."""
         state = dict(super().__getstate__())
-        return state | {"_model": self._model.packed()} if "_model" in state else state
+        if "_model" in state:
+            header, tensors = self._model.packed()
+            state["_model"] = MODEL.version, header.as_json(), on_the_cpu(tensors)
+        return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        if isinstance(packed := state.get("_model"), tuple):
-            self._model = Model.unpacked(packed[0], packed[1], choose_device(self.device))
+        if not isinstance(packed := state.get("_model"), tuple):
+            return
+        if len(packed) == 2:  # format 4 pickled its header's objects
+            packed = 4, json.loads(json.dumps(packed[0], default=vars)), packed[1]
+        header, tensors = MODEL.migrated(MODEL.checked_version(packed[0], Path("This pickle")), packed[1], packed[2])
+        try:
+            device = choose_device(self.device)
+        except IconError:
+            warnings.warn(f"There is no device {self.device} here, so this classifier runs on the CPU.", stacklevel=2)
+            self.device, device = "cpu", torch.device("cpu")
+        self._model = Model.unpacked(ModelHeader.among(header), tensors, device)
 
     def _fitting(self, X: Any) -> Tensor:
         """The features, provided that they have the columns that were learned from."""
@@ -137,7 +169,9 @@ class IconClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
             validate_data(self, X if hasattr(X, "columns") else features, reset=False, skip_check_array=True)
         return features
 
-    def _learn(self, earlier: Model | None, X: Any, y: Any, texts: Mapping[Any, Any] | None) -> Self:
+    def _learn(
+        self, earlier: Model | None, X: Any, y: Any, texts: Mapping[Any, Any] | None, to_come: list[Any]
+    ) -> Self:
         device = choose_device(self.device)
         with reading("settings"):
             given = dict(self.settings or {})
@@ -157,12 +191,13 @@ class IconClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
                 model.label_type, model.feature_names = label_type, _column_names(X)
             lesson = Lesson(features, labels, list(values), read_texts(model, texts, values))
             learn_task(model, lesson, range(len(values)))
-        return self._adopt(model)
+        return self._adopt(model, to_come)
 
-    def _adopt(self, model: Model) -> Self:
-        self._model, self._labels = model, labels_of(model)
-        self._columns = self._labels.argsort()
-        self.classes_ = self._labels[self._columns]
+    def _adopt(self, model: Model, to_come: Sequence[Any] = ()) -> Self:
+        labels = labels_of(model)
+        self.classes_ = with_labels_to_come(labels, to_come)
+        self._model, self._labels = model, labels
+        self._columns = positions_of(self.classes_, labels)  # -1 for a class that has not come
         self.n_features_in_ = model.learner.space.dimensions
         self.__dict__.pop("feature_names_in_", None)
         if model.feature_names:

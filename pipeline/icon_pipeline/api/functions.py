@@ -53,7 +53,7 @@ def extract(dataset: Any, out: AnyPath | None = None, **options: Any) -> Cache:
     if isinstance(dataset, str | os.PathLike):
         images = os.fspath(dataset)
     else:
-        images = with_names(read_object(dataset, chosen.test_share, chosen.seed), chosen.class_names)
+        images = with_names(read_object(dataset, chosen.test_share, chosen.seed, chosen.reading), chosen.class_names)
     return extraction.extract_features(images, Path(out) if out else None, chosen, module).cache
 
 

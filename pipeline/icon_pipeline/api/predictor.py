@@ -11,7 +11,7 @@ from torch import Tensor
 
 from icon_pipeline.backbones.own_module import recorded_module
 from icon_pipeline.datasets.images import as_text
-from icon_pipeline.datasets.objects import as_raw_image
+from icon_pipeline.datasets.in_memory import as_raw_image
 from icon_pipeline.environment.devices import choose_device
 from icon_pipeline.operations.images import encode_images, encoder_of, image_tower_of
 from icon_pipeline.operations.prediction import check_options, predictions

@@ -9,7 +9,7 @@ from icon_core.errors import IconError
 from icon_core.limits import check_limit
 from icon_pipeline.backbones import libraries, own_module
 from icon_pipeline.backbones.base import Backbone
-from icon_pipeline.backbones.borrowing import hash_of_weights
+from icon_pipeline.backbones.borrowing import hash_of_weights, probe_images, probe_output_of
 from icon_pipeline.backbones.registry import LIBRARIES, BackboneRequest, Pretrained, TextTower
 from icon_pipeline.backbones.updates import Update
 from icon_pipeline.backbones.vit import ViT
@@ -17,6 +17,7 @@ from icon_pipeline.environment.extras import import_all_of, require
 from icon_pipeline.environment.failures import explained
 from icon_pipeline.schema.features import BackboneIdentity, FeatureSource
 from icon_pipeline.schema.sameness import conflicts
+from icon_pipeline.storage.pointers import refuse_pointer
 
 
 def split_spec(spec: str) -> tuple[str, str]:
@@ -43,12 +44,17 @@ def load_backbone(
     remedy = "Check the name that --backbone gives, or give this model's weights (.safetensors) with --weights FILE."
     if weights:
         remedy = f"Check that {weights} is whole, and holds the weights of the model that --backbone names."
-    with explained(f"load {spec}", remedy):
-        loaded = LIBRARIES[prefix].load(BackboneRequest(name, weights, image_size, activation))
+    try:
+        with explained(f"load {spec}", remedy):
+            loaded = LIBRARIES[prefix].load(BackboneRequest(name, weights, image_size, activation))
+    except IconError:
+        for file in Path(name.removeprefix("local-dir:")).glob("*"):
+            refuse_pointer(file)
+        raise
     network, size = loaded.network.eval().requires_grad_(False), loaded.preprocessing.size
 
-    probe = torch.randn(1, 3, size, size, generator=torch.Generator().manual_seed(0))
-    with explained(f"run {spec} at {size} px", "Try another --image-size."):
+    probe = probe_images(size)
+    with explained(f"run {spec} at {size} px", "Try another --image-size."), torch.autocast("cpu", enabled=False):
         expected = network(probe)
     but_positions = (t for key, t in network.state_dict().items() if "pos_" not in key and "position" not in key)
     identity = BackboneIdentity(
@@ -58,6 +64,7 @@ def load_backbone(
         activation=loaded.activation,
         preprocessing=loaded.preprocessing,
         update=None,
+        probe_output=probe_output_of(expected),
     )
     vit = _checked_vit(loaded, probe, expected)
     return Backbone(identity, weights, loaded.own_size, network, vit, loaded.text_tower)
@@ -74,7 +81,7 @@ def load_recorded_backbone(
             "In Python, give it to load_model(path, backbone=module) or to extract."
         )
     backbone = load_backbone(spec, weights, None if update else identity.preprocessing.size, identity.activation)
-    backbone = with_recorded_update(backbone, identity, update)
+    backbone = with_recorded_update(backbone, identity, update).resizing(identity.preprocessing.resize)
     if changed := conflicts(identity, backbone.identity):
         raise IconError(
             f"This {spec} is not the one that made the features ({'; '.join(changed)}). "

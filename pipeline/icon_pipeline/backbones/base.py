@@ -37,6 +37,13 @@ class Backbone:
         """With the way of reading files that some stored features were made with."""
         return replace(self, identity=self.identity.reading_as(other))
 
+    def resizing(self, rule: str) -> "Backbone":
+        """Under another rule than its own, the whole image fills the side."""
+        if rule == self.preprocessing.resize:
+            return self
+        preprocessing = self.preprocessing.changed(resize=rule, cropped_from=None)
+        return replace(self, identity=self.identity.changed(preprocessing=preprocessing))
+
     def blank_images(self, count: int = 1) -> Tensor:
         return torch.zeros(count, 3, self.preprocessing.size, self.preprocessing.size)
 
@@ -50,6 +57,6 @@ class Backbone:
         vit = with_update(self.required_vit("A tuned backbone"), update)
         update = combined(self.update, update)
         identity = self.identity.changed(
-            preprocessing=self.preprocessing.changed(size=size), update=tensors_digest(update)
+            preprocessing=self.preprocessing.changed(size=size), update=tensors_digest(update), probe_output=None
         )
         return replace(self, identity=identity, network=vit, vit=vit, update=update)

@@ -11,6 +11,7 @@ from icon_pipeline.environment.hub import HubFailure, require_reachable
 from icon_pipeline.storage.digests import digest
 
 NEAREST_TO_CLIP = "hf:google/siglip-base-patch16-224"
+PROBE_SUMS = 8
 
 
 class Bound(nn.Module):
@@ -44,6 +45,16 @@ def offsets_before(layer: nn.Module, network: nn.Module, size: int) -> Tensor:
 def hash_of_weights(tensors: Iterable[Tensor]) -> str:
     """Sorted by content, because the libraries rename their layers between versions."""
     return digest(sorted(digest(t.detach().float().cpu().numpy()) for t in tensors if t.is_floating_point()))
+
+
+def probe_images(size: int, count: int = 1) -> Tensor:
+    return torch.randn(count, 3, size, size, generator=torch.Generator().manual_seed(0))
+
+
+def probe_output_of(features: Tensor) -> tuple[float, ...]:
+    """A few sums over the first probe's feature, which any change to the network's code would move."""
+    waves = torch.outer(torch.arange(1.0, PROBE_SUMS + 1), torch.arange(1.0, features.shape[1] + 1)).double().cos()
+    return tuple(float(f"{value:.4g}") for value in (waves @ features[0].double().nan_to_num()).tolist())
 
 
 def activation_of(network: nn.Module, among: Sequence[str]) -> str:

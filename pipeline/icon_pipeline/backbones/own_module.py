@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from icon_core.errors import IconError
 from icon_pipeline.backbones.base import Backbone
-from icon_pipeline.backbones.borrowing import hash_of_weights
+from icon_pipeline.backbones.borrowing import hash_of_weights, probe_images, probe_output_of
 from icon_pipeline.environment.failures import explained
 from icon_pipeline.schema.features import BackboneIdentity, Preprocessing
 from icon_pipeline.schema.sameness import conflicts
@@ -25,8 +25,11 @@ CONVERSIONS = ("ToTensor", "PILToTensor", "ToImage", "ToDtype", "ConvertImageDty
 def module_backbone(module: nn.Module, preprocessing: Preprocessing) -> Backbone:
     """Works on a copy, so that the caller's module keeps its device and its mode."""
     network, spec = copy.deepcopy(module).cpu().float().eval().requires_grad_(False), PREFIX + type(module).__name__
-    with explained(f"run {spec} at {preprocessing.size} px", "Check its preprocessing."):
-        features = network(torch.zeros(2, 3, preprocessing.size, preprocessing.size))
+    with (
+        explained(f"run {spec} at {preprocessing.size} px", "Check its preprocessing."),
+        torch.autocast("cpu", enabled=False),
+    ):
+        features = network(probe_images(preprocessing.size, 2))
     if not isinstance(features, Tensor) or features.ndim != 2:
         found = tuple(features.shape) if isinstance(features, Tensor) else type(features).__name__
         raise IconError(f"A backbone must give one tensor (images, dimensions), and {spec} gives {found}.")
@@ -38,6 +41,7 @@ def module_backbone(module: nn.Module, preprocessing: Preprocessing) -> Backbone
         activation="other",
         preprocessing=preprocessing,
         update=None,
+        probe_output=probe_output_of(features),
     )
     return Backbone(identity, None, preprocessing.size, network, None, None)
 

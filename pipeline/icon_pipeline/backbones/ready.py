@@ -15,6 +15,7 @@ from icon_core.errors import IconError
 from icon_core.tuning.low_rank import linear_of, with_replaced
 from icon_pipeline.backbones import vit
 from icon_pipeline.backbones.base import Backbone
+from icon_pipeline.backbones.borrowing import probe_images
 from icon_pipeline.schema.features import BackboneIdentity
 from icon_pipeline.storage.digests import digest
 from icon_pipeline.storage.keeping import kept_path, make_room_beside
@@ -63,7 +64,7 @@ def _keep(backbone: Backbone, path: Path, made_from: str) -> None:
     if backbone.vit is None:
         return
     network = _with_plain_layers(backbone.vit).eval()
-    probe = torch.randn(backbone.blank_images().shape, generator=torch.Generator().manual_seed(0))
+    probe = probe_images(backbone.preprocessing.size)
     if torch.allclose(network(probe), backbone.vit(probe), rtol=1e-4, atol=1e-5):
         torch.save(network, content := io.BytesIO())
         tensors = {"network": torch.frombuffer(content.getbuffer(), dtype=torch.uint8)}

@@ -15,6 +15,8 @@ import torch
 from torch import Tensor
 
 from icon_core.errors import IconError, some
+from icon_pipeline.storage.pointers import refuse_pointer
+from icon_pipeline.storage.tensor_files import on_the_cpu
 
 Weights = dict[str, Tensor]
 
@@ -42,14 +44,11 @@ def read_weights(path: Path, wanted: Collection[str] = ()) -> Weights:
 
 
 @contextmanager
-def as_safetensors(weights: Weights, source: Path) -> Iterator[Path]:
-    """For a library that reads only files: what was read from `source`, alone in a folder."""
-    with tempfile.TemporaryDirectory() as folder:
+def as_safetensors(weights: Weights) -> Iterator[Path]:
+    """For a library that reads only files: alone in a folder."""
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:  # Windows keeps a file that is mapped
         path = Path(folder, "model.safetensors")
-        if source.suffix == ".safetensors" and _load(source).keys() == weights.keys():
-            path.symlink_to(source.resolve())
-        else:
-            safetensors.torch.save_file({name: tensor.contiguous().clone() for name, tensor in weights.items()}, path)
+        safetensors.torch.save_file(on_the_cpu(weights), path)
         yield path
 
 
@@ -72,6 +71,7 @@ def patches_a_side(weights: Weights) -> int | None:
 
 
 def _load(path: Path) -> Mapping[str, Any]:
+    refuse_pointer(path)
     if path.suffix == ".safetensors":
         return safetensors.torch.load_file(path)
     if zipfile.is_zipfile(path):

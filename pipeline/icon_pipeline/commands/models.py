@@ -1,5 +1,6 @@
 """predict, learn, edit, merge and export."""
 
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -9,7 +10,7 @@ from icon_core.errors import IconError, some
 from icon_pipeline.commands import flags
 from icon_pipeline.commands.rendering import say, show_grid, show_json
 from icon_pipeline.config.parsing import read_class_list
-from icon_pipeline.environment.terminal import note
+from icon_pipeline.environment.terminal import note, printable
 
 if TYPE_CHECKING:
     from icon_pipeline.schema.models import Changed
@@ -44,7 +45,8 @@ def predict(
     if as_json:
         show_json(entries)
     elif as_csv:
-        print(predictions_csv(entries, with_rejection=reject is not None), end="")
+        lines = predictions_csv(entries, with_rejection=reject is not None).split("\n")[:-1]
+        print(*(map(printable, lines) if sys.stdout.isatty() else lines), sep="\n")
     else:
         show_grid(predictions_grid(entries))
 

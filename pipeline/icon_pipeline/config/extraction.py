@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
@@ -27,12 +27,13 @@ class Flag:
 
 Texts = tuple[str, ...]
 Repeatable = list[str] | None
+Fit = Literal["crop", "pad", "squash"]
 
 
 class ExtractOptions(Frozen):
     root: Annotated[Path | None, Flag("Your copy of the dataset, or the base of a manifest's paths.")] = None
     layout: Annotated[str, Flag("What names the classes: the top folders, the leaves, tables, or auto.")] = "auto"
-    column: Annotated[Texts, Flag("A manifest's column, as label=species. Repeatable.", typed_as=Repeatable)] = ()
+    column: Annotated[Texts, Flag("A table's column: label=NAME, group=NAME… Repeatable.", typed_as=Repeatable)] = ()
     class_names: Annotated[Path | None, Flag("A file with a name for each label: in order, or beside it.")] = None
     domains: Annotated[bool, Flag("Read <domain>/<class>/ folders, each domain as a task.")] = False
     class_list: Annotated[str, Flag("For imagenet100: first100, pycil or cmc.")] = "first100"
@@ -44,6 +45,9 @@ class ExtractOptions(Frozen):
     backbone: Annotated[str, Flag("open_clip:NAME/TAG, timm:NAME or hf:REPO. By default CLIP.")] = DEFAULT_BACKBONE
     weights: Annotated[Path | None, Flag("A local file with the backbone's weights.")] = None
     image_size: Annotated[int | None, Positive, Flag("The side in pixels, if not the backbone's own.")] = None
+    fit: Annotated[
+        Fit | None, Flag("crop, pad or squash, to a square. By default as the backbone does.", typed_as=str | None)
+    ] = None
     text_encoder: Annotated[str | None, Flag("A SPEC or none. By default the backbone's text tower.")] = None
     prompts: Texts = ()  # from both --prompt and --prompts
 

@@ -8,7 +8,7 @@ from typing import Self
 from icon_core.errors import IconError, unknown
 
 LAYOUTS = ("auto", "top", "leaves", "tables")
-ROLES = ("path", "label", "split", "task")
+ROLES = ("path", "label", "split", "task", "group")
 
 
 @dataclass(frozen=True)

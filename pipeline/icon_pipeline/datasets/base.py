@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from icon_core.scenarios.tasks import hold_out, ranks_within_class
+from icon_core.scenarios.tasks import hold_out, hold_out_together, ranks_within_class
 from icon_pipeline.datasets.images import RawImage, at_hand, content_key
 from icon_pipeline.environment.devices import cpu_count
 from icon_pipeline.environment.terminal import progress
@@ -29,6 +29,7 @@ class ImageSplit:
     factors: dict[str, NDArray[np.float64]] = field(default_factory=dict)
     contents: NDArray[np.int64] | None = None  # each image's `content_key`, once they have been read
     drawn_from: "tuple[ImageSplit, NDArray[np.bool_]] | None" = None  # of a test split that `cut` made: all, and which
+    groups: list[str] | None = None  # rows of one group, such as a patient, stay on one side of a drawn split
 
     def take(self, rows: NDArray[np.int64]) -> "ImageSplit":
         return ImageSplit(
@@ -38,6 +39,7 @@ class ImageSplit:
             None if self.tasks is None else [self.tasks[row] for row in rows],
             {name: values[rows] for name, values in self.factors.items()},
             None if self.contents is None else self.contents[rows],
+            groups=None if self.groups is None else [self.groups[row] for row in rows],
         )
 
     def with_contents(self) -> "ImageSplit":
@@ -59,10 +61,12 @@ class ImageSplit:
 
     def cut(self, test_share: float, seed: int) -> tuple["ImageSplit", "ImageSplit"]:
         """A seeded split, stratified by class and task."""
-        groups = self.labels
+        strata = self.labels
         if self.tasks is not None:
-            groups = groups + np.unique(self.tasks, return_inverse=True)[1] * (groups.max() + 1)
-        return self.divided(hold_out(groups, test_share, seed))
+            strata = strata + np.unique(self.tasks, return_inverse=True)[1] * (strata.max() + 1)
+        if self.groups is None:
+            return self.divided(hold_out(strata, test_share, seed))
+        return self.divided(hold_out_together(strata, np.unique(self.groups, return_inverse=True)[1], test_share, seed))
 
     def divided(self, held: NDArray[np.bool_]) -> tuple["ImageSplit", "ImageSplit"]:
         return self.take(np.flatnonzero(~held)), replace(self.take(np.flatnonzero(held)), drawn_from=(self, held))

@@ -1,6 +1,5 @@
 """Checksummed downloads that resume."""
 
-import hashlib
 from pathlib import Path
 from unittest import mock
 
@@ -8,6 +7,7 @@ from icon_core.errors import IconError
 from icon_pipeline.environment.failures import cause_of
 from icon_pipeline.environment.hub import HubFailure, require_reachable
 from icon_pipeline.environment.terminal import note
+from icon_pipeline.storage.digests import checksum
 from icon_pipeline.storage.ownership import sole_writer
 
 BLOCK_BYTES = 2**16  # a cut loses the block under way, and the client's own are 10 MB
@@ -15,11 +15,6 @@ BLOCK_BYTES = 2**16  # a cut loses the block under way, and the client's own are
 
 class DownloadFailed(IconError):
     pass
-
-
-def checksum(path: Path, algorithm: str) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, lambda: hashlib.new(algorithm, usedforsecurity=False)).hexdigest()
 
 
 def download(url: str, target: Path, algorithm: str, expected: str) -> Path:

@@ -22,7 +22,8 @@ from icon_core.limits import LIMITS, check_limit
 from icon_pipeline.datasets import deep_images
 from icon_pipeline.datasets.profiles import in_srgb
 from icon_pipeline.environment.extras import require
-from icon_pipeline.storage.digests import key_of
+from icon_pipeline.storage.digests import key_of, key_of_file
+from icon_pipeline.storage.pointers import POINTER, POINTER_HEAD
 
 ImageAtHand = str | bytes | NDArray[np.uint8]
 """A file's path, a file's bytes, or pixels (height, width, channels)."""
@@ -66,7 +67,7 @@ def content_key(raw: RawImage) -> int:
     if not isinstance(image, str):
         return key_of(image)
     try:
-        return key_of(Path(image).read_bytes() if Path(image).is_file() else b"")
+        return key_of_file(Path(image)) if Path(image).is_file() else key_of(b"")
     except (OSError, ValueError):
         return key_of(b"")
 
@@ -74,7 +75,7 @@ def content_key(raw: RawImage) -> int:
 def begins_as_an_image(path: str) -> bool:
     try:
         with Path(path).open("rb") as file:
-            return file.read(12)[4:] in HEIC_BRANDS or bool(Image.open(file, formats=_formats()))
+            return file.read(12)[4:] in HEIC_BRANDS or bool(Image.open(file, formats=pillow_formats()))
     except Exception:  # Pillow's parsers raise many kinds.
         return False
 
@@ -104,6 +105,8 @@ def read_image(raw: RawImage, rule: int = 2, reduced_for: int | None = None) -> 
     try:
         with io.BytesIO(raw) if isinstance(raw, bytes) else Path(raw).open("rb") as file:
             head = file.read(32)
+            if head.startswith(POINTER_HEAD):
+                raise UnreadableImage(POINTER)
             if head[4:12] in HEIC_BRANDS:
                 _enable_heic()
             if rule > 1 and (deep := deep_images.read(file, head)):
@@ -145,7 +148,7 @@ def flatten(image: Image.Image, background: tuple[int, int, int] = (255, 255, 25
 
 
 def _read_with_pillow(file: str | BinaryIO, rule: int, reduced_for: int | None) -> Image.Image:
-    with Image.open(file, formats=_formats()) as image:
+    with Image.open(file, formats=pillow_formats()) as image:
         check_limit("pixels", image.width * image.height, "it")
         if reduced_for:
             image.draft(None, (math.ceil(LEAST_OVERSAMPLING * reduced_for),) * 2)
@@ -156,7 +159,7 @@ def _turned(image: Image.Image, orientation: int) -> Image.Image:
     return image.transpose(TURNS[orientation]) if orientation in TURNS else image
 
 
-def _formats() -> list[str]:
+def pillow_formats() -> list[str]:
     Image.init()
     return [name for name in FORMATS if name in Image.OPEN]
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from icon_core.errors import IconError, some
 from icon_pipeline.config.reading import ReadingChoices
 from icon_pipeline.datasets.class_folders import by_leaves, by_top_folders, doubts_about, is_plain, listing_of
+from icon_pipeline.datasets.given_splits import take_splits_from_tables
 from icon_pipeline.datasets.images import as_text
 from icon_pipeline.datasets.listing import Listing
 from icon_pipeline.datasets.naming import SPLIT_WORDS, beside_the_split, split_called, split_in
@@ -40,6 +41,8 @@ class LayoutReader:
             return self._inner_datasets(folder, datasets)
         else:
             listing = self._classes(folder, "train")
+        if is_auto and set(listing.splits) == {"train"}:
+            take_splits_from_tables(listing, folder, self.top)
         if is_auto and not listing.tables:
             tables = dict.fromkeys(path for one in (folder, train) for path in tables_in(one))
             if likely := [path.name for path in tables if path.suffix.lower() != ".txt" or split_in(path.name)]:

@@ -10,8 +10,11 @@ from numpy.typing import NDArray
 from icon_core.errors import IconError, some
 from icon_pipeline.datasets.base import ImageDataset, ImageSplit, Understood, natural_order
 from icon_pipeline.datasets.images import RawImage
+from icon_pipeline.datasets.labels import marks_of_no_label
 from icon_pipeline.datasets.naming import with_one_spelling
 from icon_pipeline.datasets.registry import DatasetRequest
+
+BY_ROW = ("images", "ids", "labels", "splits")
 
 
 @dataclass
@@ -27,14 +30,21 @@ class Listing:
     tables: list[Path] = field(default_factory=list)  # that were read
     passed_over: list[str] = field(default_factory=list)
     doubts: list[str] = field(default_factory=list)
+    split_tables: list[Path] = field(default_factory=list)  # that were read for their splits alone
+    groups: list[str] | None = None
+    doubts_if_drawn: list[str] = field(default_factory=list)
+    says_all_is_train: bool = False  # so that no test split is drawn
 
     @classmethod
     def joined(cls, parts: Sequence["Listing"]) -> "Listing":
-        """Tasks and factors stay if every part has them."""
+        """Tasks, groups and factors stay if every part has them."""
         whole = cls("; ".join(dict.fromkeys(part.layout for part in parts)), [], [], [], [])
         for part in parts:
-            for name in ("images", "ids", "labels", "splits", "split_source", "tables", "passed_over", "doubts"):
+            for name in (*BY_ROW, "split_source", "tables", "passed_over", "doubts", "doubts_if_drawn"):
                 getattr(whole, name).extend(getattr(part, name))
+        whole.says_all_is_train = all(part.says_all_is_train for part in parts)
+        if all(part.groups is not None for part in parts):
+            whole.groups = [group for part in parts for group in part.groups or ()]
         if all(part.tasks is not None for part in parts):
             whole.tasks = [task for part in parts for task in part.tasks or ()]
         elif any(part.tasks for part in parts):
@@ -44,19 +54,26 @@ class Listing:
             whole.factors[name] = np.concatenate(columns)
         return whole
 
-    def dataset(self, name: str, request: DatasetRequest) -> ImageDataset:
-        """Tests on the test rows, or else the validation rows, or else a drawn share."""
+    def keep(self, rows: Sequence[int]) -> None:
+        for name in (*BY_ROW, "tasks", "groups"):
+            if (values := getattr(self, name)) is not None:
+                setattr(self, name, [values[row] for row in rows])
+        self.factors = {name: values[rows] for name, values in self.factors.items()}
+
+    def dataset(self, name: str, request: DatasetRequest, sorts_labels: bool = False) -> ImageDataset:
+        """Tests on the test rows, or else the validation rows, or else a drawn share. A table's labels are sorted."""
+        self._pass_over_unlabelled(request.name)
         labels = with_one_spelling(self.labels) if self.tables else self.labels
-        splits, passed_over, doubts = np.array(self.splits), list(self.passed_over), list(self.doubts)
         if respelt := sorted(set(self.labels) - set(labels)):
-            doubts.append(f"These labels are taken for other spellings of a number: {some(respelt)}.")
+            self.doubts.append(f"These labels are taken for other spellings of a number: {some(respelt)}.")
+        splits = np.array(self.splits)
         trained = list(dict.fromkeys(label for label, split in zip(labels, splits, strict=True) if split == "train"))
         if not trained:
             raise IconError(f"{request.name} has no training images, only {some(dict.fromkeys(self.splits))}.")
-        names = sorted(trained, key=natural_order) if self.tables else trained
+        names = sorted(trained, key=natural_order) if self.tables or sorts_labels else trained
         index = {name: label for label, name in enumerate(names)}
         numbers = np.array([index.get(label, -1) for label in labels], dtype=np.int64)
-        rows = ImageSplit(self.images, self.ids, numbers, self.tasks, self.factors)
+        rows = ImageSplit(self.images, self.ids, numbers, self.tasks, self.factors, groups=self.groups)
 
         tested = "test" if "test" in self.splits else "val"
         train, held = rows.take(np.flatnonzero(splits == "train")), np.flatnonzero(splits == tested)
@@ -65,10 +82,26 @@ class Listing:
                 f"The {tested} split of {request.name} has classes with no training images: {some(strangers)}."
             )
         if tested == "test" and "val" in self.splits:
-            passed_over.append(f"{self.splits.count('val'):,} validation images, since there is a test split")
-        if len(held):
-            test, source = rows.take(held), some(dict.fromkeys(self.split_source))
-        else:
-            (train, test), source = train.cut(request.test_share, request.seed), ""
-        understood = Understood(self.layout, source, list(dict.fromkeys(passed_over)), list(dict.fromkeys(doubts)))
-        return ImageDataset(name, names, train, test, understood=understood)
+            self.passed_over.append(f"{self.splits.count('val'):,} validation images, since there is a test split")
+        test, source = rows.take(held), some(dict.fromkeys(self.split_source))
+        if shared := sorted(set(train.groups or ()) & set(test.groups or ())):
+            self.doubts.append(f"The given split is kept, and it has these groups on both sides: {some(shared)}.")
+        if not len(held):
+            (train, test), source = self._drawn(train, request), ""
+        passed_over, doubts = (list(dict.fromkeys(texts)) for texts in (self.passed_over, self.doubts))
+        return ImageDataset(name, names, train, test, understood=Understood(self.layout, source, passed_over, doubts))
+
+    def _pass_over_unlabelled(self, subject: str) -> None:
+        marks = marks_of_no_label(self.labels)
+        if not (rows := [row for row, label in enumerate(self.labels) if label not in marks]):
+            raise IconError(f"{subject} has no labelled image.")
+        if unlabelled := len(self.labels) - len(rows):
+            self.passed_over.append(f"{unlabelled:,} images with no label, or with -1 for one")
+            self.keep(rows)
+
+    def _drawn(self, rows: ImageSplit, request: DatasetRequest) -> tuple[ImageSplit, ImageSplit]:
+        if self.says_all_is_train and request.test_share:
+            self.doubts.append("Every row is marked for training, so none is tested. --column split=none draws some.")
+            return rows, rows.take(np.zeros(0, np.int64))
+        self.doubts += self.doubts_if_drawn if request.test_share else []
+        return rows.cut(request.test_share, request.seed)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 SPLIT_WORDS = {
     **dict.fromkeys(("train", "training", "trainval", "trn"), "train"),
-    **dict.fromkeys(("test", "testing"), "test"),
+    **dict.fromkeys(("test", "testing", "holdout", "heldout"), "test"),
     **dict.fromkeys(("val", "valid", "validation", "dev", "eval", "evaluation"), "val"),
 }
 FILLERS = {"set", "data", "dataset", "split", "image", "images", "img", "imgs", "seg", "public", "private"}

@@ -9,7 +9,9 @@ from numpy.typing import NDArray
 from icon_core.errors import some
 from icon_pipeline.datasets.base import ImageDataset, Understood, first_rows
 from icon_pipeline.datasets.images import content_key
+from icon_pipeline.datasets.labels import doubts_about_classes
 from icon_pipeline.environment.terminal import note
+from icon_pipeline.storage.digests import positions_of
 
 NAMES_SHOWN = 8
 
@@ -19,7 +21,8 @@ def announce(dataset: ImageDataset, seed: int = 0, per_class: int | None = None)
     if not dataset.test.ids:
         source = "none"
     elif dataset.test.drawn_from:
-        source = f"drawn at random from each class, with seed {seed}, since the data has none"
+        how = "in whole groups" if train.groups else "from each class"
+        source = f"drawn at random {how}, with seed {seed}, since the data has none"
     else:
         source = understood.split_source
     counts = {name: len(first_rows(split.labels, per_class)) for name, split in dataset.splits.items()}
@@ -43,7 +46,7 @@ def announce_parts(
     ]
     for title, text in lines:
         note(f"{title:<12} {text}")
-    for doubt in understood.doubts:
+    for doubt in (*understood.doubts, *doubts_about_classes(class_names)):
         note(f"Warning: {doubt}")
 
 
@@ -56,3 +59,10 @@ def warn_of_copies(train_keys: NDArray[np.int64], test_keys: NDArray[np.int64], 
             f"which flatters every accuracy: {some((ids[row] for row in copies.tolist()), 3)}."
         )
     return len(copies)
+
+
+def warn_of_two_labels(keys: NDArray[np.int64], labels: NDArray[np.int64], ids: Sequence[str], noun: str) -> None:
+    first = positions_of(keys, keys)
+    if len(rows := np.flatnonzero((labels != labels[first]) & (keys != content_key(b"")))):
+        pairs = some((f"{ids[row]} = {ids[first[row]]}" for row in rows.tolist()), 3)
+        note(f"Warning: {len(rows):,} {noun} are in another class too, and count under both labels: {pairs}.")

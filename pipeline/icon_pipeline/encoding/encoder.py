@@ -127,7 +127,8 @@ class _Compiled:
     def __call__(self, images: Tensor) -> Tensor:
         if not self.has_failed:
             try:
-                self.compiled = self.compiled or torch.compile(self.network)
+                if self.compiled is None:
+                    self.compiled = torch.compile(self.network)
                 features: Tensor = self.compiled(images)
                 return features
             except torch.OutOfMemoryError:

@@ -93,7 +93,7 @@ def own_size_fidelity(backbone: Backbone, split: ImageSplit, device: torch.devic
     as_made = load_backbone(backbone.spec, backbone.weights, own, backbone.identity.activation)
     features, exact = (
         Encoder(one, device).in_batches(sample_pixels(split, one, FIDELITY_IMAGES))
-        for one in (backbone, as_made.reading_as(backbone.identity))
+        for one in (backbone, as_made.reading_as(backbone.identity).resizing(backbone.preprocessing.resize))
     )
     if features.shape != exact.shape:  # of a network that does not pool
         return None

@@ -19,13 +19,19 @@ Pixels = NDArray[np.uint8]
 """One image, (size, size, 3)."""
 
 LONGEST_ASPECT_RESIZED_WHOLE = 32
+PADDING = (128, 128, 128)
 
 
 def fit(image: Image.Image, preprocessing: Preprocessing) -> Image.Image:
-    """Resizes the short side and crops the centre, pixel for pixel as torchvision does."""
+    """Pads, squashes, or resizes the short side and crops the centre, pixel for pixel as torchvision does."""
     size, resample = preprocessing.size, Image.Resampling[preprocessing.interpolation.upper()]
     side = preprocessing.cropped_from or size
     short = min(image.size)
+    if preprocessing.resize == "pad":
+        width, height = (max(1, round(size * length / max(image.size))) for length in image.size)
+        square = Image.new(image.mode, (size, size), PADDING)
+        square.paste(image.resize((width, height), resample), ((size - width) // 2, (size - height) // 2))
+        return square
     if preprocessing.resize == "squash":
         width = height = side
     elif max(image.size) > LONGEST_ASPECT_RESIZED_WHOLE * short:  # a sliver would swell to gigabytes

@@ -21,7 +21,7 @@ from icon_pipeline.schema.features import FeatureSource
 from icon_pipeline.schema.models import ModelHeader
 from icon_pipeline.schema.runs import Stabilization
 from icon_pipeline.storage.migrations import Tensors
-from icon_pipeline.storage.tensor_files import is_model_file, prefixed, read_tensors, under, write_tensors
+from icon_pipeline.storage.tensor_files import prefixed, read_tensors, under
 
 CHECKPOINT = "checkpoint.safetensors"
 
@@ -104,11 +104,6 @@ class Model(Classifier):
         )
         return model
 
-    def save(self, path: Path) -> None:
-        check_model_target(path)
-        header, tensors = self.packed()
-        write_tensors(path, header.as_json(), tensors)
-
     @classmethod
     def load(cls, path: Path, device: torch.device) -> Self:
         return cls.unpacked(*read_header(path), device)
@@ -116,12 +111,6 @@ class Model(Classifier):
 
 def is_checkpoint(path: Path) -> bool:
     return path.name == CHECKPOINT and (path.parent / "run.json").exists()
-
-
-def check_model_target(path: Path) -> None:
-    """Only a model may be replaced by a model."""
-    if path.exists() and (is_checkpoint(path) or not is_model_file(path)):
-        raise IconError(f"{path} exists and is not an exported model. Choose another --out; a model is one file.")
 
 
 def read_header(path: Path) -> tuple[ModelHeader, Tensors]:

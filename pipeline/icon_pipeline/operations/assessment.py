@@ -23,7 +23,6 @@ def assess(path: Path, against: Path | None, labelled: Labelled, device: torch.d
         Mistake(path=lesson.ids[row], label=labels[row], predicted=predicted[row], probability=probabilities[row])
         for row in np.flatnonzero(~hits).tolist()
     ]
-    assert lesson.keys is not None
     return Assessment(
         **dict(ByClass.of(model.class_names, labels, predicted)),
         model=str(path),
@@ -31,7 +30,7 @@ def assess(path: Path, against: Path | None, labelled: Labelled, device: torch.d
         accuracy=100 * hits.mean(),
         mistakes=sorted(mistakes, key=lambda mistake: -mistake.probability),
         unknown_classes=sorted(set(labels) - set(model.class_names)),
-        learned_images=int((model.ledger.learned_as(lesson.keys) >= 0).sum()),
+        learned_images=int((lesson.learned_as(model.ledger) >= 0).sum()),
         against=_against(str(against), older, labelled.to_test(older), labels, hits.tolist()) if older else None,
     )
 

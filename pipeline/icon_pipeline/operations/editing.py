@@ -10,21 +10,19 @@ from icon_core.errors import IconError, unknown
 from icon_core.learner import first_members
 from icon_core.limits import check_limit
 from icon_pipeline.environment.terminal import note
-from icon_pipeline.models.model import Model, check_model_target
+from icon_pipeline.models.model import Model
 from icon_pipeline.operations.lessons import conflicts_with, texts_fit
 from icon_pipeline.operations.names import canonical, warn_of_lookalikes
-from icon_pipeline.operations.saving import save_keeping
+from icon_pipeline.operations.saving import writing_model
 from icon_pipeline.runs.store import load_model
 from icon_pipeline.schema.models import Changed
-from icon_pipeline.storage.ownership import sole_writer
 
 
 def edit(source: Path, renames: Sequence[str], forget: Sequence[str], out: Path) -> Changed:
     """Each rename is OLD=NEW. All names are the model's as it was, so two classes can swap theirs."""
     if not renames and not forget:
         raise IconError("Give --rename OLD=NEW or --forget NAME.")
-    with sole_writer(out):
-        check_model_target(out)
+    with writing_model(out) as save:
         model = load_model(source, torch.device("cpu"))
         known = {canonical(name): name for name in model.class_names}
         changes: dict[str, str | None] = {}
@@ -36,15 +34,14 @@ def edit(source: Path, renames: Sequence[str], forget: Sequence[str], out: Path)
         _rename(model, [changes.get(name, name) for name in model.class_names])
         if forget:
             model.lessons = []  # or one of them could not be learned again
-        return _saved(model, out, [source])
+        return _changed(model, out, save(model))
 
 
 def merge(sources: Sequence[Path], device: torch.device, out: Path) -> Changed:
     """Classes of one name become one class."""
     if len(sources) < 2:
         raise IconError("Name at least two models to merge.")
-    with sole_writer(out):
-        check_model_target(out)
+    with writing_model(out) as save:
         model = load_model(sources[0], device)
         for source in sources[1:]:
             other, known = load_model(source, device), model.class_names
@@ -59,7 +56,7 @@ def merge(sources: Sequence[Path], device: torch.device, out: Path) -> Changed:
             model.lessons += other.lessons
             _rename(model, model.class_names)
             warn_of_lookalikes(known, model.class_names[len(known) :], out)
-        return _saved(model, out, sources)
+        return _changed(model, out, save(model))
 
 
 def _split_rename(text: str, known: Mapping[str, str]) -> tuple[str, str]:
@@ -84,6 +81,10 @@ def _rename(model: Model, names: Sequence[str | None]) -> None:
         model.regroup(places[ranked])
         model.texts = None if model.texts is None else model.texts[ranked][first_members(places[ranked])]
         model.ledger = model.ledger.regrouped(places.numpy())
+    if model.source and (adaptation := model.source.adaptation):
+        now = dict(zip(model.class_names, names, strict=True))
+        adapted = dict.fromkeys(filter(None, (now.get(name, name) for name in adaptation.classes)))
+        model.source = model.source.changed(adaptation=adaptation.changed(classes=list(adapted)))
     model.class_names = [spellings[name] for name in order]
 
 
@@ -97,6 +98,5 @@ def _require_same_features(model: Model, other: Model, both: str) -> None:
         raise IconError(f"{both} were made on different features ({'; '.join(changed)}), so they cannot be merged.")
 
 
-def _saved(model: Model, out: Path, sources: Sequence[Path]) -> Changed:
-    replaced = save_keeping(model, out, sources)
+def _changed(model: Model, out: Path, replaced: str | None) -> Changed:
     return Changed(model=str(out), classes=len(model.class_names), class_counts=model.class_counts, replaced=replaced)

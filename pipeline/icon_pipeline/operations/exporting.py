@@ -1,5 +1,6 @@
 """`icon export`: a run's model as one file, and as ONNX graphs."""
 
+from contextlib import ExitStack
 from pathlib import Path
 
 import torch
@@ -7,9 +8,8 @@ import torch
 from icon_core.errors import IconError
 from icon_pipeline.environment.extras import require
 from icon_pipeline.environment.terminal import note
-from icon_pipeline.models.model import check_model_target
 from icon_pipeline.operations.images import backbone_of
-from icon_pipeline.operations.saving import save_keeping
+from icon_pipeline.operations.saving import writing_model
 from icon_pipeline.runs.store import load_model
 from icon_pipeline.schema.models import Exported
 from icon_pipeline.storage.atomic import write_file
@@ -29,9 +29,9 @@ def export(
     if targets:
         require("onnx", "--onnx-images" if from_pixels else "--onnx")
         from icon_pipeline.operations import graphs
-    with sole_writer(out):
-        check_model_target(out)
+    with writing_model(out) as save, ExitStack() as locks:
         for path in targets:
+            locks.enter_context(sole_writer(path))
             graphs.check_graph_target(path)
         model, contents, difference = load_model(source, torch.device("cpu")), {}, None
         if from_features:
@@ -43,7 +43,7 @@ def export(
                 note("The graph runs the backbone in fp32, and icon predict in int8, so a few labels may differ.")
         for path, content in contents.items():
             write_file(path, content)
-        replaced = save_keeping(model, out, [source])
+        replaced = save(model)
     return Exported(
         model=str(out),
         classes=len(model.class_names),

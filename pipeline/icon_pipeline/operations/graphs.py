@@ -13,12 +13,14 @@ from google.protobuf.message import DecodeError
 from torch import Tensor, nn
 
 from icon_core.errors import IconError
+from icon_core.learner import state_bytes
 from icon_pipeline.backbones.base import Backbone
 from icon_pipeline.encoding.onnx_graphs import export_graph
 from icon_pipeline.encoding.pixels import Uploader
 from icon_pipeline.models.model import Model
 
 TOLERANCE, TOLERANCE_FROM_PIXELS = 1e-3, 0.02  # a backbone's rounding can move a feature to the next float16
+LARGEST_GRAPH = 2 * 10**9  # in bytes of weights, which leaves room under protobuf's limit
 
 
 def check_graph_target(path: Path) -> None:
@@ -67,6 +69,11 @@ def _checked_graph(
     model: Model, network: nn.Module, input_name: str, probe: Tensor, metadata: dict[str, Any], tolerance: float
 ) -> tuple[bytes, float]:
     expected = network.requires_grad_(False).eval()(probe)  # first, since a learner may build its heads when asked
+    if (size := state_bytes(network.state_dict())) > LARGEST_GRAPH:
+        raise IconError(
+            f"This graph would take {size / 1e9:.1f} GB, and an ONNX file holds 2 GB at the most. "
+            "Use a smaller backbone, or run it yourself and export the rest with --onnx."
+        )
     outputs = ["probabilities", "novelty"][: len(expected)]
     try:
         graph = export_graph(network, probe[:2], input_name, outputs, any_batch=True)

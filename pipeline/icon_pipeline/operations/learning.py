@@ -11,14 +11,15 @@ from icon_core.errors import IconError, some
 from icon_core.limits import check_limit
 from icon_core.scenarios.tasks import Indices, task_sizes
 from icon_pipeline.config.parsing import find_classes
-from icon_pipeline.models.model import Model, check_model_target
+from icon_pipeline.environment.terminal import note
+from icon_pipeline.models.ledger import Ledger
+from icon_pipeline.models.model import Model
 from icon_pipeline.operations.lessons import Labelled, Lesson
 from icon_pipeline.operations.names import canonical, warn_of_lookalikes
-from icon_pipeline.operations.saving import save_keeping
+from icon_pipeline.operations.saving import writing_model
 from icon_pipeline.runs.store import load_model
 from icon_pipeline.schema.models import Learned, Relabelled
 from icon_pipeline.storage.digests import digest, positions_of
-from icon_pipeline.storage.ownership import sole_writer
 
 
 def learn_task(model: Model, lesson: Lesson, classes: Sequence[int]) -> None:
@@ -58,8 +59,7 @@ def learn(
         raise IconError("--tasks must be 1 or more.")
     if wanted is not None and not wanted:
         raise IconError("--classes names no class.")
-    with sole_writer(out):
-        check_model_target(out)
+    with writing_model(out) as save:
         model = load_model(source, device)
         lesson, known, before = labelled.to_learn(model), list(model.class_names), model.ledger
         classes = find_classes(wanted, lesson.names) if wanted else list(range(len(lesson.names)))
@@ -72,9 +72,10 @@ def learn(
         for group in np.split(classes, ends[:-1]):
             if present := group[np.isin(group, labels)].tolist():
                 learn_task(model, replace(lesson, labels=labels), present)
-        replaced = save_keeping(model, out, [source])
+        replaced = save(model)
     warn_of_lookalikes(known, model.class_names[len(known) :], out)
     gained = np.bincount(model.ledger.labels[len(before.labels) :], minlength=len(model.class_names)).tolist()
+    _warn_of_unrecorded(before, known, gained)
     by_name = list(zip(model.class_names, gained, strict=True))
     return Learned(
         model=str(out),
@@ -89,6 +90,15 @@ def learn(
     )
 
 
+def _warn_of_unrecorded(before: Ledger, names: list[str], gained: list[int]) -> None:
+    recorded = np.bincount(before.labels, minlength=len(names)).tolist()
+    if blind := [name for label, name in enumerate(names) if gained[label] and before.counts[label] != recorded[label]]:
+        note(
+            f"Warning: the model has no record of some images that it had learned as {some(blind)}, so any that "
+            "were given again now count twice. If so, go back to the earlier model, and give only the new images."
+        )
+
+
 def _positions(model: Model) -> dict[str, int]:
     return {canonical(name): index for index, name in enumerate(model.class_names)}
 
@@ -100,7 +110,7 @@ def _not_yet_learned(model: Model, lesson: Lesson, rows: Indices) -> tuple[Indic
     if model.lessons and digest(lesson.features[rows].numpy(), names) in model.lessons:
         return rows[:0], []
     keys, fresh, relabelled = lesson.keys[rows], [], []
-    earlier = zip(model.ledger.learned_as(keys).tolist(), positions_of(keys, keys).tolist(), strict=True)
+    earlier = zip(lesson.learned_as(model.ledger)[rows].tolist(), positions_of(keys, keys).tolist(), strict=True)
     for position, (label, first) in enumerate(earlier):
         learned_as = model.class_names[label] if label >= 0 else names[first]
         if label < 0 and first == position:

@@ -19,10 +19,12 @@ from icon_pipeline.datasets import load_dataset
 from icon_pipeline.datasets.base import ImageDataset, ImageSplit, Understood
 from icon_pipeline.datasets.summary import announce, announce_parts
 from icon_pipeline.environment.terminal import note
+from icon_pipeline.models.ledger import Ledger
 from icon_pipeline.models.model import Model
 from icon_pipeline.operations.images import backbone_of, encode_images, encoder_of, image_tower_of
 from icon_pipeline.schema.features import FeatureSource, TextSettings
 from icon_pipeline.schema.sameness import conflicts
+from icon_pipeline.storage.digests import keys_of_rows
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,12 @@ class Lesson:
     tuned_on: Tensor | None = None  # as in `Task`
     keys: NDArray[np.int64] | None = None  # by which an image is known again
     ids: Sequence[str] = ()
+
+    def learned_as(self, ledger: Ledger) -> NDArray[np.int64]:
+        """Each row's class there, or -1. Rows of an older or imported cache are known by their features."""
+        assert self.keys is not None
+        by_key = ledger.learned_as(self.keys)
+        return np.where(by_key >= 0, by_key, ledger.learned_as(keys_of_rows(self.features.numpy())))
 
 
 @dataclass

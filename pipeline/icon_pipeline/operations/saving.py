@@ -1,37 +1,58 @@
-"""Writing a model over another without losing what that one had learned."""
+"""The one way in which a model file is written: under a lock, and keeping the model that it replaces."""
 
-import itertools
+import re
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
-
-import numpy as np
 
 from icon_core.errors import IconError
 from icon_pipeline.environment.terminal import note
-from icon_pipeline.models.model import Model, read_header
+from icon_pipeline.models.model import Model, is_checkpoint
 from icon_pipeline.storage.atomic import replacing
+from icon_pipeline.storage.ownership import sole_writer
+from icon_pipeline.storage.tensor_files import checksum_of, is_model_file, stored_checksum, write_tensors
+
+MODELS_KEPT = 5
 
 
-def save_keeping(model: Model, out: Path, sources: Sequence[Path]) -> str | None:
-    """Returns where the replaced model is kept, if it knew more. One that `model` was made from is not kept."""
-    kept = None
-    if out.exists() and not any(out.samefile(source) for source in sources) and _knows_more(out, model):
-        names = (out.with_name(f"{out.stem}.replaced-{number}{out.suffix}") for number in itertools.count(1))
-        kept = next(name for name in names if not name.exists())
-        with replacing(kept) as scratch:
-            shutil.copy(out, scratch)
-        note(f"{out} had learned what the new model has not, so it is kept as {kept}.")
-    model.save(out)
-    return str(kept) if kept else None
+@contextmanager
+def writing_model(out: Path) -> Iterator[Callable[[Model], str | None]]:
+    """Yields `save(model)`, which returns where the replaced model is kept. Open a model that may be `out` inside."""
+    with sole_writer(out):
+        if out.exists() and (is_checkpoint(out) or not is_model_file(out)):
+            raise IconError(f"{out} exists and is not an exported model. Choose another --out; a model is one file.")
+        yield partial(_save, out=out)
 
 
-def _knows_more(path: Path, model: Model) -> bool:
-    try:
-        header, tensors = read_header(path)
-    except IconError:  # damaged, or of a newer format
-        return True
-    counts, theirs = model.class_counts, zip(header.class_names, header.class_counts, strict=True)
-    if any(name not in counts or (count or 0) > (counts[name] or 0) for name, count in theirs):
-        return True
-    return not np.isin(tensors["images/keys"], model.ledger.keys).all() or not set(header.lessons) <= set(model.lessons)
+def _save(model: Model, out: Path) -> str | None:
+    header, tensors = model.packed()
+    kept = _keep(out) if out.exists() and stored_checksum(out) != checksum_of(header.as_json(), tensors) else None
+    write_tensors(out, header.as_json(), tensors)
+    if kept is None:
+        return None
+    note(f"The model that was at {out} is kept as {kept}.")
+    for oldest in [path for path in _numbered_beside(out).values() if is_model_file(path)][:-MODELS_KEPT]:
+        oldest.unlink()
+        note(f"Deleted {oldest}, since only the latest {MODELS_KEPT} are kept.")
+    return str(kept)
+
+
+def _keep(out: Path) -> Path:
+    earlier = _numbered_beside(out)
+    latest = max(earlier, default=0)
+    if latest and stored_checksum(earlier[latest]) == stored_checksum(out):  # by a command that was then killed
+        return earlier[latest]
+    kept = out.with_name(f"{out.stem}.replaced-{latest + 1}{out.suffix}")
+    with sole_writer(kept), replacing(kept) as scratch:
+        shutil.copy(out, scratch)
+    return kept
+
+
+def _numbered_beside(out: Path) -> dict[int, Path]:
+    """The oldest first."""
+    pattern = re.compile(rf"{re.escape(out.stem)}\.replaced-([1-9][0-9]*){re.escape(out.suffix)}")
+    return dict(
+        sorted((int(match[1]), path) for path in out.parent.iterdir() if (match := pattern.fullmatch(path.name)))
+    )

@@ -1,7 +1,5 @@
 """Cells for people to read, as CSV, Markdown and LaTeX, in which users' text stays text."""
 
-import csv
-import io
 import re
 import textwrap
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,6 +9,7 @@ from itertools import groupby, zip_longest
 from icon_pipeline.environment.terminal import printable
 
 NOTE_WIDTH = 80
+SPLITS_A_CELL = re.compile(r'[",;\x00-\x1f\x85\u2028\u2029]')  # in some spreadsheet. `csv` quotes only its own
 LATEX = {
     **{character: "\\" + character for character in "&%$#_{}"},
     "\\": r"\textbackslash{}",
@@ -53,27 +52,29 @@ class Grid:
 
 
 def as_csv(rows: Sequence[Mapping[str, object]]) -> str:
-    def inert(cell: object) -> object:
-        """An apostrophe keeps a spreadsheet from taking the cell for a formula."""
-        risky = isinstance(cell, str) and re.match(r"\s*[=+\-@]|[\t\r]", cell) and not re.fullmatch(r"-\d+", cell)
-        return f"'{cell}" if risky else cell
+    def inert(value: object) -> str:
+        """An apostrophe keeps a spreadsheet from taking text for a formula. Quotes keep any from splitting it."""
+        cell = "" if value is None else str(value)
+        if isinstance(value, str) and re.match(r"\s*[=+\-@]|[\t\r]", cell) and not re.fullmatch(r"-\d+", cell):
+            cell = f"'{cell}"
+        return '"' + cell.replace('"', '""') + '"' if SPLITS_A_CELL.search(cell) else cell
 
-    text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows(map(inert, row) for row in [rows[0], *(r.values() for r in rows)])
-    return text.getvalue()
+    return "".join(",".join(map(inert, row)) + "\n" for row in [rows[0], *(row.values() for row in rows)])
 
 
 def as_markdown(grid: Grid) -> str:
+    def text(cell: str) -> str:
+        return re.sub(r"[\\`*<>|$&~]|^#|(?<!\w)_|_(?!\w)|\](?=[(\[:])", r"\\\g<0>", printable(" ".join(cell.split())))
+
     def line(cells: Sequence[str]) -> str:
-        escaped = (re.sub(r"[\\`*<>|$&~]|(?<!\w)_|_(?!\w)|\](?=[(\[])", r"\\\g<0>", " ".join(c.split())) for c in cells)
-        return "| " + " | ".join(escaped) + " |"
+        return "| " + " | ".join(map(text, cells)) + " |"
 
     lines = [line(grid.flat_header), "|---|" + "--:|" * (len(grid.header) - 1)]
     for title, rows in grid.sections.items():
         if title:
             lines.append(f"| *{title}* |" + " |" * (len(grid.header) - 1))
         lines += map(line, rows)
-    return "\n\n".join(["\n".join(lines), *grid.notes]) + "\n"
+    return "\n\n".join(["\n".join(lines), *map(text, grid.notes)]) + "\n"
 
 
 def as_latex(grid: Grid) -> str:

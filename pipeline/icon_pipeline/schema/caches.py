@@ -20,6 +20,7 @@ class DrawnSplit(Frozen):
 
     test_share: float
     seed: int
+    group: str | None = None  # the column whose rows of one value stay on one side
 
 
 class CacheHeader(Frozen):

@@ -10,7 +10,7 @@ class Preprocessing(Frozen):
     interpolation: str
     mean: tuple[float, ...]
     std: tuple[float, ...]
-    resize: Literal["shortest", "squash"] = "shortest"
+    resize: Literal["shortest", "squash", "pad"] = "shortest"
     cropped_from: int | None = None  # what the short side is resized to, if more than `size`
     decoding: Literal[1, 2] = 2  # the rule from a file to 8-bit colour; see `datasets.images`
     reduces_jpegs: bool = False  # whether large ones are decoded at a half, a quarter or an eighth of their size
@@ -28,13 +28,14 @@ class BackboneIdentity(Frozen):
     activation: str
     preprocessing: Preprocessing
     update: str | None  # the digest of a tuned backbone's update
+    probe_output: tuple[float, ...] | None = None  # tells apart networks of the same weights. Not once it is tuned
 
     def reading_as(self, other: "BackboneIdentity") -> Self:
         return self.changed(preprocessing=self.preprocessing.reading_as(other.preprocessing))
 
     def of_the_network(self) -> dict[str, Any]:
         """What decides the function from pixels to features."""
-        return self.model_dump(mode="json", exclude={"preprocessing": {"decoding", "reduces_jpegs"}})
+        return self.model_dump(mode="json", exclude={"preprocessing": {"decoding", "reduces_jpegs", "resize"}})
 
 
 class TextSettings(Frozen):

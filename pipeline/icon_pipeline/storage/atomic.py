@@ -1,6 +1,7 @@
 """Files and folders that appear whole or not at all."""
 
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,6 +12,8 @@ from icon_core.errors import IconError
 
 def resolved(path: Path) -> Path:
     """Where an output really goes, with all links followed."""
+    if (url := re.match(r"([a-z][a-z0-9+]+):[/\\]", str(path))) and not Path(url[0]).exists():
+        raise IconError(f"icon writes only to local paths, and not to {url[1]}:// addresses. Copy the result there.")
     real = Path(os.path.realpath(path))
     if any(place.is_symlink() for place in (real, *real.parents)):
         raise IconError(f"{path} is a link that leads back to itself. Remove it, or choose another --out.")

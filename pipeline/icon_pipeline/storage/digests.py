@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,16 @@ def digest(*parts: NDArray[Any] | bytes | object) -> str:
 def key_of(content: NDArray[Any] | bytes) -> int:
     """A digest that fits an int64."""
     return int(digest(content)[:16], 16) - 2**63
+
+
+def checksum(path: Path, algorithm: str = "sha256") -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, lambda: hashlib.new(algorithm, usedforsecurity=False)).hexdigest()
+
+
+def key_of_file(path: Path) -> int:
+    """`key_of` its bytes, which are never all in memory."""
+    return int(checksum(path)[:16], 16) - 2**63
 
 
 def keys_of_rows(features: NDArray[Any]) -> NDArray[np.int64]:

@@ -150,21 +150,35 @@ def _run_3_to_4(header: Json, _: Tensors) -> None:
     _settings_3_to_4(recipe["config"]["method"], recipe["config"])
 
 
-def _model_3_to_4(header: Json, _: Tensors) -> None:
+def _model_3_to_4(header: Json, tensors: Tensors) -> None:
+    if header["method"] == "icon":
+        tensors["state/trusts_waiting_rows"] = torch.ones(1)
     _backbone_3_to_4(header["source"] and header["source"]["backbone"])
     _settings_3_to_4(header["method"], header["settings"])
 
 
 def _cache_4_to_5(header: Json, _: Tensors) -> None:
+    _backbone_4_to_5(header["settings"]["backbone"])
+    if header["drawn_split"]:
+        header["drawn_split"]["group"] = None
     header["tuning"] = [name for name, key in (("fast", "teaching"), ("adapt", "adaptation")) if header[key]]
 
 
 def _run_4_to_5(header: Json, _: Tensors) -> None:
+    _backbone_4_to_5(header["recipe"]["backbone"])
     _settings_4_to_5(header["recipe"]["config"]["method"], header["recipe"]["config"])
 
 
-def _model_4_to_5(header: Json, _: Tensors) -> None:
+def _model_4_to_5(header: Json, tensors: Tensors) -> None:
+    _backbone_4_to_5(header["source"] and header["source"]["backbone"])
     _settings_4_to_5(header["method"], header["settings"])
+    if header["method"] == "icon":
+        tensors.setdefault("state/trusts_waiting_rows", torch.zeros(0))
+
+
+def _backbone_4_to_5(identity: Json | None) -> None:
+    if identity:
+        identity["probe_output"] = None
 
 
 def _settings_4_to_5(method: str, settings: Json) -> None:

@@ -2,7 +2,7 @@
 
 import glob
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -27,6 +27,8 @@ def sole_writer(path: Path) -> Iterator[None]:
             leftover.unlink()
         yield
     finally:
+        with suppress(OSError):  # while it is held: whoever has opened it meanwhile sees that it is gone, and retries
+            Path(lock.lock_file).unlink()
         lock.release()
 
 

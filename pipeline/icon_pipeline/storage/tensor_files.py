@@ -14,13 +14,11 @@ from icon_pipeline.storage.atomic import write_file
 from icon_pipeline.storage.digests import digest
 from icon_pipeline.storage.json_files import Json
 from icon_pipeline.storage.migrations import MODEL, Format, Tensors
+from icon_pipeline.storage.pointers import refuse_pointer
 
 
 def write_tensors(path: Path, header: Json, tensors: Mapping[str, Tensor], kind: Format = MODEL) -> None:
-    plain = {
-        name: tensor.detach().cpu().clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()
-    }
-    text = json.dumps(header)
+    plain, text = on_the_cpu(tensors), json.dumps(header)
     metadata = {"format": kind.name, "version": str(kind.version), "header": text, "checksum": _checksum(text, plain)}
     write_file(path, save(plain, metadata))
 
@@ -36,6 +34,7 @@ def read_tensors(path: Path, remedy: str, kind: Format = MODEL) -> tuple[Json, T
             version = kind.checked_version(int(stated) if stated.isdecimal() else None, path)
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
     except SafetensorError as error:
+        refuse_pointer(path)
         raise IconError(f"{path} is cut short, damaged or not an icon model ({error}). {remedy}") from error
     if metadata.get("checksum") != _checksum(metadata.get("header", ""), tensors):
         raise IconError(f"{path} is damaged: its checksum is wrong. {remedy}")
@@ -43,11 +42,21 @@ def read_tensors(path: Path, remedy: str, kind: Format = MODEL) -> tuple[Json, T
 
 
 def is_model_file(path: Path) -> bool:
-    try:
-        with safe_open(path, "pt") as file:
-            return bool((file.metadata() or {}).get("format") == MODEL.name)
-    except (SafetensorError, OSError):
-        return False
+    return _metadata(path).get("format") == MODEL.name
+
+
+def stored_checksum(path: Path) -> str | None:
+    return _metadata(path).get("checksum")
+
+
+def checksum_of(header: Json, tensors: Mapping[str, Tensor]) -> str:
+    """The one that `write_tensors` would store."""
+    return _checksum(json.dumps(header), on_the_cpu(tensors))
+
+
+def on_the_cpu(tensors: Mapping[str, Tensor]) -> Tensors:
+    """Copies that share no memory."""
+    return {name: one.detach().cpu().clone(memory_format=torch.contiguous_format) for name, one in tensors.items()}
 
 
 def prefixed(prefix: str, tensors: Mapping[str, Tensor]) -> Tensors:
@@ -60,6 +69,14 @@ def under(prefix: str, tensors: Mapping[str, Tensor]) -> Tensors:
 
 def tensors_digest(tensors: Mapping[str, Tensor]) -> str:
     return _checksum("", tensors)
+
+
+def _metadata(path: Path) -> dict[str, str]:
+    try:
+        with safe_open(path, "pt") as file:
+            return dict(file.metadata() or {})
+    except (SafetensorError, OSError):
+        return {}
 
 
 def _checksum(header: str, tensors: Mapping[str, Tensor]) -> str:

@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 
 from icon_core.errors import IconError
+from icon_pipeline.storage.pointers import refuse_pointer
 
 ENCODINGS = ["utf-8", "utf-16le", "utf-16be", "windows-1252"]
 QUOTED = re.compile(r'"([^"]|"")+"')
@@ -18,6 +19,7 @@ def read_text(path: Path) -> str:
 
     if not path.is_file():
         raise IconError(f"There is no file at {path}.")
+    refuse_pointer(path)
     if (raw := path.read_bytes()) in EMPTY_FILES:
         return ""
     # It tries these in order. A detector that weighs likelihoods takes some short UTF-8 files for Windows-1252.

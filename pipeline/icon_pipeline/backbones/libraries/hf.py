@@ -99,7 +99,7 @@ def _pretrained(name: str, weights: Path | None) -> tuple[Any, int | None]:
         is_a_vit = config.model_type in (*CLASS_TOKEN_KINDS, *IMAGE_TEXT_KINDS)
         if side and is_a_vit and side != vision.image_size // vision.patch_size:
             size = vision.image_size = side * vision.patch_size
-        with as_safetensors(tensors, weights) as file:
+        with as_safetensors(tensors) as file:
             config.save_pretrained(file.parent)
             model, report = _opened(transformers.AutoModel, str(file.parent), **options)
     else:

@@ -58,7 +58,7 @@ def load(request: BackboneRequest) -> Pretrained:
             "Give them with --backbone hf:REPO, such as hf:openai/clip-vit-base-patch16."
         )
     own = {name: one for name, one in tensors.items() if name.split(".")[0] not in (*OPENAI_SIZES, *HEADS)}
-    with as_safetensors(own, request.weights) as file:
+    with as_safetensors(own) as file:
         try:
             return _load(request, arguments | {"pretrained": str(file)})
         except RuntimeError as error:  # open_clip gives only PyTorch's message

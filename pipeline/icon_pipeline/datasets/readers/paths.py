@@ -3,10 +3,13 @@
 from dataclasses import replace
 from pathlib import Path
 
+from icon_core.errors import IconError
 from icon_pipeline.datasets.archives import is_archive, stem_of, unpacked
 from icon_pipeline.datasets.base import ImageDataset
+from icon_pipeline.datasets.given_splits import doubts_about_siblings, refuse_unread_splits
 from icon_pipeline.datasets.images import as_text
 from icon_pipeline.datasets.layouts import LayoutReader
+from icon_pipeline.datasets.misreadings import check_lone_class, other_files, refuse_other_formats
 from icon_pipeline.datasets.registry import DatasetRequest, reader_for, register_layout
 from icon_pipeline.datasets.tables.manifests import name_by_folders, read_table
 from icon_pipeline.datasets.tree import scan, unused
@@ -18,9 +21,20 @@ def read_folder_dataset(request: DatasetRequest) -> ImageDataset:
 
 
 def read_folder(root: Path, request: DatasetRequest, name: str) -> ImageDataset:
-    tree = scan(root)
-    listing = LayoutReader(root, request.choices).read(tree)
-    listing.passed_over += unused(tree, {*(one for one in listing.images if isinstance(one, str)), *listing.tables})
+    tree, is_auto = scan(root), request.choices.layout == "auto"
+    try:
+        listing = LayoutReader(root, request.choices).read(tree)
+        if is_auto:
+            check_lone_class(tree, listing)
+    except IconError:
+        # Beside class folders or a manifest, such files are not the cause.
+        if len(tree.folders) < 2 and not any(path.suffix.lower() == ".csv" for path in tree.others):
+            refuse_other_formats(Path(request.name), other_files(tree))
+        raise
+    if is_auto and request.test_share and not listing.tables and set(listing.splits) == {"train"}:
+        refuse_unread_splits(tree)
+    used = {*(one for one in listing.images if isinstance(one, str)), *listing.tables, *listing.split_tables}
+    listing.passed_over += unused(tree, used)
     return listing.dataset(name, request)
 
 
@@ -31,8 +45,10 @@ def read_file(request: DatasetRequest) -> ImageDataset:
     if is_archive(path):
         folder = unpacked(path)
         return replace(reader_for(str(folder)).read(replace(request, path=folder)), name=as_text(stem_of(path)))
+    refuse_other_formats(path, [path])
     base = request.root or path.parent
     listing = read_table(path, base, base, request.choices.columns)
     if listing.layout.startswith("a list"):
         name_by_folders(listing)
+    listing.doubts_if_drawn += doubts_about_siblings(path)
     return listing.dataset(as_text(path.stem), request)

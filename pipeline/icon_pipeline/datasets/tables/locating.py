@@ -1,6 +1,7 @@
 """From a table's paths or ids to files."""
 
 import os
+import re
 import unicodedata
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
@@ -32,6 +33,11 @@ def locate(sheet: Sheet, cells: Sequence[str], splits: Sequence[str], base: Path
                 raise sheet.fault(row, f"{names[row]} could be any of {both}. Name their folder with --root")
             files[row] = str(top.joinpath(*found[0])) if found else files[row]
         if not any(map(_exists, files)):
+            if re.search(r"upload/\d+/[0-9a-f]{8}-", names[0]):
+                raise NoManifest(
+                    f"The names in {sheet.path} have the prefix that Label Studio adds to uploads: {names[0]}. "
+                    "Remove the prefixes, or name Label Studio's media/upload folder with --root."
+                )
             raise NoManifest(
                 f"None of the files in {sheet.path} exists: {names[0]} is nowhere under {top}, with any extension. "
                 "--root names the images' folder."

@@ -1,6 +1,7 @@
 """From one table, or a folder's, to a listing."""
 
 import os
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from unicodedata import normalize
@@ -8,8 +9,14 @@ from unicodedata import normalize
 from icon_core.errors import IconError, some
 from icon_pipeline.datasets.images import RawImage, as_text
 from icon_pipeline.datasets.listing import Listing
-from icon_pipeline.datasets.naming import split_in, split_of_path, whole_number
-from icon_pipeline.datasets.tables.columns import read_labels, read_splits
+from icon_pipeline.datasets.naming import split_called, split_in, split_of_path, whole_number
+from icon_pipeline.datasets.tables.columns import (
+    doubts_about_groups,
+    read_groups,
+    read_labels,
+    read_splits,
+    split_column,
+)
 from icon_pipeline.datasets.tables.locating import locate
 from icon_pipeline.datasets.tables.parquet import read_parquet_table
 from icon_pipeline.datasets.tables.sheet import NoManifest, Sheet, column_for
@@ -21,23 +28,29 @@ SPREADSHEETS = (".xlsx", ".xls", ".xlsm", ".ods", ".numbers")
 MOST_TEXT_TABLES = 20  # more are notes on single images
 
 
-def read_table(path: Path, base: Path, top: Path, chosen: Mapping[str, str], split: str = "train") -> Listing:
-    """Its paths are relative to `base`, and the ids to `top`. `split` is that of a table with no column for it."""
+def read_table(path: Path, base: Path, top: Path, chosen: Mapping[str, str], split: str | None = None) -> Listing:
+    """Its paths are relative to `base`, and the ids to `top`. `split` is the one that its name or its folder gives."""
     if path.suffix.lower() in SPREADSHEETS:
         raise NoManifest(f"{path} is a spreadsheet's own file. Save it as CSV.")
     sheet = read_parquet_table(path) if path.suffix.lower() == ".parquet" else read_text_table(path, chosen)
     for role, name in chosen.items():
         if name != "none" and not column_for(role, sheet.header, chosen):
             raise NoManifest(f"{path} has no column {name!r}, only {some(sheet.header, 8)}.")
-    paths, tasks = _path_column(sheet, chosen), column_for("task", sheet.header, chosen)
-    others = [name for name in sheet.header if name and name not in (paths, tasks)]
+    paths = _path_column(sheet, chosen)
+    tasks, groups = (column_for(role, sheet.header, chosen) for role in ("task", "group"))
+    others = [name for name in sheet.header if name and name not in (paths, tasks, groups)]
     label = column_for("label", others, chosen)
     # Among one-hot columns, "train" is a class.
-    splitting = read_splits(sheet, [name for name in others if name != label and (label or name != "train")], chosen)
-    others = [name for name in others if not splitting or name != splitting[0]]
+    splitting = split_column(sheet, [name for name in others if name != label and (label or name != "train")], chosen)
+    others, listed = [name for name in others if name != splitting], len(sheet.rows)
     label_columns, labels = read_labels(sheet, others, chosen)
-    splitting = splitting and read_splits(sheet, [splitting[0]], {"split": splitting[0]})  # of the rows that stayed
-    splits = splitting[1] if splitting else [split] * len(labels)
+    others = [name for name in others if name not in label_columns]
+
+    splits, split_source = [split or "train"] * len(labels), [os.path.relpath(path, top)] * (split in ("test", "val"))
+    if splitting:
+        splits, split_source = read_splits(sheet, splitting), [f"the column {splitting!r}"]
+    elif paths and not split and "split" not in chosen and (by_folder := _splits_in_paths(sheet.cells(paths), labels)):
+        splits, split_source = by_folder, ["the folders in the paths"]
 
     images: list[RawImage]
     if sheet.embedded is None:
@@ -45,7 +58,7 @@ def read_table(path: Path, base: Path, top: Path, chosen: Mapping[str, str], spl
         images, ids = list(files), _ids(sheet.cells(str(paths)), files, top)
     else:
         images, ids = sheet.embedded, [f"{as_text(os.path.relpath(path, top))}/{row}" for row in sheet.lines]
-    numbers = {name.lower(): sheet.numbers(name) for name in others if name not in label_columns}
+    numbers = {name.lower(): sheet.numbers(name) for name in others}
     source = "one column for each class" if len(label_columns) > 1 else f"the column {label_columns[0]!r}"
     return Listing(
         sheet.kind if sheet.kind.startswith("a list") else f"{sheet.kind}, with the labels in {source}",
@@ -53,11 +66,14 @@ def read_table(path: Path, base: Path, top: Path, chosen: Mapping[str, str], spl
         ids,
         labels,
         splits,
-        [f"the column {splitting[0]!r}"] if splitting else [] if split == "train" else [os.path.relpath(path, top)],
+        split_source,
         sheet.names(tasks, "task") if tasks else None,
         {name: values for name, values in numbers.items() if values is not None},
         [path],
         sheet.remarks,
+        groups=read_groups(sheet, groups) if groups else None,
+        doubts_if_drawn=[] if "group" in chosen else doubts_about_groups(sheet, others),
+        says_all_is_train=bool(splitting) and len(labels) == listed and set(splits) == {"train"},
     )
 
 
@@ -67,7 +83,7 @@ def read_tables_in(folder: Folder, top: Path, chosen: Mapping[str, str], split: 
     for path in tables_in(folder):
         role = split or split_of_path(path.relative_to(folder.path).parts)
         try:
-            listings[path] = role, read_table(path, path.parent, folder.path, chosen, role or "train")
+            listings[path] = role, read_table(path, path.parent, folder.path, chosen, role)
         except NoManifest as error:
             reasons += [str(error)] if path.suffix.lower() != ".txt" else []
     if any(role == "train" for role, _ in listings.values()):
@@ -121,6 +137,18 @@ def _path_column(sheet: Sheet, chosen: Mapping[str, str]) -> str | None:
     if column := (next(with_files, named) if is_an_id or not named else named):
         return column
     raise NoManifest(f"{sheet.path} has no path column among {some(sheet.header, 8)}. Add --column path=NAME.")
+
+
+def _splits_in_paths(paths: list[str], labels: list[str]) -> list[str] | None:
+    """Where every path leads through a split's folder. A class's own may be called train too."""
+    splits = []
+    for path, label in zip(paths, labels, strict=True):
+        folders = re.split(r"[/\\]", path)[-2::-1]
+        named = (split_called(folder) for place, folder in enumerate(folders) if place or folder != label)
+        if (split := next(filter(None, named), None)) is None:
+            return None
+        splits.append(split)
+    return splits if "train" in splits and len(set(splits)) > 1 else None
 
 
 def _ids(cells: list[str], files: list[str], top: Path) -> list[str]:

@@ -3,6 +3,7 @@
 import functools
 import json
 import threading
+import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from icon_core.errors import IconError
 from icon_pipeline.datasets.images import ImageAtHand
 from icon_pipeline.datasets.tables.sheet import Sheet
 from icon_pipeline.datasets.tables.text import cell_of
+from icon_pipeline.storage.pointers import refuse_pointer
 
 _READING = threading.Lock()  # or every decoding thread would read the same group of rows
 
@@ -20,14 +22,14 @@ class Embedded:
     """Fetches one image when it is called."""
 
     path: Path
-    modified: int
+    opened: int  # so that rows which were read from an earlier file of this name are not taken
     column: str
     group: int
     row: int
 
     def __call__(self) -> ImageAtHand:
         with _READING:
-            image = _images_of(self.path, self.modified, self.column, self.group)[self.row].as_py()
+            image = _images_of(self.path, self.opened, self.column, self.group)[self.row].as_py()
         if isinstance(image, dict):
             image = image["bytes"] or str(self.path.parent / (image.get("path") or ""))
         return image or b""
@@ -40,6 +42,7 @@ def open_parquet(path: Path) -> Any:
     try:
         return pyarrow.parquet.ParquetFile(path)
     except pyarrow.ArrowException as error:
+        refuse_pointer(path)
         raise IconError(f"{path} is not a parquet file, or it is cut short.") from error
 
 
@@ -47,7 +50,8 @@ def label_names(file: Any, column: str) -> list[str] | None:
     """Those that Hugging Face keeps for a column of numbers."""
     stored = json.loads((file.schema_arrow.metadata or {}).get(b"huggingface", "{}"))
     feature = stored.get("info", {}).get("features", {}).get(column)
-    return feature.get("names") if isinstance(feature, dict) else None
+    feature = feature.get("feature", feature) if isinstance(feature, dict) else {}  # that of a list's items
+    return list(feature.get("names") or ()) or None
 
 
 def read_parquet_table(path: Path) -> Sheet:
@@ -61,13 +65,13 @@ def read_parquet_table(path: Path) -> Sheet:
     header = [field.name for field in file.schema_arrow if field.name not in pictures]
     table, columns = file.read(columns=header), []
     for name in header:
-        values, names = table[name].to_pylist(), dict(enumerate(label_names(file, name) or ()))
-        columns.append([cell_of(names.get(value, value) if names else value) for value in values])
+        names = {str(label): cell_of(one) for label, one in enumerate(label_names(file, name) or ())}
+        columns.append([names.get(cell, cell) for cell in map(cell_of, table[name].to_pylist())])
     sheet = Sheet(path, header, list(map(list, zip(*columns, strict=True))), range(len(table)), "parquet")
     if pictures:
-        modified, groups = path.stat().st_mtime_ns, range(file.num_row_groups)
+        opened, groups = time.time_ns(), range(file.num_row_groups)
         sheet.embedded = [
-            Embedded(path, modified, pictures[0], group, row)
+            Embedded(path, opened, pictures[0], group, row)
             for group in groups
             for row in range(file.metadata.row_group(group).num_rows)
         ]
@@ -76,5 +80,5 @@ def read_parquet_table(path: Path) -> Sheet:
 
 
 @functools.lru_cache(maxsize=4)
-def _images_of(path: Path, modified: int, column: str, group: int) -> Any:
+def _images_of(path: Path, opened: int, column: str, group: int) -> Any:
     return open_parquet(path).read_row_group(group, columns=[column], use_threads=False)[column]

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from icon_core.errors import IconError
+from icon_pipeline.datasets.naming import split_called
 from icon_pipeline.datasets.tables.sheet import NoManifest, Sheet, column_for
 from icon_pipeline.datasets.tree import EXTENSIONS
 from icon_pipeline.storage.text_files import read_text
@@ -24,6 +25,8 @@ def read_text_table(path: Path, chosen: Mapping[str, str]) -> Sheet:
         raise NoManifest(str(error)) from error
     if text.lstrip().startswith("{"):
         return _json_lines(path, text)
+    if re.match(r"\s*\[\s*\{", text):
+        raise NoManifest(f"{path} is one JSON array, as Label Studio exports. Export it as CSV, or as JSON lines.")
     top, readings = text.split("\n", HEADER_WITHIN_LINES)[:HEADER_WITHIN_LINES], possible_headers(text)
     first_image = next((number for number, line in enumerate(top, 1) if LISTED.fullmatch(line[:10_000].strip())), None)
     above = [reading for reading in readings if first_image is None or reading[0] < first_image]
@@ -73,22 +76,34 @@ def delimited(path: Path, text: str, header_line: int, delimiter: str, header: l
 
 def _listed(path: Path, text: str, first_line: int) -> Sheet:
     """A path and a label on each line. With the path alone, its folder is the label."""
-    rows, lines, has_more = [], [], False
+    images, rests, lines = [], [], []
     for number, line in enumerate(text.split("\n")[first_line - 1 :], first_line):
         if not line.strip(DELIMITERS + " "):
             continue
         if not (match := LISTED.fullmatch(line.strip())):
             raise IconError(f"{path}, line {number}: it does not begin with an image's path, as the others do.")
-        image, delimiter, rest = match[1], (match[2] or " ")[-1], (match[3] or "").strip()
-        is_one_name = delimiter == " " and not re.fullmatch(r"[-\d. ]+", rest)
-        label, *more = [rest] if is_one_name else _cells(rest, delimiter) or [""]
-        rows.append([image, label if match[2] else Path(image.replace("\\", "/")).parent.name])
+        images.append(match[1])
+        rests.append(((match[2] or "")[-1:], (match[3] or "").strip()))
         lines.append(number)
+    splits, rows, has_more = _splits_at_the_ends([rest for _, rest in rests]), [], False
+    for row, (image, (delimiter, rest)) in enumerate(zip(images, rests, strict=True)):
+        rest = rest.removesuffix(splits[row]).rstrip(DELIMITERS + " ") if splits else rest
+        is_one_name = delimiter in " " and not re.fullmatch(r"[-\d. ]+", rest)
+        label, *more = [rest] if is_one_name else _cells(rest, delimiter) or [""]
+        is_bare = not delimiter or (splits and not rest)
+        rows.append([image, Path(image.replace("\\", "/")).parent.name if is_bare else label, *splits[row : row + 1]])
         has_more |= any(more)
-    if not any(label for _, label in rows):
+    if not any(row[1] for row in rows):
         raise NoManifest(f"{path} lists images without labels.")
-    remarks = ["the columns after each label"] if has_more else []
-    return Sheet(path, ["path", "label"], rows, lines, "a list of paths and labels", remarks=remarks)
+    header, remarks = ["path", "label", "split"][: len(rows[0])], ["the columns after each label"] * has_more
+    return Sheet(path, header, rows, lines, "a list of paths and labels", remarks=remarks)
+
+
+def _splits_at_the_ends(texts: list[str]) -> list[str]:
+    """Their last words, if those name several splits."""
+    words = [re.split(f"[{DELIMITERS} ]", text)[-1] for text in texts]
+    found = set(map(split_called, set(words)))
+    return words if "train" in found and len(found) > 1 and None not in found else []
 
 
 def _json_lines(path: Path, text: str) -> Sheet:
@@ -106,7 +121,7 @@ def _json_lines(path: Path, text: str) -> Sheet:
 
 
 def cell_of(value: object) -> str:
-    """A list of one item is that item."""
+    """A list of one item is that item, and NaN is empty."""
     if isinstance(value, list) and len(value) == 1:
         return cell_of(value[0])
-    return "" if value is None else str(value).strip()
+    return "" if value is None or value != value else str(value).strip()

@@ -68,7 +68,9 @@ def _tuned(backbone: Backbone, order: Order, classes: Columns, precision: str, o
     options, first_task = order.options, order.first_task
     texts = torch.from_numpy(classes["text_embeddings"]) if order.text and order.text.aligned else None
     asked = options.tuning, options.seed, order.rows, repr(first_task and first_task.record)
-    workbench = Workbench(out, digest(order.settings(backbone, precision).as_json(), asked))
+    workbench = Workbench(
+        out, digest(order.settings(backbone, precision).as_json(), asked, order.dataset.train.contents)
+    )
     job = TuningJob(order.dataset.train, texts, order.rows, options, Tuner(order.device, precision, workbench))
     return tune(backbone, job, first_task)
 

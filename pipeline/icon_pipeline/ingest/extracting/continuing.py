@@ -8,6 +8,7 @@ from icon_core.errors import IconError
 from icon_pipeline.backbones.base import Backbone
 from icon_pipeline.cache.reader import Cache
 from icon_pipeline.cache.writer import refuse_changes, require_same
+from icon_pipeline.encoding.pixels import decode
 from icon_pipeline.encoding.precision import FLOATING
 from icon_pipeline.environment.terminal import note
 from icon_pipeline.ingest.extracting.order import Order
@@ -62,6 +63,17 @@ def follow_dataset(cache: Cache, order: Order, filler: Filler) -> UpToDate:
         return UpToDate(rename_classes(cache, dataset.class_names, header, filler.backbone), order, 0, changes)
     updated, encoded = update_cache(cache, stored, dataset, header, filler)
     return UpToDate(updated, order, encoded, changes)
+
+
+def retry_left_out(now: UpToDate, filler: Filler) -> UpToDate:
+    """What stopped an image may have passed, as a lack of memory or of a decoder does."""
+    cache, dataset = now.cache, now.order.dataset
+    images = [split.images[row] for name, split in dataset.splits.items() for row in cache.table(name).left_out()]
+    if all(isinstance(decode(image, filler.backbone.preprocessing), str) for image in images):
+        return now
+    note("Images that were left out can now be read.")
+    updated, encoded = update_cache(cache, StoredRows(cache, dataset), dataset, cache.header, filler)
+    return replace(now, cache=updated, rows_encoded=now.rows_encoded + encoded)
 
 
 def mend_classes(cache: Cache, order: Order, backbone: Backbone) -> None:

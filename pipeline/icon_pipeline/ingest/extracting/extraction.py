@@ -14,10 +14,17 @@ from icon_pipeline.cache.writer import existing_cache, publish_left_out
 from icon_pipeline.config.extraction import ExtractOptions
 from icon_pipeline.datasets import load_dataset
 from icon_pipeline.datasets.base import ImageDataset
-from icon_pipeline.datasets.summary import announce, warn_of_copies
+from icon_pipeline.datasets.summary import announce
 from icon_pipeline.environment.extras import require
 from icon_pipeline.ingest.extracting.beginning import begin_cache
-from icon_pipeline.ingest.extracting.continuing import checked_backbone, follow_dataset, mend_classes, plans_for
+from icon_pipeline.ingest.extracting.continuing import (
+    checked_backbone,
+    follow_dataset,
+    mend_classes,
+    plans_for,
+    retry_left_out,
+)
+from icon_pipeline.ingest.extracting.doubts import warn_of_equal_features, warn_of_images
 from icon_pipeline.ingest.extracting.order import Order, device_and_precision
 from icon_pipeline.ingest.filling.filler import Filler
 from icon_pipeline.ingest.tuning.tuner import Workbench
@@ -56,6 +63,8 @@ def extract_features(
     size = None if "fast" in options.tuning else options.image_size  # which is then taught
     activation = recorded.activation if recorded else None
     backbone = module or load_backbone(options.backbone, options.weights, size, activation)
+    if options.fit:
+        backbone = backbone.resizing("shortest" if options.fit == "crop" else options.fit)
     order = Order(source, options, text_settings(backbone, options.text_encoder, options.prompts))
     with sole_writer(out):
         put_back(out)
@@ -64,9 +73,10 @@ def extract_features(
 
 
 def _begun(out: Path, order: Order, backbone: Backbone) -> Extracted:
-    copies = _count_copies(order.dataset)
+    copies = warn_of_images(order, backbone)
     cache, encoder = begin_cache(out, order, backbone)
     rows = _fill(cache, order, Filler(encoder.backbone, order.options, order.device, encoder))
+    warn_of_equal_features(cache)
     return Extracted(cache, rows, None, copies, texts_replaced=False)
 
 
@@ -74,10 +84,13 @@ def _continued(cache: Cache, order: Order, backbone: Backbone) -> Extracted:
     filler = Filler(checked_backbone(cache, order, backbone), order.options, order.device)
     outdated = why_outdated(cache, filler.backbone, order.text)  # before new classes bring right texts
     now = follow_dataset(cache, order, filler)
-    copies = _count_copies(now.order.dataset)
+    copies = warn_of_images(now.order, backbone)
     mend_classes(now.cache, now.order, filler.backbone)
+    now = retry_left_out(now, filler)
     cache = replace_texts(now.cache, filler.backbone, order.text, outdated) if outdated else now.cache
-    return Extracted(cache, now.rows_encoded + _fill(cache, now.order, filler), now.changes, copies, bool(outdated))
+    if rows := now.rows_encoded + _fill(cache, now.order, filler):
+        warn_of_equal_features(cache)
+    return Extracted(cache, rows, now.changes, copies, bool(outdated))
 
 
 def _fill(cache: Cache, order: Order, filler: Filler) -> int:
@@ -86,8 +99,3 @@ def _fill(cache: Cache, order: Order, filler: Filler) -> int:
     rows = filler.fill(cache, plans_for(cache, order))
     publish_left_out(cache)
     return rows
-
-
-def _count_copies(dataset: ImageDataset) -> int:
-    assert dataset.train.contents is not None and dataset.test.contents is not None
-    return warn_of_copies(dataset.train.contents, dataset.test.contents, dataset.test.ids, "images")

@@ -35,7 +35,8 @@ class Order:
         self.options, self.text, self.drawn_split = options, text, None
         self.device, self.precision = device_and_precision(options)
         if given.test.drawn_from:
-            self.drawn_split = DrawnSplit(test_share=options.test_share, seed=options.seed)
+            group = options.reading.columns.get("group") if given.train.groups else None
+            self.drawn_split = DrawnSplit(test_share=options.test_share, seed=options.seed, group=group)
             whole, held = given.test.drawn_from
             train, test = whole.with_contents().divided(held)
             given = replace(given, train=train, test=test)

@@ -10,14 +10,15 @@ from numpy.typing import NDArray
 from icon_core.errors import IconError, some
 from icon_core.limits import check_limit
 from icon_pipeline.datasets.base import distinct_names, natural_order
+from icon_pipeline.datasets.labels import marks_of_no_label
 from icon_pipeline.datasets.name_files import read_names
 from icon_pipeline.datasets.naming import with_one_spelling
-from icon_pipeline.ingest.importing.files import FeatureFile, texts
+from icon_pipeline.ingest.importing.files import FeatureFile, text_of, texts
 
 
 @dataclass(frozen=True)
 class Classes:
-    labels: dict[str, NDArray[np.int64]]  # of each split, as 0, 1, 2…
+    labels: dict[str, NDArray[np.int64]]  # of each split, as 0, 1, 2…, and -1 for a row with none
     names: list[str]
     embeddings: NDArray[np.float32] | None
     passed_over: list[str]
@@ -26,12 +27,14 @@ class Classes:
 
 def read_classes(arrays: FeatureFile, splits: Mapping[str, str], names_file: Path | None) -> Classes:
     """`splits` leads from the cache's names for them to the file's."""
-    stored = {split: _read_labels(arrays, own) for split, own in splits.items()}
-    spelt = with_one_spelling([label for values in stored.values() for label in texts(values)])
+    stored = {split: stored_labels(arrays, own) for split, own in splits.items()}
+    spelt = with_one_spelling([str(label) for values in stored.values() for label in values])
+    missing = _marks_of_no_label(arrays, spelt)
     labels = {"train": spelt[: len(stored["train"])], "test": spelt[len(stored["train"]) :]}
-    used = sorted(set(labels["train"]), key=natural_order)
+    if not (used := sorted(set(labels["train"]) - missing, key=natural_order)):
+        raise IconError(f"{arrays.path} has no labelled training row.")
     check_limit("classes", len(used), str(arrays.path))
-    if strangers := sorted(set(labels["test"]) - set(used), key=natural_order):
+    if strangers := sorted(set(labels["test"]) - set(used) - missing, key=natural_order):
         raise IconError(f"{arrays.path} has test labels with no training rows: {some(strangers)}.")
     if is_numeric := all(label.removeprefix("-").isdecimal() for label in used):
         used.sort(key=int)
@@ -49,7 +52,7 @@ def read_classes(arrays: FeatureFile, splits: Mapping[str, str], names_file: Pat
     count = len(listed) if listed is not None else len(used if embeddings is None else embeddings)
     are_places = is_numeric and int(used[0]) >= 0 and int(used[-1]) < count
     are_names = listed is not None and (not is_numeric or set(listed) == set(used))
-    if are_names and are_places and stored["train"].dtype.kind == "i" and listed != used:
+    if are_names and are_places and any(type(label) is int for label in stored["train"]) and listed != used:
         are_names = False
         doubts.append("The labels are taken for places in the class names. If they are the names, store them as text.")
     if listed is not None and are_names:
@@ -68,7 +71,9 @@ def read_classes(arrays: FeatureFile, splits: Mapping[str, str], names_file: Pat
         )
     if listed is not None and (spare := [listed[place] for place in sorted(set(range(count)) - set(positions))]):
         passed_over.append(f"class names with no rows: {some(spare)}")
-    index = {label: position for position, label in enumerate(used)}
+    if unlabelled := sum(label in missing for label in spelt):
+        passed_over.append(f"{unlabelled:,} rows with no label, or with -1 for one")
+    index = {label: position for position, label in enumerate(used)} | dict.fromkeys(missing, -1)
     names = used if listed is None else [listed[position] for position in positions]
     return Classes(
         {split: np.array([index[label] for label in own], dtype=np.int64) for split, own in labels.items()},
@@ -79,11 +84,23 @@ def read_classes(arrays: FeatureFile, splits: Mapping[str, str], names_file: Pat
     )
 
 
-def _read_labels(arrays: FeatureFile, split: str) -> NDArray[np.generic]:
-    labels = arrays.read(f"{split}/labels").reshape(-1)
-    if labels.dtype.kind == "f" and len(odd := np.flatnonzero(~np.isfinite(labels) | (labels != labels.round()))):
-        raise IconError(f"{split}/labels in {arrays.path} holds {labels[odd[0]]} in row {odd[0]}: not a class.")
-    return labels.astype(np.int64) if labels.dtype.kind in "fu" else labels
+def stored_labels(arrays: FeatureFile, split: str) -> list[int | str]:
+    """A missing one is empty."""
+    labels: list[int | str] = []
+    for row, label in enumerate(arrays.read(f"{split}/labels").reshape(-1).tolist()):
+        if label is None or label != label:
+            labels.append("")
+        elif isinstance(label, float) and not label.is_integer():
+            raise IconError(f"{split}/labels in {arrays.path} holds {label} in row {row}: not a class.")
+        else:
+            labels.append(int(label) if type(label) in (int, float) else text_of(label))
+    return labels
+
+
+def _marks_of_no_label(arrays: FeatureFile, labels: list[str]) -> set[str]:
+    """-1 is a class if the file has a name or a text for it."""
+    counts = [arrays.shape(name)[:1] for name in ("class_names", "text_embeddings") if name in arrays]
+    return {""} if (len(set(labels) - {""}),) in counts else marks_of_no_label(labels)
 
 
 def _read_embeddings(arrays: FeatureFile) -> NDArray[np.float32] | None:

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from icon_core.errors import IconError, some
 from icon_core.limits import check_limit
@@ -11,8 +12,8 @@ from icon_pipeline.cache import writer
 from icon_pipeline.cache.reader import SPLITS, Cache
 from icon_pipeline.datasets.base import Understood
 from icon_pipeline.datasets.images import content_key
-from icon_pipeline.datasets.summary import announce_parts, warn_of_copies
-from icon_pipeline.ingest.importing.classes import Classes, read_classes
+from icon_pipeline.datasets.summary import announce_parts, warn_of_copies, warn_of_two_labels
+from icon_pipeline.ingest.importing.classes import Classes, read_classes, stored_labels
 from icon_pipeline.ingest.importing.files import FeatureFile, open_feature_file, texts
 from icon_pipeline.schema.caches import CacheHeader, CacheSettings, DatasetIdentity
 from icon_pipeline.schema.chunks import Chunk, unstorable_rows
@@ -35,8 +36,7 @@ def import_features(
     if not backbone and (weights or image_size):
         raise IconError("--weights and --image-size describe a backbone. Name it with --backbone.")
     with open_feature_file(file) as arrays:
-        splits = _splits_in(arrays)
-        dimensions = _check_shapes(arrays, list(splits.values()))
+        splits, dimensions = _splits_in(arrays)
         found, tasks = read_classes(arrays, splits, class_names), _read_tasks(arrays, splits)
         labels, names, embeddings = found.labels, found.names, found.embeddings
         ids = {split: [f"{splits[split]}/{row}" for row in range(len(labels[split]))] for split in SPLITS}
@@ -45,7 +45,7 @@ def import_features(
         # Every row is checked before anything is written.
         content, keys = [], {split: [np.zeros(0, np.int64)] for split in SPLITS}
         for split, own in splits.items():
-            for chunk in _chunks(arrays, own, skip_bad_rows):
+            for chunk in _chunks(arrays, own, labels[split], skip_bad_rows):
                 content.append(digest(chunk.features))
                 keys[split].append(keys_of_rows(chunk.features))
                 keys[split][-1][list(chunk.left_out)] = content_key(b"")
@@ -56,7 +56,9 @@ def import_features(
                 f"and the features {dimensions}."
             )
         _announce(arrays, splits, found, tasks.get("train", ()))
-        warn_of_copies(np.concatenate(keys["train"]), np.concatenate(keys["test"]), ids["test"], "rows")
+        train_keys, test_keys = (np.concatenate(keys[split]) for split in SPLITS)
+        warn_of_copies(train_keys, test_keys, ids["test"], "rows")
+        warn_of_two_labels(train_keys, labels["train"], ids["train"], "rows")
         settings = CacheSettings(
             dataset=DatasetIdentity(fingerprint=digest(content, *labels.values(), names, embeddings, *tasks.values())),
             backbone=_identity(backbone, weights, image_size, dimensions) if backbone else None,
@@ -74,7 +76,7 @@ def import_features(
             for split in SPLITS:
                 if pending := set(writer.prepare_table(cache, split, layouts[split], CHUNK_ROWS)):
                     table = cache.table(split)
-                    for chunk in _chunks(arrays, splits[split], skip_bad_rows):
+                    for chunk in _chunks(arrays, splits[split], labels[split], skip_bad_rows):
                         if chunk.index in pending:
                             table.write_chunk(chunk)
             writer.publish_left_out(cache)
@@ -102,10 +104,14 @@ def _check_shapes(arrays: FeatureFile, splits: list[str]) -> int:
     return widths.pop()
 
 
-def _splits_in(arrays: FeatureFile) -> dict[str, str]:
-    """From the cache's names to the file's. Without a test split, the validation split serves as one."""
-    tested = (split for split in ("test", "val") if f"{split}/features" in arrays or f"{split}/labels" in arrays)
-    return dict(zip(SPLITS, ("train", *tested), strict=False))
+def _splits_in(arrays: FeatureFile) -> tuple[dict[str, str], int]:
+    """From the cache's names to the file's, and the dimensions. Without labelled test rows, validation rows serve."""
+    for split in ("test", "val"):
+        if f"{split}/labels" in arrays:
+            dimensions = _check_shapes(arrays, ["train", split])
+            if set(stored_labels(arrays, split)) - {"", -1}:
+                return {"train": "train", "test": split}, dimensions
+    return {"train": "train"}, _check_shapes(arrays, ["train"])
 
 
 def _read_tasks(arrays: FeatureFile, splits: Mapping[str, str]) -> dict[str, list[str]]:
@@ -128,15 +134,16 @@ def _announce(arrays: FeatureFile, splits: Mapping[str, str], classes: Classes, 
     unread = [f"arrays: {some(arrays.unread, 8)}"] if arrays.unread else []
     source = arrays.key(f"{splits['test']}/features") if "test" in splits else "none"
     understood = Understood(f"features in {arrays.kind}", source, classes.passed_over + unread, classes.doubts)
-    counts = {split: len(labels) for split, labels in classes.labels.items()}
+    counts = {split: int((labels >= 0).sum()) for split, labels in classes.labels.items()}
     announce_parts(understood, classes.names, counts, {"Tasks": list(dict.fromkeys(tasks))})
 
 
-def _chunks(arrays: FeatureFile, split: str, skip_bad_rows: bool) -> Iterator[Chunk]:
+def _chunks(arrays: FeatureFile, split: str, labels: NDArray[np.int64], skip_bad_rows: bool) -> Iterator[Chunk]:
     for index, block in enumerate(arrays.blocks(f"{split}/features", CHUNK_ROWS)):
         if block.dtype.kind not in "fiub":
             raise IconError(f"{split}/features in {arrays.path} holds {block.dtype}, not real numbers.")
-        faults = unstorable_rows(block)
+        unlabelled = dict.fromkeys(np.flatnonzero(labels[index * CHUNK_ROWS :][: len(block)] < 0).tolist(), "no label")
+        faults = {row: fault for row, fault in unstorable_rows(block).items() if row not in unlabelled}
         if faults and not skip_bad_rows:
             row, fault = next(iter(faults.items()))
             raise IconError(
@@ -145,8 +152,8 @@ def _chunks(arrays: FeatureFile, split: str, skip_bad_rows: bool) -> Iterator[Ch
             )
         with np.errstate(over="ignore"):
             features = block.astype(np.float16)
-        features[list(faults)] = np.nan
-        yield Chunk(split, index, features, faults)
+        features[[*faults, *unlabelled]] = np.nan
+        yield Chunk(split, index, features, faults | unlabelled)
 
 
 def _identity(spec: str, weights: Path | None, image_size: int | None, dimensions: int) -> BackboneIdentity:

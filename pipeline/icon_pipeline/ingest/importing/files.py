@@ -11,8 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from icon_core.errors import IconError, some
+from icon_pipeline.datasets.misreadings import refuse_other_formats
 from icon_pipeline.datasets.naming import SPLIT_WORDS, words_of
 from icon_pipeline.ingest.importing.tables import ROLES, arrays_in_parquet, arrays_in_torch_file
+from icon_pipeline.storage.pointers import refuse_pointer
 
 BY_CLASS = ("class_names", "text_embeddings", "text_aligned")
 
@@ -84,8 +86,12 @@ class FeatureFile:
 
 @contextmanager
 def open_feature_file(path: Path) -> Iterator[FeatureFile]:
+    refuse_other_formats(path, list(path.rglob("*")) if path.is_dir() else [path])
     if not path.is_file():
-        raise IconError(f"There is no file at {path}.")
+        raise IconError(
+            f"{path} is a folder. Name one file in it." if path.is_dir() else f"There is no file at {path}."
+        )
+    refuse_pointer(path)
     arrays: Mapping[str, Any]
     try:
         if h5py.is_hdf5(path):
@@ -108,7 +114,11 @@ def open_feature_file(path: Path) -> Iterator[FeatureFile]:
 
 
 def texts(values: NDArray[Any]) -> list[str]:
-    return [v.decode("utf-8", "backslashreplace") if isinstance(v, bytes) else str(v) for v in values.tolist()]
+    return list(map(text_of, values.tolist()))
+
+
+def text_of(value: object) -> str:
+    return value.decode("utf-8", "backslashreplace") if isinstance(value, bytes) else str(value)
 
 
 def _usual_name(key: str) -> str:

@@ -79,11 +79,14 @@ class StoredRows:
         return np.zeros(len(rows), dtype=np.int64)
 
     def with_splits_kept(self, dataset: ImageDataset) -> ImageDataset:
-        """Where the test split is drawn by lot, only new images take part in the draw."""
+        """Where the test split is drawn by lot, only new images of new groups take part in the draw."""
         if dataset.test.drawn_from is None:
             return dataset
         whole, held = dataset.test.drawn_from
         rows = Match.of(self, whole).same_row
+        if whole.groups:
+            sides = {group: self.is_test[row] for group, row in zip(whole.groups, rows, strict=True) if row >= 0}
+            held = np.array([sides.get(group, drawn) for group, drawn in zip(whole.groups, held, strict=True)])
         train, test = whole.divided(np.where(rows >= 0, self.is_test[rows], held))
         return replace(dataset, train=train, test=test)
 
