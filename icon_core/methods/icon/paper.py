@@ -21,7 +21,10 @@ class PaperSettings(NetworkSettings):
 
     min_steps: int = Field(default=10, ge=1)  # a long likelihood stage bends the flow away from the classes
     head_steps: int = Field(default=200, ge=1)  # the fewest of the NCE stage
-    dropout: float = Field(default=0.2, ge=0, lt=1)  # on the flow's input, or its couplings learn the rows by heart
+    dropout: float = Field(default=0.35, ge=0, lt=1)  # on the flow's input, or its couplings learn the rows by heart
+    flow_blocks: int = Field(default=1, ge=0, le=64)
+    flow_width: int = Field(default=16, ge=1, le=16_384)
+    kl_weight: float = Field(default=0.005, ge=0)
     posterior_std: float = Field(default=0.6, gt=0)
     principal_axes: bool = False
     linear_coupling: bool = True
@@ -85,6 +88,6 @@ class PaperIcon(FlowLearner):
 class JointIcon(PaperIcon):
     """Eq. 13 read literally: all tasks and all class texts at once."""
 
-    defaults = PaperSettings(memory=0, head_steps=600, dropout=0.3)
+    defaults = PaperSettings(memory=0, head_steps=600, dropout=0.3, flow_blocks=2, flow_width=128, kl_weight=0.02)
     upper_bound = True
     sees_future = True

@@ -218,7 +218,10 @@ _PAPER_DEFAULTS_3 = {"min_steps": 30, "posterior_std": 0.22, "principal_axes": T
 _PAPER_DEFAULTS_4 = {"min_steps": 100, "head_steps": 1, "dropout": 0.0}
 FORMER_DEFAULTS: dict[int, dict[str, Json]] = {
     3: {"icon": {"epochs": 2}, "icon-paper": _PAPER_DEFAULTS_3, "icon-joint": _PAPER_DEFAULTS_3},
-    4: {"icon-paper": _PAPER_DEFAULTS_4, "icon-joint": _PAPER_DEFAULTS_4},
+    4: {
+        "icon-paper": _PAPER_DEFAULTS_4 | {"flow_blocks": 2, "flow_width": 128, "kl_weight": 0.02},
+        "icon-joint": _PAPER_DEFAULTS_4,
+    },
 }
 """Each method's defaults that have changed, under the last version of a run that had them."""
 
