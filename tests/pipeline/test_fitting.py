@@ -42,7 +42,7 @@ def test_another_fit_keeps_the_subject_and_is_part_of_the_features(icon, strips,
     assert "resize" in icon.fails("learn", "run", "--cache", "cropped.zarr", "--out", "more.icon")
 
 
-@pytest.mark.parametrize(("size", "rows"), [((80, 20), [3, 4]), ((4000, 1), [3]), ((5, 5), list(range(8)))])
+@pytest.mark.parametrize(("size", "rows"), [((80, 20), [3, 4]), ((4000, 1), [4]), ((5, 5), list(range(8)))])
 def test_padding_centres_the_whole_image_on_grey(size, rows):
     rule = Preprocessing(size=8, interpolation="bicubic", mean=(), std=(), resize="pad")
     expected = np.full((8, 8, 3), 128)

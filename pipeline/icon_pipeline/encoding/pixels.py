@@ -30,7 +30,7 @@ def fit(image: Image.Image, preprocessing: Preprocessing) -> Image.Image:
     if preprocessing.resize == "pad":
         width, height = (max(1, round(size * length / max(image.size))) for length in image.size)
         square = Image.new(image.mode, (size, size), PADDING)
-        square.paste(image.resize((width, height), resample), ((size - width) // 2, (size - height) // 2))
+        square.paste(image.resize((width, height), resample), (round((size - width) / 2), round((size - height) / 2)))
         return square
     if preprocessing.resize == "squash":
         width = height = side
