@@ -23,7 +23,7 @@ from icon_pipeline.runs.store import Run
 from icon_pipeline.storage.migrations import MODEL, RUN
 from samples import SMALL, picture, write_classes
 
-VERSIONS = ["v1", "v2", "v3", "v4"]
+VERSIONS = ["v1", "v2", "v3", "v4", "v5"]
 FIXTURES = Path(__file__).parent / "fixtures"
 EXTRACT = [*surface.EXTRACT.split(), "--out", "cache.zarr", "--views", 1, "--shifts", "rotation"]
 
@@ -290,6 +290,12 @@ def test_a_run_of_composed_protocols(icon):
     expected, results = unpack("v4"), icon.json("evaluate", "protocols")
     assert results["accuracy_matrix"] == expected["protocols"] and results["check"]["differing"] == 0
     assert holds(results, stored("protocols/results.json"))
+
+
+def test_a_run_from_before_its_caches_texts_were_replaced(icon):
+    expected = unpack("v5")["before_rewording"]
+    assert holds(icon.json("evaluate", "before-rewording")["accuracy_matrix"], expected["accuracy_matrix"])
+    assert icon.json("evaluate", "before-rewording")["factors"].keys() == {"rotation"}
 
 
 def test_a_migration_adds_a_setting_and_a_buffer(expected, recorded_revisions, monkeypatch):

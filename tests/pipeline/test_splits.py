@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from icon_core.errors import IconError
 from icon_core.scenarios.tasks import hold_out_together
 from icon_pipeline import open_cache
-from samples import COLOURS, RIGHT, contents_of, picture, read_dataset, write_classes
+from samples import COLOURS, RIGHT, contents_of, picture, read_dataset, write_classes, write_flat
 
 
 @pytest.fixture
@@ -44,6 +44,12 @@ def test_a_split_that_cannot_be_read_is_not_replaced_unasked(rows, name):
     with pytest.raises(IconError, match=rf"{name}.*may give a split"):
         read_dataset("data")
     assert contents_of(read_dataset("data", layout="top")) == (RIGHT, 16, 4)
+
+
+def test_a_list_of_unlabelled_test_images_is_no_split():
+    write_classes(Path("data/train"), 5), write_flat(Path("data/test"), 1)
+    write("data/test.csv", ["id", "0.png"])
+    assert contents_of(read_dataset("data")) == (RIGHT, 16, 4)
 
 
 @pytest.mark.parametrize("form", ["{},{},{}", "{} {} {}", "{0}\t{2}"])

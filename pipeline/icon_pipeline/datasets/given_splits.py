@@ -27,6 +27,9 @@ def take_splits_from_tables(listing: Listing, folder: Folder, top: Path) -> None
 
 
 def refuse_unread_splits(tree: Folder) -> None:
+    """Beside a train/ of class folders, such a file is rather about test images that have no labels."""
+    if any(split_in(folder.name) == "train" for top in tree.folders for folder in top.walk() if folder.folders):
+        return
     files = [path for folder in tree.walk() if folder is tree or not folder.images for path in folder.others]
     if unread := [path.name for path in files if _is_a_split_file(path)]:
         raise IconError(
