@@ -33,7 +33,9 @@ Fit = Literal["crop", "pad", "squash"]
 class ExtractOptions(Frozen):
     root: Annotated[Path | None, Flag("Your copy of the dataset, or the base of a manifest's paths.")] = None
     layout: Annotated[str, Flag("What names the classes: the top folders, the leaves, tables, or auto.")] = "auto"
-    column: Annotated[Texts, Flag("A table's column: label=NAME, group=NAME… Repeatable.", typed_as=Repeatable)] = ()
+    column: Annotated[
+        Texts, Flag("A table's column, as label=NAME or group=NAME. Repeatable.", typed_as=Repeatable)
+    ] = ()
     class_names: Annotated[Path | None, Flag("A file with a name for each label: in order, or beside it.")] = None
     domains: Annotated[bool, Flag("Read <domain>/<class>/ folders, each domain as a task.")] = False
     class_list: Annotated[str, Flag("For imagenet100: first100, pycil or cmc.")] = "first100"
