@@ -26,7 +26,7 @@ def strips(clip):
 
 def test_a_crop_that_drops_much_is_warned_of_unless_it_was_asked_for(icon, strips):
     icon(*strips)
-    assert "only the middle 25% of 100%" in icon.err and "19 images give the same features" in icon.err
+    assert "only their middle 25%" in icon.err and "19 images give the same features" in icon.err
     assert icon.json(*strips, "--fit", "crop")["rows_written"] == 0 and "Warning" not in icon.err
 
 

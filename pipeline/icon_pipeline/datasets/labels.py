@@ -11,6 +11,7 @@ NO_LABEL = {
     *("na", "n/a", "#n/a", "<na>", "nan", "nat", "none", "null", "nil", "undefined", "missing", "(blank)", "\\n"),
     *("unknown", "unlabeled", "unlabelled", "nolabel", "nolabels", "notlabeled", "notlabelled", "tolabel", "unsorted"),
     *("unassigned", "unclassified", "uncategorized", "uncategorised", "tbd", "todo", "?", "-", "-1", "-1.0"),
+    *("#ref!", "#value!", "#name?", "#div/0!", "#nv"),  # a spreadsheet's lookup that failed
 }
 ITEM = r""""([^"]*)"|'([^']*)'|(-?\d++(?:\.\d++)?)"""
 LIST = re.compile(rf"""(?:[\[{{]|\((?=["']))\s*+(?:(?:{ITEM})[\s,;]*+)*+[\]}})](?<![^"',]\))""")

@@ -46,8 +46,8 @@ def _warn_of_cropping(split: ImageSplit) -> None:
     sizes = [glance.size for row in _sample(range(len(split.ids))) if (glance := glance_at(split.images[row]))]
     if len(kept := [min(size) / max(size) for size in sizes if max(size) >= OBLONG * min(size)]) > MANY * len(sizes):
         note(
-            f"Warning: the crop keeps only the middle {np.median(kept):.0%} of {len(kept) / len(sizes):.0%} of the "
-            "images. --fit squash or --fit pad keeps all of each, and --fit crop says that the middle is enough."
+            f"Warning: {len(kept) / len(sizes):.0%} of the images are so long that the crop keeps only their middle "
+            f"{np.median(kept):.0%}. --fit squash or --fit pad keeps all, and --fit crop says that this is enough."
         )
 
 
