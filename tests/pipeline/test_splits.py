@@ -66,7 +66,10 @@ def test_a_holdout_is_a_test_split(rows):
 
 
 def test_the_folders_in_a_manifests_paths_give_the_split(photos):
-    write("m.csv", ["path,label", *(f"{path},{path.parent.name}" for path in photos.rglob("*.png"))])
+    for split in ("train", "test"):
+        (photos / split / "red").rename(photos / split / "train")
+    lines = (f"{path},{path.parent.name.replace('train', 'red')}" for path in photos.rglob("*.png"))
+    write("m.csv", ["path,label", *lines])
     assert contents_of(read_dataset("m.csv")) == (RIGHT, 32, 12)
     assert read_dataset("m.csv", columns={"split": "none"}).test.drawn_from
 

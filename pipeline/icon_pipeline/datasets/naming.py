@@ -28,6 +28,12 @@ def split_called(name: str) -> str | None:
     return None if beside_the_split(name) else split_in(name)
 
 
+def are_several_splits(names: Iterable[str]) -> bool:
+    """Whether each is called for a split, and they have one for training and another."""
+    found = set(map(split_called, set(names)))
+    return "train" in found and len(found) > 1 and None not in found
+
+
 def beside_the_split(name: str) -> tuple[str, ...]:
     return tuple(word for word in words_of(name) if word not in SPLIT_WORDS and word not in FILLERS)
 

@@ -50,7 +50,9 @@ def read_object(given: Any, test_share: float, seed: int, choices: ReadingChoice
     if "train" not in names:
         raise IconError(f"The dataset has no split called train, only {some(given)}.")
     parts = [_listing(splits[name], split, choices.columns) for split, name in reversed(names.items())]
-    listing, kind = Listing.joined(parts), type(splits[names["train"]]).__name__
+    listing, kind = Listing.joined(parts), type(train := splits[names["train"]]).__name__
+    if len(parts) == 1 and isinstance(getattr(train, "features", None), Mapping):
+        _read_other_columns(listing, train, choices.columns)
     if strangers := [name for name in splits if name not in names.values()]:
         listing.passed_over.append(f"the splits {some(strangers)}")
     request = DatasetRequest(f"This {kind}", Path(), None, "", test_share, seed, choices)
@@ -72,7 +74,7 @@ def _listing(dataset: Any, split: str, chosen: Mapping[str, str]) -> Listing:
             dataset.targets if is_plain else [(_item(dataset, row) or {label_key: None})[label_key] for row in rows]
         )
         names = getattr(dataset, "classes", None)
-    listing = Listing(
+    return Listing(
         f"a Python object, {type(dataset).__name__}",
         [Item(dataset, row, image_key) for row in rows],
         [f"{'train' if split == 'train' else 'test'}/{row}" for row in rows],
@@ -80,9 +82,6 @@ def _listing(dataset: Any, split: str, chosen: Mapping[str, str]) -> Listing:
         [split] * len(rows),
         ["the dataset's own"],
     )
-    if isinstance(columns, Mapping) and split == "train":
-        _read_other_columns(listing, dataset, list(columns), chosen)
-    return listing
 
 
 def _item(dataset: Any, row: int) -> Any:
@@ -111,15 +110,16 @@ def _named(labels: list[Any], names: Sequence[object] | None) -> list[str]:
     return [by_number.get(label, "") for label in labels]
 
 
-def _read_other_columns(listing: Listing, dataset: Any, header: list[str], chosen: Mapping[str, str]) -> None:
-    """Those of the split and the groups, by a table's rules."""
-    plain = [name for name in header if type(dataset.features[name]).__name__ == "Value"]
+def _read_other_columns(listing: Listing, dataset: Any, chosen: Mapping[str, str]) -> None:
+    """Of a Hugging Face dataset that comes as one: those of the split and the groups, by a table's rules."""
+    plain = [name for name, feature in dataset.features.items() if type(feature).__name__ == "Value"]
     cells = zip(*(map(cell_of, dataset.with_format(None)[name]) for name in plain), strict=True)
     if "group" in chosen and chosen["group"] not in (*plain, "none"):
         raise IconError(f"The dataset has no column {chosen['group']!r} of plain values, only {some(plain, 8)}.")
     if others := [name for name in plain if name not in (*LABEL_KEYS, chosen.get("label"))]:
         sheet = Sheet(Path("The dataset"), plain, list(map(list, cells)), range(len(dataset)), "parquet")
-        if column := split_column(sheet, others, chosen):
+        varying = [name for name in others if len(set(sheet.cells(name))) > 1]  # one value only says where it is from
+        if column := split_column(sheet, varying, chosen):
             listing.splits, listing.split_source = read_splits(sheet, column), [f"the column {column!r}"]
         if group := column_for("group", plain, chosen):
             listing.groups = read_groups(sheet, group)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from icon_core.errors import some
 from icon_pipeline.datasets.labels import SEVERAL, items_of, marks_of_no_label
-from icon_pipeline.datasets.naming import SPLIT_WORDS, split_called, words_of
+from icon_pipeline.datasets.naming import SPLIT_WORDS, are_several_splits, split_called, words_of
 from icon_pipeline.datasets.tables.sheet import NoManifest, Sheet, column_for, key_of_column
 
 SPLIT_COLUMNS = ("split", "set", "subset", "partition", "datasplit", "splitname", "usage")
@@ -26,7 +26,9 @@ def split_column(sheet: Sheet, others: list[str], chosen: Mapping[str, str]) -> 
     if "split" in chosen:
         return column_for("split", others, chosen)
     by_key = {key_of_column(name): name for name in others}
-    likely = [name for name in others if _flagged_split(sheet, name) or _names_splits(sheet, name)]
+    likely = [
+        name for name in others if _flagged_split(sheet, name) or are_several_splits(filter(None, sheet.cells(name)))
+    ]
     named = [by_key[key] for key in SPLIT_COLUMNS if key in by_key]
     return by_key.get("split") or next(iter(likely + named), None)
 
@@ -111,8 +113,3 @@ def _flagged_split(sheet: Sheet, column: str) -> str | None:
     words = [word for word in words_of(column) if word not in ("is", "in", "for")]
     split = split_called(" ".join(words)) or SPLIT_WORDS.get(key_of_column(column).removeprefix("is"))
     return split if split and {cell.lower() for cell in sheet.cells(column)} <= {"", *TRUTHS} else None
-
-
-def _names_splits(sheet: Sheet, column: str) -> bool:
-    found = {split_called(cell) for cell in set(sheet.cells(column)) if cell}
-    return "train" in found and len(found) > 1 and None not in found

@@ -9,7 +9,7 @@ from unicodedata import normalize
 from icon_core.errors import IconError, some
 from icon_pipeline.datasets.images import RawImage, as_text
 from icon_pipeline.datasets.listing import Listing
-from icon_pipeline.datasets.naming import split_called, split_in, split_of_path, whole_number
+from icon_pipeline.datasets.naming import are_several_splits, split_called, split_in, split_of_path, whole_number
 from icon_pipeline.datasets.tables.columns import (
     doubts_about_groups,
     read_groups,
@@ -49,7 +49,7 @@ def read_table(path: Path, base: Path, top: Path, chosen: Mapping[str, str], spl
     splits, split_source = [split or "train"] * len(labels), [os.path.relpath(path, top)] * (split in ("test", "val"))
     if splitting:
         splits, split_source = read_splits(sheet, splitting), [f"the column {splitting!r}"]
-    elif paths and not split and "split" not in chosen and (by_folder := _splits_in_paths(sheet.cells(paths), labels)):
+    elif paths and not split and "split" not in chosen and (by_folder := _splits_in_paths(sheet.cells(paths))):
         splits, split_source = by_folder, ["the folders in the paths"]
 
     images: list[RawImage]
@@ -139,16 +139,13 @@ def _path_column(sheet: Sheet, chosen: Mapping[str, str]) -> str | None:
     raise NoManifest(f"{sheet.path} has no path column among {some(sheet.header, 8)}. Add --column path=NAME.")
 
 
-def _splits_in_paths(paths: list[str], labels: list[str]) -> list[str] | None:
-    """Where every path leads through a split's folder. A class's own may be called train too."""
-    splits = []
-    for path, label in zip(paths, labels, strict=True):
-        folders = re.split(r"[/\\]", path)[-2::-1]
-        named = (split_called(folder) for place, folder in enumerate(folders) if place or folder != label)
-        if (split := next(filter(None, named), None)) is None:
-            return None
-        splits.append(split)
-    return splits if "train" in splits and len(set(splits)) > 1 else None
+def _splits_in_paths(paths: list[str]) -> list[str] | None:
+    """Where the folders at one depth are all called for splits. At another, a class may be called train too."""
+    folders = [re.split(r"[/\\]", path)[:-1] for path in paths]
+    for names in (*zip(*folders, strict=False), *zip(*map(reversed, folders), strict=False)):
+        if are_several_splits(names):
+            return [str(split_called(name)) for name in names]
+    return None
 
 
 def _ids(cells: list[str], files: list[str], top: Path) -> list[str]:

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from icon_core.errors import IconError
-from icon_pipeline.datasets.naming import split_called
+from icon_pipeline.datasets.naming import are_several_splits
 from icon_pipeline.datasets.tables.sheet import NoManifest, Sheet, column_for
 from icon_pipeline.datasets.tree import EXTENSIONS
 from icon_pipeline.storage.text_files import read_text
@@ -102,8 +102,7 @@ def _listed(path: Path, text: str, first_line: int) -> Sheet:
 def _splits_at_the_ends(texts: list[str]) -> list[str]:
     """Their last words, if those name several splits."""
     words = [re.split(f"[{DELIMITERS} ]", text)[-1] for text in texts]
-    found = set(map(split_called, set(words)))
-    return words if "train" in found and len(found) > 1 and None not in found else []
+    return words if are_several_splits(words) else []
 
 
 def _json_lines(path: Path, text: str) -> Sheet:
