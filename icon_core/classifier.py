@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
@@ -37,7 +38,9 @@ class Classifier(torch.nn.Module):
         kind = method_named(method)
         if kind.needs_aligned_text and not space.text_aligned:
             raise IconError(f"{method} needs class texts in the same space as the images, as CLIP gives them.")
-        self.method, self.seed, self.device = method, seed, device
+        self.method, self.space, self.seed, self.device = method, space, seed, device
+        if kind.needs_aligned_text:
+            space = replace(space, dimensions=space.own_dimensions, inner_dimensions=0)
         with plain_torch(device), seeded(seed):
             self.learner = kind(settings, space).to(device).eval()
         self.feature_map: FeatureMap | None = None
@@ -74,7 +77,7 @@ class Classifier(torch.nn.Module):
     def append(self, other: "Classifier") -> None:
         """Adds the classes of `other` after its own, from their states alone."""
         own, theirs = (
-            {"method": one.method, "features": one.learner.space, **dict(one.learner.settings)} for one in (self, other)
+            {"method": one.method, "features": one.space, **dict(one.learner.settings)} for one in (self, other)
         )
         binding = [key for key in own if key not in self.learner._settings_free_in_a_merge]
         if differing := [f"{key} ({own[key]}, {theirs.get(key)})" for key in binding if own[key] != theirs.get(key)]:
@@ -95,12 +98,15 @@ class Classifier(torch.nn.Module):
     def as_learned(self, features: Tensor) -> Tensor:
         """The features as the learner sees them in training."""
         if self.feature_map is None or self.feature_map.inference_only:
-            return features.to(self.device).float()
+            return self._learners_part(features.to(self.device).float())
         return self.mapped(features)
 
     def mapped(self, features: Tensor) -> Tensor:
         features = features.to(self.device).float()
-        return features if self.feature_map is None else self.feature_map(features)
+        return self._learners_part(features if self.feature_map is None else self.feature_map(features))
+
+    def _learners_part(self, features: Tensor) -> Tensor:
+        return features[:, : self.learner.space.dimensions]
 
     def forward(self, features: Tensor) -> tuple[Tensor, ...]:
         mapped = self.mapped(features)
@@ -150,7 +156,7 @@ class Classifier(torch.nn.Module):
     def load_state(self, state: State, tasks_learned: int) -> None:
         mapping = {name.removeprefix(MAP_PREFIX): t for name, t in state.items() if name.startswith(MAP_PREFIX)}
         if mapping:
-            self.feature_map = FeatureMap(self.learner.space.dimensions).to(self.device)
+            self.feature_map = FeatureMap(self.space.dimensions).to(self.device)
             assign_state(self.feature_map, mapping)
         self.learner.load_state({name: t for name, t in state.items() if not name.startswith(MAP_PREFIX)})
         self.tasks_learned = tasks_learned

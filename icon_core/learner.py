@@ -43,6 +43,8 @@ class FeatureSpace:
         dimensions: The width of a feature.
         text_dimensions: The width of a class text's embedding, or 0 where there are none.
         text_aligned: Whether the cosine between a feature and a text means something, as with CLIP.
+        inner_dimensions: How many of the last dimensions `--inner` has joined to the backbone's own feature.
+            Texts are aligned only with the dimensions before those.
 
     Example:
         >>> FeatureSpace(384).text_aligned
@@ -52,6 +54,12 @@ class FeatureSpace:
     dimensions: int
     text_dimensions: int = 0
     text_aligned: bool = False
+    inner_dimensions: int = 0
+
+    @property
+    def own_dimensions(self) -> int:
+        """The width of the backbone's own feature."""
+        return self.dimensions - self.inner_dimensions
 
 
 @dataclass(frozen=True)
@@ -99,7 +107,8 @@ class Learner(nn.Module):
     Attributes:
         defaults: Its `Settings`, with their default values.
         revision: Raise it when the same settings come to mean another method. Earlier runs are then not reused.
-        needs_aligned_text: Whether it can only run where images and texts share a space.
+        needs_aligned_text: Whether it can only run where images and texts share a space. It is then given the
+            backbone's own feature alone, without what `--inner` has joined to it.
         uses_texts: Whether it reads `Task.texts`. If so, it cannot learn a class that has no text.
         upper_bound: Whether it keeps or sees more than a continual learner may.
         sees_future: Whether it is to be given all tasks at the first step.

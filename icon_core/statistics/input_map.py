@@ -38,12 +38,55 @@ class InputMap(nn.Module):
         return self.centre + (points @ self.axes.T if self.axes.ndim else points * self.axes) / self.scale**2
 
     @property
+    def is_rotated(self) -> bool:
+        return self.axes.ndim > 0
+
+    @property
     def scale(self) -> float:
         return float(self.axes[:, 0].norm() if self.axes.ndim else self.axes)
 
-    def to_space_of(self, other: "InputMap") -> tuple[Tensor, Tensor]:
+    def to_space_of(self, other: nn.Module) -> tuple[Tensor, Tensor]:
         """A and b such that `other(x)` is `self(x) @ A + b`."""
+        assert isinstance(other, InputMap)
         own, theirs = (
             one.axes if one.axes.ndim else torch.diag(one.axes.expand(len(one.centre))) for one in (self, other)
         )
         return own.T @ theirs / self.scale**2, (self.centre - other.centre) @ theirs
+
+
+class JoinedMap(nn.Module):
+    """An `InputMap` for the backbone's own feature, and one for the inner blocks that are joined to it.
+
+    The first is thus mapped as it would be alone. The second is never rotated, which would take a large matrix.
+    """
+
+    def __init__(self, own_dimensions: int, inner_dimensions: int) -> None:
+        super().__init__()
+        self.widths = [own_dimensions, inner_dimensions]
+        self.own, self.inner = InputMap(own_dimensions), InputMap(inner_dimensions)
+
+    @property
+    def is_rotated(self) -> bool:
+        return self.own.is_rotated
+
+    @property
+    def centre(self) -> Tensor:
+        return torch.cat([self.own.centre, self.inner.centre])
+
+    def fit(self, features: Tensor, rotate: bool = True) -> None:
+        own, inner = features.split(self.widths, 1)
+        self.own.fit(own, rotate)
+        self.inner.fit(inner, rotate=False)
+
+    def forward(self, features: Tensor) -> Tensor:
+        own, inner = features.split(self.widths, 1)
+        return torch.cat([self.own(own), self.inner(inner)], 1)
+
+    def inverse(self, points: Tensor) -> Tensor:
+        own, inner = points.split(self.widths, 1)
+        return torch.cat([self.own.inverse(own), self.inner.inverse(inner)], 1)
+
+    def to_space_of(self, other: nn.Module) -> tuple[Tensor, Tensor]:
+        assert isinstance(other, JoinedMap)
+        matrices, offsets = zip(self.own.to_space_of(other.own), self.inner.to_space_of(other.inner), strict=True)
+        return torch.block_diag(*matrices), torch.cat(offsets)

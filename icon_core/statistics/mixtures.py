@@ -43,6 +43,16 @@ class ClassMixtures(nn.Module):
         for label in labels.unique().tolist():
             self._fit_class(label, [label], features[labels == label])
 
+    def leading(self, dimensions: int) -> "ClassMixtures":
+        """The statistics of the first dimensions alone."""
+        if dimensions == len(self.remainder):
+            return self
+        part = ClassMixtures(0, 0, 0, self.moments.ridge)
+        part.moments, part.sizes = self.moments.leading(dimensions), self.sizes
+        part.centres, part.directions = self.centres[..., :dimensions], self.directions[..., :dimensions]
+        part.remainder = self.remainder[:dimensions, :dimensions]
+        return part
+
     def append(self, other: "ClassMixtures") -> None:
         self.moments.append(other.moments)
         self.centres, self.sizes = torch.cat([self.centres, other.centres]), torch.cat([self.sizes, other.sizes])

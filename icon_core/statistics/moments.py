@@ -1,5 +1,7 @@
 """Class means and their pooled covariance, accumulated exactly."""
 
+import math
+
 import torch
 from torch import Tensor, nn
 
@@ -65,6 +67,15 @@ class ShrunkMoments(ClassMoments):
         self.ridge = ridge
         self._whitened: tuple[Tensor, Tensor] | None = None  # a scatter, and its whitener
 
+    def leading(self, dimensions: int) -> "ShrunkMoments":
+        """The moments of the first dimensions alone."""
+        if dimensions == len(self.scatter):
+            return self
+        part = ShrunkMoments(0, self.ridge)
+        part.counts, part.means = self.counts, self.means[:, :dimensions]
+        part.scatter = self.scatter[:dimensions, :dimensions]
+        return part
+
     def added_variance(self) -> float:
         """The ridge of the pooled covariance, which grows as rows get few."""
         dimensions, variance = len(self.scatter), self.variance
@@ -104,3 +115,15 @@ def with_ridge(matrix: Tensor, ridge: float) -> Tensor:
     result = matrix.to(torch.float64, copy=True)
     result.diagonal().add_(ridge)
     return result
+
+
+def triangle_of(symmetric: Tensor) -> Tensor:
+    """The lower one, row by row. It is the one that a Cholesky factor is made from."""
+    return symmetric[torch.ones_like(symmetric, dtype=torch.bool).tril()]
+
+
+def from_triangle(triangle: Tensor) -> Tensor:
+    size = math.isqrt(2 * len(triangle))
+    lower = triangle.new_zeros(size, size)
+    lower[torch.ones_like(lower, dtype=torch.bool).tril()] = triangle
+    return lower + lower.tril(-1).T

@@ -144,7 +144,7 @@ def test_two_covariances_against_dense_gaussians():
         density = MultivariateNormal(doubt @ (count * mean), identity + (doubt + doubt.T) / 2)
         prior = 8 * stretches.log() + STIFFNESS * (stretches.log() - stretches.square() / 2)
         expected.append((density.log_prob(stretches[:, None] * points[:, None]) + prior).amax(1))
-    assert (head(features[:9]) - torch.stack(expected, 1)).std() < 1e-3
+    assert (head(features[:9])["two_covariances"] - torch.stack(expected, 1)).std() < 1e-3
 
 
 def test_the_whitener_whitens_across_panels():

@@ -105,6 +105,11 @@ def test_transformers_models(kind, size):
     assert (backbone.preprocessing.mean, backbone.preprocessing.interpolation) == ((0.1, 0.2, 0.3), "bilinear")
     torch.testing.assert_close(backbone.vit(images), expected, atol=1e-4, rtol=1e-4)
 
+    states = getattr(model, "vision_model", model)(images, output_hidden_states=True, **options).hidden_states
+    patches = [F.layer_norm(tokens[:, -((size // 8) ** 2) :], (32,)).mean(1) for tokens in states[1:]]
+    joined = torch.cat([F.normalize(part) for part in (expected, *patches)], 1)
+    torch.testing.assert_close(backbone.joining((1, 2)).vit(images), joined, atol=1e-4, rtol=1e-4)
+
 
 def test_siglip_path_equals_transformers(icon, extract, photos, siglip):
     icon(*extract, "--backbone", siglip)

@@ -168,7 +168,7 @@ def test_python_predicts_any_kind_of_image(icon, model):
         loaded.predict(array - 0.5)
 
 
-@pytest.mark.parametrize("flags", ["", "--fast --image-size 16 --merge-tokens 1"])
+@pytest.mark.parametrize("flags", ["", "--fast --image-size 16 --merge-tokens 1 --inner"])
 def test_one_graph_from_pixels(icon, extract, siglip, flags, monkeypatch):
     monkeypatch.setattr(fast, "FEWEST_STEPS", 10)
     icon(*extract, *(["--backbone", siglip, *flags.split()] if flags else []))

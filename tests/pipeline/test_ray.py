@@ -13,7 +13,7 @@ from icon_pipeline.ingest.filling import ray_session, ray_workers
 
 
 def test_two_workers_match_one_process_though_one_is_killed(icon, extract, monkeypatch):
-    extract = [*extract, "--fast", "--image-size", 16]  # the workers must load the tuned backbone
+    extract = [*extract, "--fast", "--image-size", 16, "--inner"]  # the workers must load it tuned and joined
     icon(*extract, "--chunk-size", 2)
     report, killed = filling._report_unreadable, []
 

@@ -1,4 +1,9 @@
+from pathlib import Path
+
+import h5py
+import numpy as np
 import pytest
+from sklearn.preprocessing import normalize
 
 from icon_pipeline import run_scenario
 from icon_pipeline.ingest.importing.features import import_features
@@ -29,3 +34,16 @@ def test_four_shots_do_not_fall_below_zero_shot(imported):
     zero_shot = run_scenario(cache, method="zero-shot")["last_accuracy"]
     assert zero_shot == pytest.approx(74.5, abs=0.1)
     assert run_scenario(cache)["last_accuracy"] > zero_shot
+
+
+def test_inner_tokens_add_to_clip(real_data, tmp_path):
+    with (
+        h5py.File(real_data / "features/cifar100-clip-b16.h5") as own,
+        h5py.File(real_data / "features/cifar100-clip-b16-block8.h5") as inner,
+    ):
+        arrays = {key: own[key][:] for key in ("train/labels", "test/labels", "text_embeddings")}
+        for key in ("train/features", "test/features"):
+            arrays[key] = np.hstack([normalize(file[key][:].astype("f4")) for file in (own, inner)])
+    np.savez("joined.npz", **arrays, text_aligned=True)
+    results = run_scenario(import_features(Path("joined.npz"), tmp_path / "cache"), tasks=2)
+    assert results["last_accuracy"] > 81.3  # it is about 79 without them

@@ -10,18 +10,18 @@ from torch import Tensor
 from icon_core.errors import Diverged
 from icon_core.learner import ROWS_SCORED_AT_ONCE, Task, assign_state, seeded
 from icon_core.methods.icon.earlier import earlier_logits, score_as_today
-from icon_core.methods.icon.head_weights import FINE_PRIORS, Prior
+from icon_core.methods.icon.head_weights import FINE_PRIORS, INNER, Prior, with_inner
 from icon_core.methods.icon.network import NetworkSettings
 from icon_core.methods.icon.rehearsal import rehearse
 from icon_core.methods.icon.rows import ROWS_CROSS_SCORED, folds, held_out, one_row_a_burst, some_rows
 from icon_core.methods.icon.scoring import coarse_scores, head_scores, logits, with_stand_in
 from icon_core.methods.icon.settings import IconSettings
 from icon_core.methods.icon.state import IconState
-from icon_core.methods.icon.two_covariances import TwoCovariances
 from icon_core.statistics.bursts import find_bursts
 
 ROWS_THAT_MAY_WAIT, SHARE_THAT_MAY_WAIT = 32, 1 / 12  # for the network's next training
 ROWS_FOR_ONE_FOLD = 300
+WIDEST_FOR_ALL_FOLDS = 1024  # each fold inverts a covariance
 ROWS_SAMPLED_A_CLASS = 500  # of an appended learner
 RECENCY = 1.2  # rows of the classes that the network has just learned are easier than later ones, by about this
 
@@ -75,7 +75,7 @@ class Icon(IconState):
         rehearse(self, Task(1, self.memory.rows[:0].float(), waiting[:0], len(waiting)), waiting)
 
     def _fit_input_map(self, features: Tensor) -> None:
-        has_axes = len(features) >= self.space.dimensions
+        has_axes = len(features) >= self.space.own_dimensions
         # A row of zeros keeps a first task of one or two images from setting a wild scale.
         self.input_map.fit(F.pad(features, (0, 0, 0, 1)), rotate=has_axes or self.settings.latent_dim != "all")
 
@@ -98,8 +98,9 @@ class Icon(IconState):
     def _weigh_coarse_heads(self, raw: Tensor, task: Task) -> None:
         learned = int(self.mixtures.moments.counts.sum()) + len(task.labels)
         has_rows = len(self.coarse_weights.filled) >= ROWS_CROSS_SCORED and len(task.labels) >= ROWS_FOR_ONE_FOLD
-        for rows, moments in folds(task, self.mixtures.moments, one_is_enough=has_rows):
-            head = None if moments is self.mixtures.moments else TwoCovariances(moments)
+        is_wide = self.space.own_dimensions > WIDEST_FOR_ALL_FOLDS
+        for rows, moments in folds(task, self.mixtures.moments, one_is_enough=has_rows or is_wide):
+            head = None if moments is self.mixtures.moments else self.coarse_head_of(moments)
             scores = coarse_scores(self, raw[rows], head)
             self.coarse_weights.deposit(scores, task.labels[rows])
             self.novelty_scale.deposit(scores["two_covariances"], learned)
@@ -116,8 +117,11 @@ class Icon(IconState):
 
     def _refit_fine_weights(self) -> None:
         """A coarse weight near 1 says that the classes are as that model has them. The fine score then keeps it."""
-        belief = min(1, self.coarse_weights.weights["two_covariances"]) ** 3
-        self.fine_weights.refit(two_covariances=Prior(belief, FINE_PRIORS["two_covariances"].deviation + belief))
+        coarse = self.coarse_weights.weights
+        belief = min(1, coarse["two_covariances"]) ** 3
+        priors = FINE_PRIORS | {"two_covariances": Prior(belief, FINE_PRIORS["two_covariances"].deviation + belief)}
+        inner_share = min(1, coarse.get(INNER + "two_covariances", 0) / coarse["two_covariances"])
+        self.fine_weights.refit(**with_inner(priors, inner_share))
 
     def _add_statistics(self, task: Task, seed: int, part: str) -> None:
         """The statistics do not depend on the network, so a sweep computes them once for all its trials."""
@@ -126,7 +130,7 @@ class Icon(IconState):
         self.drop_heads()
         names = "input_map", "fit_head_weights", "clusters", "rank", "ridge"
         values = tuple(getattr(self.settings, name) for name in names)
-        key = "icon statistics", task.index, part, seed, self.input_map.axes.ndim, values
+        key = "icon statistics", task.index, part, seed, self.input_map.is_rotated, values
         if task.shared is not None and key in task.shared:
             assign_state(self.mixtures, task.shared[key])
             return

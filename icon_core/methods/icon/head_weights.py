@@ -26,7 +26,12 @@ class Prior(NamedTuple):
     least: float = -math.inf  # or a first few unlucky rows could turn a score upside down
 
 
-COARSE_PRIORS = {"two_covariances": Prior(0.12, 0.3, least=0.01), "zero_shot": Prior(0.5, 0.35, least=0)}
+INNER = "inner_"  # before a score's name: what inner blocks add to it
+COARSE_PRIORS = {
+    "two_covariances": Prior(0.12, 0.3, least=0.01),
+    "zero_shot": Prior(0.5, 0.35, least=0),
+    "inner_two_covariances": Prior(0, 0.1, least=0),
+}
 FINE_PRIORS = {
     "two_covariances": Prior(0, 0.01),
     # Fixed, since held-out rows are of classes that the network has just been trained on, and would flatter it.
@@ -36,6 +41,12 @@ FINE_PRIORS = {
     "class_mean": Prior(-1.5, 1),
     "zero_shot": Prior(0.5, 0.35),
 }
+
+
+def with_inner(priors: Mapping[str, Prior], share: float) -> dict[str, Prior]:
+    """Each score of the statistics expects that share of its own weight for what inner blocks add to it."""
+    of_statistics = {name: prior for name, prior in priors.items() if name not in ("nce", "zero_shot")}
+    return {**priors, **{INNER + name: Prior(share * one.mean, one.deviation) for name, one in of_statistics.items()}}
 
 
 class WeighedScore(nn.Module):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from icon_core.methods.icon.novelty import MOST_ROWS, Head, familiarities_of
-from icon_core.statistics.input_map import InputMap
+from icon_core.statistics.input_map import InputMap, JoinedMap
 from icon_core.statistics.mixtures import ClassMixtures
 
 VIVIDNESS_STD, SPREAD_STD = 0.15, 0.2  # how images differ in their share of the class's mean, and in all the rest
@@ -21,7 +21,7 @@ Sampler = Callable[[float], Tensor]
 """From an amount of noise to features."""
 
 
-def sampler(mixtures: ClassMixtures, input_map: InputMap, classes: Tensor) -> Sampler:
+def sampler(mixtures: ClassMixtures, input_map: InputMap | JoinedMap, classes: Tensor) -> Sampler:
     """The noise is the same in all directions, since real images also lie where no training row has."""
     rows, labels = next(mixtures.batches(classes, MOST_ROWS))
     middle, means = mixtures.moments.means.mean(0), mixtures.moments.means[labels]

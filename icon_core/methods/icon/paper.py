@@ -13,7 +13,7 @@ from icon_core.learner import FeatureSpace, Learner, Task
 from icon_core.methods.icon.network import Batch, IconNetwork, NetworkSettings
 from icon_core.methods.memory import Memory
 from icon_core.optimisation import shuffled_batches
-from icon_core.statistics.input_map import InputMap
+from icon_core.statistics.input_map import InputMap, JoinedMap
 
 
 class PaperSettings(NetworkSettings):
@@ -39,7 +39,7 @@ class FlowLearner(Learner):
 
     def __init__(self, settings: NetworkSettings, space: FeatureSpace, network: IconNetwork) -> None:
         super().__init__(settings, space)
-        self.input_map = InputMap(space.dimensions)
+        self.input_map: InputMap | JoinedMap = InputMap(space.dimensions)
         self.network = network
         self.latest_pta: list[PosteriorFlow] = []  # in a list, which keeps it out of the state
 

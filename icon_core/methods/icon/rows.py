@@ -15,7 +15,6 @@ from icon_core.objectives import group_sums
 from icon_core.statistics.moments import ShrunkMoments
 
 FOLDS, ROWS_CROSS_SCORED, HELD_OUT_A_CLASS = 5, 800, 30
-WIDEST_FOR_ALL_FOLDS = 1024  # each fold inverts a covariance
 
 
 def some_rows(task: Task, chosen: Tensor) -> Task:
@@ -51,7 +50,7 @@ def folds(task: Task, earlier: ShrunkMoments, one_is_enough: bool) -> Iterator[t
     if task.tuned_on is not None:
         scorable &= ~task.tuned_on
     by_rank, wanted = ranks.argsort(stable=True), ROWS_CROSS_SCORED
-    for fold in range(1 if one_is_enough or len(earlier.scatter) > WIDEST_FOR_ALL_FOLDS else FOLDS):
+    for fold in range(1 if one_is_enough else FOLDS):
         left_out = scorable & (ranks % FOLDS == fold)
         if len(rows := by_rank[left_out[by_rank]][:wanted]):
             others = earlier

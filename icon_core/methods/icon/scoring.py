@@ -4,8 +4,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from icon_core.methods.icon.head_weights import Scores
+from icon_core.methods.icon.parts import ByPart
 from icon_core.methods.icon.state import IconState
-from icon_core.methods.icon.two_covariances import TwoCovariances
 from icon_core.objectives import nce_logits
 
 ROWS_FOR_HALF_TRUST, ROWS_FOR_HALF_NCE = 8, 100
@@ -32,11 +32,11 @@ def logits(state: IconState, raw: Tensor, trusted_rows: Tensor) -> Tensor:
     return refined(coarse, fine, trust, LEVELLING_TEMPERATURE)
 
 
-def coarse_scores(state: IconState, raw: Tensor, head: TwoCovariances | None = None) -> Scores:
+def coarse_scores(state: IconState, raw: Tensor, head: ByPart | None = None) -> Scores:
     """Those that mean the same for a class of any size. `head` takes the place of the state's own."""
-    scores = {"two_covariances": (head or state.coarse_head)(state.input_map(raw))}
+    scores: Scores = (head or state.coarse_head)(state.input_map(raw))
     if state.uses_texts:
-        scores["zero_shot"] = nce_logits(raw, state.texts, ZERO_SHOT_TEMPERATURE)
+        scores["zero_shot"] = nce_logits(raw[:, : state.space.own_dimensions], state.texts, ZERO_SHOT_TEMPERATURE)
     return scores
 
 

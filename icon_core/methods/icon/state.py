@@ -1,23 +1,28 @@
 """What the default method remembers."""
 
 import copy
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Self
 
 import torch
 from torch import Tensor, nn
 
 from icon_core.learner import FeatureSpace, State, first_members, grown
-from icon_core.methods.icon.head_weights import COARSE_PRIORS, FINE_PRIORS, HeadWeights
+from icon_core.methods.icon.head_weights import COARSE_PRIORS, FINE_PRIORS, INNER, HeadWeights, with_inner
 from icon_core.methods.icon.heads import MixtureHeads
 from icon_core.methods.icon.made_up_rows import Sampler, made_up_rows, sampler
 from icon_core.methods.icon.network import IconNetwork
 from icon_core.methods.icon.novelty import Novelty
 from icon_core.methods.icon.paper import FlowLearner
+from icon_core.methods.icon.parts import ByPart
 from icon_core.methods.icon.settings import IconSettings
 from icon_core.methods.icon.two_covariances import TwoCovariances
 from icon_core.methods.memory import Memory
+from icon_core.statistics.input_map import JoinedMap
 from icon_core.statistics.mixtures import ClassMixtures
+from icon_core.statistics.moments import ShrunkMoments, from_triangle, triangle_of
+
+SYMMETRIC = ("mixtures.moments.scatter", "mixtures.remainder")
 
 
 class IconState(FlowLearner):
@@ -33,6 +38,8 @@ class IconState(FlowLearner):
         super().__init__(settings, space, IconNetwork(settings, space, fixed_texts=False))
         if not settings.nce_head:
             del self.network
+        if space.inner_dimensions:
+            self.input_map = JoinedMap(space.own_dimensions, space.inner_dimensions)
         self.mixtures = ClassMixtures(space.dimensions, settings.clusters, settings.rank, settings.ridge)
         self.memory = Memory(settings.memory, space.dimensions)
         self.uses_texts = settings.zero_shot_head and space.text_aligned
@@ -48,8 +55,10 @@ class IconState(FlowLearner):
             "class_mean": settings.centre_head,
             "zero_shot": self.uses_texts,
         }
+        in_use |= {INNER + name: used and space.inner_dimensions > 0 for name, used in in_use.items()}
         self.coarse_weights = HeadWeights({name: prior for name, prior in COARSE_PRIORS.items() if in_use[name]})
-        self.fine_weights = HeadWeights({name: prior for name, prior in FINE_PRIORS.items() if in_use[name]})
+        fine_priors = with_inner(FINE_PRIORS, share=0)
+        self.fine_weights = HeadWeights({name: prior for name, prior in fine_priors.items() if in_use[name]})
         self.novelty_scale = Novelty()
 
     @property
@@ -64,19 +73,28 @@ class IconState(FlowLearner):
 
     # Heads are built when they are first asked for, so a small update pays only for the coarse one.
     @cached_property
-    def coarse_head(self) -> TwoCovariances:
-        return TwoCovariances(self.mixtures.moments)
+    def coarse_head(self) -> ByPart:
+        return self.coarse_head_of(self.mixtures.moments)
+
+    def coarse_head_of(self, moments: ShrunkMoments) -> ByPart:
+        return ByPart(self.space, lambda width: TwoCovariances(moments.leading(width)))
 
     @cached_property
-    def fine_heads(self) -> MixtureHeads:
-        return MixtureHeads(self.mixtures, self.settings.class_weight)
+    def fine_heads(self) -> ByPart:
+        return ByPart(self.space, lambda width: MixtureHeads(self.mixtures.leading(width), self.settings.class_weight))
 
     def drop_heads(self) -> None:
         for name in ("coarse_head", "fine_heads"):
             self.__dict__.pop(name, None)
 
+    def state(self) -> State:
+        """Of joined rows, the two covariances would be the largest part, so half of each is stored."""
+        state = super().state()
+        return state | {name: triangle_of(state[name]) for name in SYMMETRIC if self.space.inner_dimensions}
+
     def load_state(self, state: State) -> None:
-        super().load_state(state)
+        whole = {name: from_triangle(state[name]) for name in SYMMETRIC if self.space.inner_dimensions}
+        super().load_state(state | whole)
         self.drop_heads()
 
     def latents(self, features: Tensor, partial: bool) -> Tensor | None:
@@ -84,8 +102,10 @@ class IconState(FlowLearner):
 
     def likelihoods(self, features: Tensor) -> Tensor:
         """The two-covariance score, from which novelty is read."""
-        scores: Tensor = self.coarse_head(self.input_map(features))
-        return scores
+        return self._likelihoods_by(self.coarse_head, features)
+
+    def _likelihoods_by(self, head: ByPart, features: Tensor) -> Tensor:
+        return head.of_own_part(self.input_map(features))["two_covariances"]
 
     def regroup(self, places: Tensor) -> None:
         """The network knows a joined class by its first member, and is trusted only for that one's rows."""
@@ -108,7 +128,7 @@ class IconState(FlowLearner):
     def append(self, other: Self) -> None:
         """The other's classes come as rows that wait for the network."""
         known, theirs = len(self.mixtures.sizes), copy.deepcopy(other.mixtures)
-        own_head = nn.Sequential(self.input_map, self.coarse_head)
+        own_head = partial(self._likelihoods_by, self.coarse_head)
         matrix, offset = other.input_map.to_space_of(self.input_map)
         theirs.move(matrix, offset)
         self.mixtures.append(theirs)

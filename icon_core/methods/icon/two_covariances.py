@@ -8,6 +8,7 @@ mean, with variance 1 + s.
 import torch
 from torch import Tensor
 
+from icon_core.methods.icon.head_weights import Scores
 from icon_core.methods.icon.heads import Derived
 from icon_core.statistics.moments import ShrunkMoments
 
@@ -45,7 +46,7 @@ class TwoCovariances(Derived):
             constants=-((centres.square() * precisions[:, :-1]).sum(1) + log_determinants) / 2,
         )
 
-    def forward(self, features: Tensor) -> Tensor:
+    def forward(self, features: Tensor) -> Scores:
         """Log-likelihoods (rows, classes), up to a constant.
 
         A plain or blurred image lies nearer the middle than a vivid one of its class. So each row is first stretched
@@ -59,7 +60,7 @@ class TwoCovariances(Derived):
         # The positive root of lengths·a² − agreements·a = freedom, in the form that cancels nothing.
         outward = (agreements.square() + 4 * freedom * lengths).sqrt() + agreements.abs()
         stretches = torch.where(agreements > 0, outward / (2 * lengths), 2 * freedom / outward)
-        return stretches * agreements / 2 + freedom * stretches.log() + self.constants
+        return {"two_covariances": stretches * agreements / 2 + freedom * stretches.log() + self.constants}
 
 
 def _scale_to_unit_variance(moments: ShrunkMoments) -> float:

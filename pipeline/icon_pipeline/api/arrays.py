@@ -16,9 +16,10 @@ from sklearn.utils.validation import column_or_1d
 from torch import Tensor
 
 from icon_core.errors import IconError, some
+from icon_core.learner import FeatureSpace
 from icon_core.limits import check_limit
 from icon_pipeline.models.model import Model
-from icon_pipeline.schema.chunks import unstorable_rows
+from icon_pipeline.schema.chunks import begins_with_a_part, unstorable_rows
 
 LABEL_TYPES = {"i": "int", "u": "int", "f": "float", "b": "bool"}
 
@@ -46,6 +47,18 @@ def read_features(X: Any, fewest_dimensions: int = 2) -> Tensor:
     if faults := unstorable_rows(array):
         raise IconError(f"Row {min(faults)} of X {faults[min(faults)]}.")
     return torch.tensor(array)
+
+
+def read_space(features: Tensor, texts: Mapping[Any, Any] | None, inner_dimensions: Any) -> FeatureSpace:
+    size = features.shape[1]
+    if not isinstance(inner_dimensions, int | np.integer) or not 0 <= inner_dimensions < size - 1:
+        raise IconError(f"inner_dimensions is {inner_dimensions!r}. It must be a whole number from 0 to {size - 2}.")
+    own = size - int(inner_dimensions)
+    if texts and own == size:
+        with reading("texts"):
+            width = torch.as_tensor(next(iter(texts.values()))).numel()
+        own = width if begins_with_a_part(features.numpy(), width) else size
+    return FeatureSpace(size, own if texts else 0, bool(texts), size - own)
 
 
 def read_labels(y: Any, rows: int) -> tuple[dict[str, Any], NDArray[np.int64], str]:

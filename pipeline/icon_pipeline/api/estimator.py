@@ -16,7 +16,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor
 
 from icon_core.errors import IconError, some
-from icon_core.learner import FeatureSpace, Settings, plain_torch, seeded
+from icon_core.learner import Settings, plain_torch, seeded
 from icon_core.methods import method_named
 from icon_pipeline.api.arrays import (
     LABEL_TYPES,
@@ -24,6 +24,7 @@ from icon_pipeline.api.arrays import (
     read_features,
     read_labels,
     read_seed,
+    read_space,
     read_texts,
     reading,
     with_labels_to_come,
@@ -52,6 +53,8 @@ class IconClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
             `settings__epochs`.
         random_state: Seeds the learner: an integer, a NumPy or PyTorch generator, or None for NumPy's global one.
         device: `auto`, `cpu`, `cuda` or `cuda:N`.
+        inner_dimensions: For rows that `--inner` made, the cache's attribute of that name. `icon` can then weigh their
+            parts. Texts that are narrower than the rows say the same.
 
     Attributes:
         classes_: The labels so far, sorted, in the type that they were given in.
@@ -73,8 +76,10 @@ class IconClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         settings: Mapping[str, Any] | None = None,
         random_state: Any = 1993,
         device: str = "auto",
+        inner_dimensions: int = 0,
     ) -> None:
         self.method, self.settings, self.random_state, self.device = method, settings, random_state, device
+        self.inner_dimensions = inner_dimensions
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
         """The constructor's arguments, and with `deep` each given setting as `settings__KEY`."""
@@ -136,8 +141,9 @@ class IconClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
     def load(cls, path: str | Path, device: str = "auto") -> Self:
         """Opens a model file or a finished run."""
         model = load_model(Path(path), choose_device(device))
-        settings = model.learner.settings.model_dump()
-        return cls(model.method, settings=settings, random_state=model.seed, device=device)._adopt(model)
+        settings, inner = model.learner.settings.model_dump(), model.space.inner_dimensions
+        opened = cls(model.method, settings=settings, random_state=model.seed, device=device, inner_dimensions=inner)
+        return opened._adopt(model)
 
     def __getstate__(self) -> dict[str, Any]:
         """A flow cannot be pickled, so the model travels as it does in a file, and on no GPU."""
@@ -148,7 +154,7 @@ class IconClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        super().__setstate__({"inner_dimensions": 0} | state)
         if not isinstance(packed := state.get("_model"), tuple):
             return
         if len(packed) == 2:  # format 4 pickled its header's objects
@@ -185,8 +191,7 @@ class IconClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
                 if isinstance(self.random_state, int | np.integer):
                     model.seed = read_seed(self.random_state)
             else:
-                size = features.shape[1]
-                space = FeatureSpace(size, size, text_aligned=True) if texts else FeatureSpace(size)
+                space = read_space(features, texts, self.inner_dimensions)
                 model = Model(self.method, settings, space, read_seed(self.random_state), device)
                 model.label_type, model.feature_names = label_type, _column_names(X)
             lesson = Lesson(features, labels, list(values), read_texts(model, texts, values))
@@ -198,7 +203,7 @@ class IconClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         self.classes_ = with_labels_to_come(labels, to_come)
         self._model, self._labels = model, labels
         self._columns = positions_of(self.classes_, labels)  # -1 for a class that has not come
-        self.n_features_in_ = model.learner.space.dimensions
+        self.n_features_in_ = model.space.dimensions
         self.__dict__.pop("feature_names_in_", None)
         if model.feature_names:
             self.feature_names_in_ = np.array(model.feature_names, dtype=object)

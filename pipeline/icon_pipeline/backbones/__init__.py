@@ -82,6 +82,7 @@ def load_recorded_backbone(
         )
     backbone = load_backbone(spec, weights, None if update else identity.preprocessing.size, identity.activation)
     backbone = with_recorded_update(backbone, identity, update).resizing(identity.preprocessing.resize)
+    backbone = backbone.joining(identity.inner)
     if changed := conflicts(identity, backbone.identity):
         raise IconError(
             f"This {spec} is not the one that made the features ({'; '.join(changed)}). "

@@ -1,5 +1,6 @@
 """What every backbone offers, whichever library it comes from."""
 
+import copy
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -43,6 +44,18 @@ class Backbone:
             return self
         preprocessing = self.preprocessing.changed(resize=rule, cropped_from=None)
         return replace(self, identity=self.identity.changed(preprocessing=preprocessing))
+
+    def joining(self, blocks: tuple[int, ...]) -> "Backbone":
+        """With those inner blocks after its feature. It comes after any tuning, which sees the feature alone."""
+        if not blocks:
+            return self
+        vit = copy.copy(self.required_vit("--inner"))
+        vit.inner = blocks
+        return replace(self, identity=self.identity.changed(inner=blocks), network=vit, vit=vit)
+
+    @property
+    def inner_dimensions(self) -> int:
+        return len(self.vit.inner) * self.vit.stem.offsets.shape[1] if self.vit else 0
 
     def blank_images(self, count: int = 1) -> Tensor:
         return torch.zeros(count, 3, self.preprocessing.size, self.preprocessing.size)

@@ -92,26 +92,45 @@ class AttentionPool(nn.Module):
 
 
 class ViT(nn.Module):
-    """Images (batch, 3, size, size) to features. `merge` patch tokens are merged away in each block."""
+    """Images (batch, 3, size, size) to features. `merge` patch tokens are merged away in each block.
+
+    With `inner` blocks, the feature is followed by the mean patch token after each, all at unit length.
+    """
 
     def __init__(self, stem: Stem, first_norm: nn.Module, blocks: Sequence[Block], head: nn.Module) -> None:
         super().__init__()
         self.stem, self.first_norm, self.blocks, self.head = stem, first_norm, nn.ModuleList(blocks), head
         self.merge = 0
+        self.inner: tuple[int, ...] = ()
 
     def forward(self, images: Tensor) -> Tensor:
         tokens, sizes = self.first_norm(self.stem(images)), None
-        for block in self.blocks:
+        first_patch, inner = len(self.stem.offsets) - (images.shape[-1] // self.stem.patch_size) ** 2, []
+        for number, block in enumerate(self.blocks, 1):
             assert isinstance(block, Block)
-            class_token_only = block is self.blocks[-1] and isinstance(self.head, ClassToken)
+            is_joined = number in self.inner
+            class_token_only = number == len(self.blocks) and isinstance(self.head, ClassToken) and not is_joined
             tokens, keys = block.attend(tokens, sizes, class_token_only)
             count = min(self.merge, (int(tokens.shape[1]) - 1) // 2)
             if count:
                 sizes = torch.ones_like(tokens[..., :1]) if sizes is None else sizes
                 tokens, sizes = merge_tokens(tokens, sizes, keys, count)
             tokens = tokens + block.feed_forward(tokens)
+            if is_joined:
+                inner.append(_mean_patch(tokens, sizes, first_patch))
         features: Tensor = self.head(tokens, sizes)
-        return features
+        if not inner:
+            return features
+        return torch.cat([F.normalize(part.float(), dim=1) for part in (features, *inner)], 1)
+
+
+def _mean_patch(tokens: Tensor, sizes: Tensor | None, first_patch: int) -> Tensor:
+    """Each token is normalised first, since a few are far longer than the rest."""
+    normalised = F.layer_norm(tokens.float(), tokens.shape[-1:])
+    if sizes is None:
+        return normalised[:, first_patch:].mean(1)
+    # Merging mixes register tokens with the patches, and keeps only the class token in its place.
+    return (normalised * sizes)[:, min(first_patch, 1) :].mean(1)
 
 
 def _attention(queries: Tensor, keys: Tensor, values: Tensor, sizes: Tensor | None) -> Tensor:

@@ -56,6 +56,7 @@ class Cache(Group):
     Attributes:
         path: Its folder.
         dimensions: The width of a feature.
+        inner_dimensions: How many of those, at its end, come from `--inner`.
         class_names: One for each label.
         text_embeddings: Float32, (classes, text dimensions), or None.
         text_aligned: Whether those share a space with the features.
@@ -76,6 +77,7 @@ class Cache(Group):
         current, _ = CACHE.migrated(self.version, self.attributes)
         self.header = CacheHeader.among(current)
         self.dimensions, self.exemplars = self.header.dimensions, self.header.exemplars
+        self.inner_dimensions = self.header.inner_dimensions
         self.text_aligned = bool(self.header.settings.text and self.header.settings.text.aligned)
 
     @cached_property

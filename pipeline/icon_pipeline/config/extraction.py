@@ -53,6 +53,7 @@ class ExtractOptions(Frozen):
     text_encoder: Annotated[str | None, Flag("A SPEC or none. By default the backbone's text tower.")] = None
     prompts: Texts = ()  # from both --prompt and --prompts
 
+    inner: Annotated[bool, Flag("Join a ViT's inner tokens to its feature: wider, and more accurate.")] = False
     adapt: Annotated[bool, Flag("First tune a ViT on the first task's training images.")] = False
     adapt_classes: Annotated[
         Texts | None, Field(min_length=1), Flag("Adapt on these instead: a list, a file, or all.", typed_as=str | None)

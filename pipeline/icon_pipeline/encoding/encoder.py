@@ -99,7 +99,7 @@ class Encoder:
     def fidelity(self, images: Sequence[Pixels]) -> Fidelity:
         """To the backbone's own network in fp32 on the CPU."""
         exact = torch.cat([self.backbone.network(batch) for batch in self._upload(images).cpu().split(4)])
-        return fidelity_between(self(images), exact)
+        return fidelity_between(self(images), exact, self.backbone.inner_dimensions)
 
     def _usual_batch_size(self) -> int:
         """A CPU is fastest while a batch's activations stay in its caches."""
@@ -111,8 +111,11 @@ class Encoder:
         return min(math.ceil(images), CUDA_BATCH)
 
 
-def fidelity_between(features: Tensor, exact: Tensor) -> Fidelity:
-    cosines = F.cosine_similarity(features.cpu().float(), exact.cpu().float()).nan_to_num(0.0)
+def fidelity_between(features: Tensor, exact: Tensor, inner_dimensions: int = 0) -> Fidelity:
+    """A joined row counts as its worse part. Inner tokens of any two images are alike, and would hide a loss."""
+    border = [features.shape[1] - inner_dimensions] if inner_dimensions else []
+    parts = zip(*(rows.cpu().float().tensor_split(border, dim=1) for rows in (features, exact)), strict=True)
+    cosines = torch.stack([F.cosine_similarity(*pair).nan_to_num(0.0) for pair in parts]).amin(0)
     return Fidelity(images=len(cosines), mean_cosine=cosines.mean().item(), min_cosine=cosines.min().item())
 
 

@@ -78,7 +78,8 @@ def reduce_jpegs_if_faithful(encoder: Encoder, split: ImageSplit, least: float |
     pairs = zip(decode_all(large, reduced), decode_all(large, whole), strict=True)
     readable = [(one, other) for one, other in pairs if not isinstance(one, str) and not isinstance(other, str)]
     if readable:
-        fidelity = fidelity_between(*(encoder.in_batches(pixels) for pixels in zip(*readable, strict=True)))
+        of_reduced, of_whole = (encoder.in_batches(pixels) for pixels in zip(*readable, strict=True))
+        fidelity = fidelity_between(of_reduced, of_whole, backbone.inner_dimensions)
         if fidelity.mean_cosine >= (MIN_FIDELITY_REDUCED if least is None else least):
             encoder.backbone = backbone.reading_as(backbone.identity.changed(preprocessing=reduced))
             return fidelity
@@ -91,13 +92,14 @@ def own_size_fidelity(backbone: Backbone, split: ImageSplit, device: torch.devic
     if backbone.update or max(size / own, own / size) < FAR_FROM_OWN_SIZE:
         return None
     as_made = load_backbone(backbone.spec, backbone.weights, own, backbone.identity.activation)
+    as_made = as_made.reading_as(backbone.identity).resizing(backbone.preprocessing.resize)
     features, exact = (
         Encoder(one, device).in_batches(sample_pixels(split, one, FIDELITY_IMAGES))
-        for one in (backbone, as_made.reading_as(backbone.identity).resizing(backbone.preprocessing.resize))
+        for one in (backbone, as_made.joining(backbone.identity.inner))
     )
     if features.shape != exact.shape:  # of a network that does not pool
         return None
-    fidelity = fidelity_between(features, exact)
+    fidelity = fidelity_between(features, exact, backbone.inner_dimensions)
     remedy = " Add --fast to teach it that size, or --adapt." if backbone.vit and size < own else ""
     note(
         f"Warning: {backbone.spec} was made for {own} px. At {size} px its features have a mean cosine of "

@@ -70,7 +70,7 @@ class Model(Classifier):
         header = ModelHeader(
             method=self.method,
             settings=self.learner.settings.model_dump(mode="json"),
-            space=self.learner.space,
+            space=self.space,
             seed=self.seed,
             tasks_learned=self.tasks_learned,
             class_names=self.class_names,

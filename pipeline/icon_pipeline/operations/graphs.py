@@ -37,7 +37,7 @@ def check_graph_target(path: Path) -> None:
 
 def graph_from_features(model: Model) -> tuple[bytes, float]:
     """The graph, and its largest difference from PyTorch on random rows."""
-    probe = torch.randn(64, model.learner.space.dimensions, generator=torch.Generator().manual_seed(0))
+    probe = torch.randn(64, model.space.dimensions, generator=torch.Generator().manual_seed(0))
     return _checked_graph(model, model, "features", probe, {}, TOLERANCE)
 
 

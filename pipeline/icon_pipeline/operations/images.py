@@ -68,7 +68,7 @@ def encode_images(
     )
     blocks, unreadable = [], dict[int, str]()
     with progress("Reading", len(images), "images") as advance:
-        for chunk in encode_jobs(jobs, encoder, model.learner.space.dimensions, advance):
+        for chunk in encode_jobs(jobs, encoder, model.space.dimensions, advance):
             blocks.append(np.delete(chunk.features, list(chunk.left_out), axis=0))
             unreadable |= {chunk.index * CHUNK_ROWS + position: why for position, why in chunk.left_out.items()}
     lines = [f"{names[row]} ({why})" for row, why in unreadable.items()]

@@ -95,7 +95,7 @@ class Labelled:
 
 
 def _from_cache(model: Model, path: Path, split: str) -> Lesson:
-    cache, dimensions = Cache(path), model.learner.space.dimensions
+    cache, dimensions = Cache(path), model.space.dimensions
     if cache.dimensions != dimensions:
         raise IconError(f"{path} has features of {cache.dimensions} dimensions, and the model takes {dimensions}.")
     if changed := conflicts_with(model, cache.feature_source):
@@ -129,7 +129,7 @@ def conflicts_with(model: Model, theirs: FeatureSource | None) -> list[str]:
 
 def texts_fit(model: Model, theirs: TextSettings | None) -> bool:
     own = model.source and model.source.text
-    if model.learner.space.text_aligned and not (theirs and theirs.aligned):
+    if model.space.text_aligned and not (theirs and theirs.aligned):
         return False
     if not (own and own.encoder and theirs and theirs.encoder):
         return True

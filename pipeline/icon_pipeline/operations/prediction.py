@@ -44,7 +44,7 @@ def check_options(model: Model, top_k: int, reject: float | None) -> None:
     if reject is not None:
         if not 0 < reject < 1:
             raise IconError("--reject is a share between 0 and 1, such as 0.05.")
-        model.required_novelty(torch.ones(1, model.learner.space.dimensions))
+        model.required_novelty(torch.ones(1, model.space.dimensions))
 
 
 def predictions(

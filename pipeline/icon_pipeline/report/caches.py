@@ -2,6 +2,12 @@
 
 from icon_core.errors import some
 from icon_pipeline.schema.caches import CacheSummary
+from icon_pipeline.schema.features import BackboneIdentity
+
+
+def width_in_words(dimensions: int, backbone: BackboneIdentity | None) -> str:
+    blocks = " and ".join(map(str, backbone.inner)) if backbone else ""
+    return f"{dimensions} dimensions" + (f" with the inner tokens of block {blocks}" if blocks else "")
 
 
 def cache_facts(summary: CacheSummary) -> dict[str, str]:
@@ -24,7 +30,7 @@ def cache_facts(summary: CacheSummary) -> dict[str, str]:
             facts["Adapted"] = f"on {adaptation.images:,} training images of {some(adaptation.classes)}{task}"
     if summary.own_size_fidelity:
         facts["Backbone"] += f", cosine {summary.own_size_fidelity.mean_cosine:.4f} to its own size"
-    facts["Features"] = f"{summary.dimensions} dimensions, {settings.precision}"
+    facts["Features"] = f"{width_in_words(summary.dimensions, backbone)}, {settings.precision}"
     if summary.fidelity:
         facts["Features"] += f", cosine {summary.fidelity.mean_cosine:.4f} to fp32"
     if reduced := summary.jpeg_fidelity:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from icon_core.errors import some
+from icon_pipeline.report.caches import width_in_words
 from icon_pipeline.report.grids import Grid, as_csv
 from icon_pipeline.report.summaries import headline, number, size
 from icon_pipeline.schema.assessments import Against, Assessment, ByClass
@@ -13,13 +14,13 @@ ROWS_SHOWN = 10
 
 def model_facts(summary: ModelSummary) -> dict[str, str]:
     source = summary.source
-    backbone = source and source.backbone
+    backbone = source.backbone if source else None
     unfinished = " (stopped early)" if summary.kind == "run" and not summary.results else ""
     facts = {
         summary.kind.capitalize(): summary.path + unfinished,
         "Method": f"{summary.method}, after {summary.tasks_learned:,} tasks; {size(summary.state_bytes)}",
         "Backbone": f"{backbone.spec} at {backbone.preprocessing.size} px" if backbone else "not recorded",
-        "Features": f"{summary.dimensions} dimensions" + (f", {source.precision}" if source else ""),
+        "Features": width_in_words(summary.dimensions, backbone) + (f", {source.precision}" if source else ""),
         "Classes": f"{summary.classes:,}: " + counted(summary.class_counts),
     }
     if backbone and backbone.update:

@@ -34,8 +34,8 @@ def splits_read(config: ScenarioConfig) -> tuple[str, ...]:
 
 
 def feature_space(cache: Cache) -> FeatureSpace:
-    texts = cache.text_embeddings
-    return FeatureSpace(cache.dimensions, 0 if texts is None else texts.shape[1], cache.text_aligned)
+    text_dimensions = 0 if cache.text_embeddings is None else cache.text_embeddings.shape[1]
+    return FeatureSpace(cache.dimensions, text_dimensions, cache.text_aligned, cache.inner_dimensions)
 
 
 def load_benchmark(cache: Cache, config: ScenarioConfig, device: torch.device) -> CachedBenchmark:

@@ -84,7 +84,8 @@ class Trainer:
     def _new_model(self, config: Config, benchmark: CachedBenchmark, fitted: FittedMap | None) -> Model:
         space = feature_space(self.cache)
         if fitted:
-            space = replace(space, text_aligned=False)  # the map has moved the images away from the texts
+            # The map has moved the images away from the texts, and mixed a joined row's parts.
+            space = replace(space, text_aligned=False, inner_dimensions=0)
         model = Model(config.scenario.method, config.settings, space, config.scenario.seed, self.device)
         model.class_names, model.texts = benchmark.class_names, benchmark.texts if model.learner.uses_texts else None
         model.source, model.backbone_update = self.cache.feature_source, self.cache.backbone_update

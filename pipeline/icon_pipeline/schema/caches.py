@@ -27,6 +27,7 @@ class CacheHeader(Frozen):
     settings: CacheSettings
     classes: int
     dimensions: int
+    inner_dimensions: int = 0  # the last ones, which come from inner blocks
     weights_file: str | None
     exemplars: int | None = None  # the memory size that the benchmark's protocol sets
     batch_size: int | None = None

@@ -26,3 +26,9 @@ def unstorable_rows(features: NDArray[Any]) -> dict[int, str]:
         "holds NaN": np.isnan(peaks),
     }
     return dict(sorted({int(row): fault for fault, rows in faults.items() for row in np.flatnonzero(rows)}.items()))
+
+
+def begins_with_a_part(features: NDArray[Any], width: int) -> bool:
+    """Whether the rows are joined ones whose first part has that width. It then has one length in all of them."""
+    lengths = np.linalg.norm(features[~np.isnan(features[:, 0]), :width].astype(np.float32), axis=1)
+    return width < features.shape[1] and np.allclose(lengths, lengths[:1], rtol=0.01)

@@ -29,6 +29,7 @@ class BackboneIdentity(Frozen):
     preprocessing: Preprocessing
     update: str | None  # the digest of a tuned backbone's update
     probe_output: tuple[float, ...] | None = None  # tells apart networks of the same weights. Not once it is tuned
+    inner: tuple[int, ...] = ()  # the blocks, counted from 1, whose mean tokens are joined to the feature
 
     def reading_as(self, other: "BackboneIdentity") -> Self:
         return self.changed(preprocessing=self.preprocessing.reading_as(other.preprocessing))

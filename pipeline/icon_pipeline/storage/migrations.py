@@ -186,6 +186,25 @@ def _settings_4_to_5(method: str, settings: Json) -> None:
         settings |= {"head_steps": 1, "dropout": 0.0}
 
 
+def _cache_5_to_6(header: Json, _: Tensors) -> None:
+    _backbone_5_to_6(header["settings"]["backbone"])
+    header["inner_dimensions"] = 0
+
+
+def _run_5_to_6(header: Json, _: Tensors) -> None:
+    _backbone_5_to_6(header["recipe"]["backbone"])
+
+
+def _model_5_to_6(header: Json, _: Tensors) -> None:
+    _backbone_5_to_6(header["source"] and header["source"]["backbone"])
+    header["space"]["inner_dimensions"] = 0
+
+
+def _backbone_5_to_6(identity: Json | None) -> None:
+    if identity:
+        identity["inner"] = []
+
+
 def _comparison_2_to_3(header: Json, _: Tensors) -> None:
     for method in header["methods"]:
         method |= dict.fromkeys(("base_accuracy", "novel_accuracy", "harmonic_accuracy")) | {"devices": []}
@@ -225,9 +244,10 @@ FORMER_DEFAULTS: dict[int, dict[str, Json]] = {
 }
 """Each method's defaults that have changed, under the last version of a run that had them."""
 
-CACHE = Format("icon-cache", [_cache_1_to_2, _cache_2_to_3, _cache_3_to_4, _cache_4_to_5])
-RUN = Format("icon-run", [_run_1_to_2, lambda *_: None, _run_3_to_4, _run_4_to_5])
-MODEL = Format("icon-model", [_model_1_to_2, _model_2_to_3, _model_3_to_4, _model_4_to_5])  # and checkpoints
+CACHE = Format("icon-cache", [_cache_1_to_2, _cache_2_to_3, _cache_3_to_4, _cache_4_to_5, _cache_5_to_6])
+RUN = Format("icon-run", [_run_1_to_2, lambda *_: None, _run_3_to_4, _run_4_to_5, _run_5_to_6])
+# A run's checkpoint is a model too.
+MODEL = Format("icon-model", [_model_1_to_2, _model_2_to_3, _model_3_to_4, _model_4_to_5, _model_5_to_6])
 COMPARISON = Format("icon-comparison", [_comparison_1_to_2, _comparison_2_to_3])
 TUNING_PROGRESS = Format("icon-tuning")
 READY_BACKBONE = Format("icon-backbone")

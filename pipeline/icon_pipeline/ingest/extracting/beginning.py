@@ -5,6 +5,7 @@ from pathlib import Path
 import torch
 
 from icon_pipeline.backbones.base import Backbone
+from icon_pipeline.backbones.inner import inner_blocks
 from icon_pipeline.cache.group import Columns
 from icon_pipeline.cache.reader import SPLITS, Cache
 from icon_pipeline.cache.writer import create_cache, update_columns
@@ -29,9 +30,10 @@ QUANTISE_FROM_ROWS = 2_000
 def begin_cache(out: Path, order: Order, backbone: Backbone) -> tuple[Cache, Encoder]:
     options, train, precision = order.options, order.dataset.train, _precision_to_try(order)
     note(f"Running {backbone.spec} in {precision} on {device_name(order.device)}.")
+    inner = inner_blocks(backbone) if options.inner else ()  # which refuses before the long work
     classes = new_class_columns(backbone, order.text, order.dataset.class_names)
     tuned = _tuned(backbone, order, classes, precision, out)
-    encoder, to_fp32 = _checked_encoder(tuned, order, precision)
+    encoder, to_fp32 = _checked_encoder(tuned.joining(inner), order, precision)
     jpeg_fidelity = None
     if options.precision != "fp32" or options.min_fidelity is not None:
         jpeg_fidelity = fidelity.reduce_jpegs_if_faithful(encoder, train, options.min_fidelity)
@@ -47,6 +49,7 @@ def begin_cache(out: Path, order: Order, backbone: Backbone) -> tuple[Cache, Enc
         fidelity=to_fp32,
         jpeg_fidelity=jpeg_fidelity,
         dimensions=encoder(fidelity.sample_pixels(train, encoder.backbone, 1)).shape[1],
+        inner_dimensions=encoder.backbone.inner_dimensions,
         batch_size=options.batch_size or min(encoder.batch_size, options.chunk_size),
     )
     columns = {**classes, **update_columns(tuned.update)}

@@ -6,6 +6,7 @@ import numpy as np
 
 from icon_core.errors import IconError
 from icon_pipeline.backbones.base import Backbone
+from icon_pipeline.backbones.inner import inner_blocks
 from icon_pipeline.cache.reader import Cache
 from icon_pipeline.cache.writer import refuse_changes, require_same
 from icon_pipeline.encoding.pixels import decode
@@ -33,6 +34,8 @@ def checked_backbone(cache: Cache, order: Order, backbone: Backbone) -> Backbone
     """As the cache's first command had it. Refuses an order that asks for other features."""
     options, stored = order.options, cache.header.settings
     tuned = as_tuned_for(cache, backbone, options, order.first_task)
+    if options.inner:
+        tuned = tuned.joining((stored.backbone and stored.backbone.inner) or inner_blocks(backbone))
     was_auto = options.precision == "auto" and (stored.precision in FLOATING or "fast" in options.tuning)
     wanted = order.settings(tuned, stored.precision if was_auto else order.precision)
     # The images and the texts may change.

@@ -16,7 +16,7 @@ from icon_pipeline.datasets.summary import announce_parts, warn_of_copies, warn_
 from icon_pipeline.ingest.importing.classes import Classes, read_classes, stored_labels
 from icon_pipeline.ingest.importing.files import FeatureFile, open_feature_file, texts
 from icon_pipeline.schema.caches import CacheHeader, CacheSettings, DatasetIdentity
-from icon_pipeline.schema.chunks import Chunk, unstorable_rows
+from icon_pipeline.schema.chunks import Chunk, begins_with_a_part, unstorable_rows
 from icon_pipeline.schema.features import BackboneIdentity, TextSettings
 from icon_pipeline.storage.digests import digest, keys_of_rows
 from icon_pipeline.storage.ownership import sole_writer
@@ -44,17 +44,18 @@ def import_features(
 
         # Every row is checked before anything is written.
         content, keys = [], {split: [np.zeros(0, np.int64)] for split in SPLITS}
+        aligned = arrays.flag("text_aligned") and embeddings is not None
+        own_width = embeddings.shape[1] if aligned and embeddings is not None else dimensions
         for split, own in splits.items():
             for chunk in _chunks(arrays, own, labels[split], skip_bad_rows):
+                if own_width != dimensions and not begins_with_a_part(chunk.features, own_width):
+                    raise IconError(
+                        f"{file} calls its texts aligned, but they have {own_width} dimensions and the features "
+                        f"{dimensions}. If the features are joined of parts, bring each part to unit length."
+                    )
                 content.append(digest(chunk.features))
                 keys[split].append(keys_of_rows(chunk.features))
                 keys[split][-1][list(chunk.left_out)] = content_key(b"")
-        aligned = arrays.flag("text_aligned") and embeddings is not None
-        if aligned and embeddings is not None and embeddings.shape[1] != dimensions:
-            raise IconError(
-                f"{file} calls its texts aligned, but they have {embeddings.shape[1]} dimensions "
-                f"and the features {dimensions}."
-            )
         _announce(arrays, splits, found, tasks.get("train", ()))
         train_keys, test_keys = (np.concatenate(keys[split]) for split in SPLITS)
         warn_of_copies(train_keys, test_keys, ids["test"], "rows")
@@ -67,7 +68,13 @@ def import_features(
             text=None if embeddings is None else TextSettings(encoder=None, prompts=None, aligned=aligned),
         )
         weights_file = str(weights.absolute()) if weights else None
-        header = CacheHeader(settings=settings, classes=len(names), dimensions=dimensions, weights_file=weights_file)
+        header = CacheHeader(
+            settings=settings,
+            classes=len(names),
+            dimensions=dimensions,
+            inner_dimensions=dimensions - own_width,
+            weights_file=weights_file,
+        )
         classes = writer.class_columns(names, embeddings)
         with sole_writer(out):
             cache = writer.existing_cache(out) or writer.create_cache(out, header, classes, layouts, CHUNK_ROWS)

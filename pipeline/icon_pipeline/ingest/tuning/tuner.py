@@ -17,7 +17,7 @@ from icon_core.optimisation import Fitting, linear_rates
 from icon_pipeline.backbones.base import Backbone
 from icon_pipeline.backbones.updates import tunable
 from icon_pipeline.encoding.pixels import Pixels, Uploader
-from icon_pipeline.encoding.precision import computing_in
+from icon_pipeline.encoding.precision import choose_precision, computing_in
 from icon_pipeline.environment.terminal import progress
 from icon_pipeline.storage.migrations import TUNING_PROGRESS, Tensors
 from icon_pipeline.storage.tensor_files import read_tensors, write_tensors
@@ -67,8 +67,15 @@ class Workbench:
 @dataclass(frozen=True)
 class Tuner:
     device: torch.device
-    precision: str  # of the extraction. A GPU tunes in bf16 if that is it, and otherwise in fp16
+    precision: str  # of the extraction
     workbench: Workbench
+
+    @property
+    def tuning_precision(self) -> str:
+        """The device's own half precision, if it has one. Only on a CPU does `--precision fp32` keep it exact."""
+        if self.precision == "bf16" or (self.precision == "fp32" and self.device.type == "cpu"):
+            return self.precision
+        return choose_precision("auto", self.device)
 
     def tune(self, backbone: Backbone, images: Sequence[Pixels], loss: Loss, schedule: Schedule, verb: str) -> Backbone:
         """`backbone` with an update, in float16 as it is stored, that lowers its `loss` on `images`.
@@ -89,14 +96,13 @@ class Tuner:
             fitting.load_state(state)
 
         upload, saved_at = Uploader(backbone.preprocessing, self.device), time.monotonic()
-        mixed = "fp32" if self.device.type == "cpu" else "bf16" if self.precision == "bf16" else "fp16"
         with progress(f"{verb} at {size} px", schedule.steps, "steps", fitting.steps_done) as advance:
             for step in range(fitting.steps_done, schedule.steps):
                 rows = batches[step]
                 pairs = zip(rows, flipped[step], strict=True)
                 pixels = upload([images[row][:, ::-1] if flip else images[row] for row, flip in pairs])
                 with torch.enable_grad():
-                    with computing_in(mixed, self.device):
+                    with computing_in(self.tuning_precision, self.device):
                         features = network(pixels)
                     fitting.step(loss(features, rows))
                 if time.monotonic() - saved_at > SECONDS_BETWEEN_CHECKPOINTS or fitting.steps_done == schedule.steps:

@@ -1,0 +1,124 @@
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import pytest
+import timm
+from safetensors.torch import save_file
+
+from icon_core import IconError
+from icon_core.methods import BUILT_IN
+from icon_pipeline import IconClassifier, load_model, open_cache, run_scenario
+from icon_pipeline.ingest.tuning import first_task
+from icon_pipeline.ingest.tuning.recipes import fast
+from samples import blobs, small_settings, write_classes
+
+OWN, INNER = 16, 32  # of the tiny CLIP
+
+
+def unit(rows):
+    return rows / np.linalg.norm(rows.astype(float), axis=1, keepdims=True)
+
+
+def joined(inner_is_useful, train=30, noise=1.6):
+    own, inner = blobs(12, train, 100, OWN, noise), blobs(12, train, 100, INNER, 1.6, seed=1)
+    for key in ("train/features", "test/features"):
+        part = inner[key] if inner_is_useful else np.random.default_rng(0).permutation(inner[key])
+        own[key] = np.hstack([unit(own[key]), unit(part)])
+    return own
+
+
+def accuracy(data, width):
+    inner = width - OWN
+    model = IconClassifier(settings=small_settings("icon"), inner_dimensions=inner)
+    for first in (0, 4, 8):
+        rows = data["train/labels"] // 4 == first // 4
+        model.partial_fit(data["train/features"][rows, :width], data["train/labels"][rows])
+    return 100 * model.score(data["test/features"][:, :width], data["test/labels"])
+
+
+@pytest.mark.parametrize(
+    "flags", ["", "--precision int8", "--precision bf16", "--merge-tokens 2", "--adapt", "--fast --image-size 16"]
+)
+def test_a_row_begins_with_the_backbones_own_feature(icon, extract, flags, monkeypatch):
+    monkeypatch.setattr(first_task, "FEWEST_IMAGES", 6)
+    monkeypatch.setattr(fast, "FEWEST_STEPS", 10)
+    extract = [*extract, *flags.split(), "--min-fidelity", 0, "--shifts", "blur", "--view-per-class", 1]
+    icon(*extract, "--out", "plain")
+    assert "inner tokens of block 2" in icon(*extract, "--inner")
+    plain, wide = open_cache("plain"), open_cache("photos.zarr")
+    assert (wide.dimensions, wide.inner_dimensions, wide.text_embeddings.shape[1]) == (OWN + INNER, INNER, OWN)
+    for table in ("train", "test", "views/test-blur"):
+        rows = wide.load(table).features
+        np.testing.assert_allclose(rows[:, :OWN], unit(plain.load(table).features), atol=2e-3)
+        np.testing.assert_allclose(np.linalg.norm(rows[:, OWN:].astype(float), axis=1), 1, atol=2e-3)
+
+
+def test_the_blocks_are_part_of_the_features_identity(icon, extract, model):
+    assert "inner: [] → [2]" in icon.fails(*extract, "--inner")
+    icon(*extract, "--inner", "--out", "wide")
+    assert "inner: [2] → []" in icon.fails(*extract, "--out", "wide")
+    assert icon.json(*extract, "--inner", "--out", "wide")["rows_written"] == 0
+    assert "dimensions" in icon.fails("learn", model, "--cache", "wide", "--out", model)
+
+
+def test_other_backbones_are_refused(icon, extract):
+    save_file(timm.create_model("test_resnet").state_dict(), "net.safetensors")
+    refusal = icon.fails(*extract, "--backbone", "timm:test_resnet", "--weights", "net.safetensors", "--inner")
+    assert "--inner needs a plain vision transformer" in refusal and not Path("photos.zarr").exists()
+
+
+def test_a_joined_model_lives_like_any_other(icon, extract):
+    icon(*extract, "--inner")
+    for name, classes in (("one", "red,green"), ("two", "blue,yellow")):
+        icon("train", "--cache", "photos.zarr", "--classes", classes, "--tasks", 1, "--out", name)
+    icon("merge", "one", "two", "--out", "model")
+    icon("learn", "model", "--dataset", write_classes(Path("new"), 4, {"pink": (250, 120, 200)}), "--out", "model")
+    assert {entry["label"] for entry in load_model("model").predict(list(Path("new/pink").iterdir()))} == {"pink"}
+    icon("edit", "model", "--forget", "pink", "--out", "model")
+    assert icon.json("evaluate", "model", "--dataset", "photos")["accuracy"] == 100
+    icon("export", "model", "--out", "model", "--onnx")
+    rows, estimator = open_cache("photos.zarr").load("test").features.astype("f4"), IconClassifier.load("model")
+    found, _ = onnxruntime.InferenceSession("model.onnx").run(None, {"features": rows})
+    np.testing.assert_allclose(np.sort(found), np.sort(estimator.predict_proba(rows)), atol=1e-3)
+    assert estimator.inner_dimensions == INNER
+
+
+def test_every_method_runs_and_those_of_texts_ignore_the_inner_part(icon, extract):
+    icon(*extract, "--inner"), icon(*extract, "--out", "plain")
+    for method in BUILT_IN:
+        settings = small_settings(method) | ({"min_steps": 2} if method in ("coop", "attriclip") else {})
+        found = run_scenario("photos.zarr", method=method, tasks=2, **settings)
+        if method in ("zero-shot", "adapter", "clap", "coop", "attriclip"):
+            assert found["counts"] == run_scenario("plain", method=method, tasks=2, **settings)["counts"]
+        elif method != "finetune":
+            assert found["last_accuracy"] >= 75, method
+
+
+@pytest.mark.parametrize("train", [4, 30])
+def test_the_learner_takes_what_helps_and_leaves_what_does_not(train):
+    useful, useless = joined(True, train), joined(False, train)
+    alone = accuracy(useful, OWN)
+    assert accuracy(useful, OWN + INNER) > alone + 10
+    assert accuracy(useless, OWN + INNER) > alone - 1
+
+
+def test_a_resumed_run_ends_as_an_undisturbed_one():
+    data, models = joined(True), [IconClassifier(settings=small_settings("icon"), inner_dimensions=INNER)] * 2
+    first = data["train/labels"] < 6
+    models[0].fit(data["train/features"][first], data["train/labels"][first]).save("model")
+    models[1] = IconClassifier.load("model")
+    for model in models:
+        model.partial_fit(data["train/features"][~first], data["train/labels"][~first])
+    np.testing.assert_allclose(*(model.predict_proba(data["test/features"]) for model in models), atol=1e-5)
+
+
+def test_narrower_texts_say_where_the_own_feature_ends(icon, make_cache):
+    data = joined(True)
+    assert open_cache(make_cache(data)).inner_dimensions == INNER
+    rows, labels, texts = data["train/features"], data["train/labels"], dict(enumerate(data["text_embeddings"]))
+    assert IconClassifier("zero-shot").fit(rows, labels, texts=texts).score(rows, labels) > 0.5
+    with pytest.raises(IconError, match="has 15 dimensions"):
+        IconClassifier().fit(rows, labels, texts={label: text[1:] for label, text in texts.items()})
+    with pytest.raises(IconError, match="inner_dimensions"):
+        IconClassifier(inner_dimensions=OWN + INNER).fit(rows, labels)
