@@ -12,6 +12,7 @@ from icon_core.errors import Diverged, IconError, some
 from icon_core.learner import (
     ROWS_SCORED_AT_ONCE,
     FeatureSpace,
+    Learner,
     Recorder,
     Settings,
     SharedWork,
@@ -41,10 +42,20 @@ class Classifier(torch.nn.Module):
         self.method, self.space, self.seed, self.device = method, space, seed, device
         if kind.needs_aligned_text:
             space = replace(space, dimensions=space.own_dimensions, inner_dimensions=0)
-        with plain_torch(device), seeded(seed):
-            self.learner = kind(settings, space).to(device).eval()
+        self._begin(kind, settings, space)
         self.feature_map: FeatureMap | None = None
+
+    def _begin(self, kind: type[Learner], settings: Settings, space: FeatureSpace) -> None:
+        with plain_torch(self.device), seeded(self.seed):
+            self.learner = kind(settings, space).to(self.device).eval()
         self.tasks_learned = 0
+
+    def forget_all(self) -> None:
+        self._begin(type(self.learner), self.learner.settings, self.learner.space)
+
+    @property
+    def can_regroup(self) -> bool:
+        return type(self.learner).regroup is not Learner.regroup
 
     def learn(
         self,
@@ -73,6 +84,10 @@ class Classifier(torch.nn.Module):
         if not len(used) or len(used) != used[-1] + 1:
             raise IconError("At least one class must stay, and the new places must run from 0 without a gap.")
         self._change(lambda: self.learner.regroup(places.to(self.device)), "drop or join classes")
+
+    def pool_again(self, features: Tensor, labels: Tensor) -> None:
+        """Rids a pooled covariance of dropped classes. It takes all rows of all the others."""
+        self._change(lambda: self.learner._pool_again(self.as_learned(features), labels.to(self.device)), "be mended")
 
     def append(self, other: "Classifier") -> None:
         """Adds the classes of `other` after its own, from their states alone."""
@@ -108,9 +123,11 @@ class Classifier(torch.nn.Module):
     def _learners_part(self, features: Tensor) -> Tensor:
         return features[:, : self.learner.space.dimensions]
 
+    def scores(self, features: Tensor) -> Tensor:
+        return self.learner.score(self.mapped(features))
+
     def forward(self, features: Tensor) -> tuple[Tensor, ...]:
-        mapped = self.mapped(features)
-        probabilities, novelty = self.learner.score(mapped).softmax(1), self.learner.novelty(mapped)
+        probabilities, novelty = self.scores(features).softmax(1), self.learner.novelty(self.mapped(features))
         return (probabilities,) if novelty is None else (probabilities, novelty)
 
     @torch.no_grad()
@@ -143,7 +160,7 @@ class Classifier(torch.nn.Module):
 
     def _checked_scores(self, features: Tensor) -> Tensor:
         with self._working_on(features):
-            scores = self.learner.score(self.mapped(features))
+            scores = self.scores(features)
         if scores.isnan().any() or scores.isposinf().any():
             raise Diverged(f"{self.method} gave scores that are not numbers. If it is trained by gradient, lower lr.")
         return scores

@@ -38,3 +38,9 @@ def some(items: Iterable[object], limit: int = 5) -> str:
     texts = [str(item) for item in items]
     more = f" and {len(texts) - limit:,} more" if len(texts) > limit else ""
     return ", ".join(texts[:limit]) + more
+
+
+def plural(count: int, noun: str, verbs: str = "") -> str:
+    """As "1 class" and "1,000 classes". `verbs`, such as "is/are", follow in the form that fits."""
+    ending = "" if count == 1 else "es" if noun.endswith("s") else "s"
+    return f"{count:,} {noun}{ending} {verbs.split('/')[-(count != 1)]}".rstrip()

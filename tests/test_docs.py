@@ -99,3 +99,9 @@ def test_every_config_key_is_documented(method):
 def test_a_baselines_departures_from_its_paper_are_named(method, departure):
     (row,) = re.findall(rf"^\| `{method}` \|.*", (ROOT / "docs/method.md").read_text(), re.M)
     assert departure in row
+
+
+def test_the_help_names_every_method_and_gives_no_switch_a_type(icon):
+    assert set(re.findall(r"[\w-]+", icon("train", "--help"))) >= set(METHODS)
+    for arguments in ([], *([name] for name in commands.PROGRAM.commands)):
+        assert "<bool>" not in icon(*arguments, "--help")

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from icon_core.errors import IconError
+from icon_core.errors import IconError, plural
 
 Indices = NDArray[np.int64]
 
@@ -46,7 +46,9 @@ def task_sizes(classes: int, tasks: int, first_task: int | None = None) -> list[
         return [classes // tasks + (task < classes % tasks) for task in range(tasks)]
     rest = classes - first_task
     if rest < tasks - 1 or (tasks == 1 and rest):
-        raise IconError(f"{classes} classes cannot make {tasks} tasks with {first_task} in the first.")
+        raise IconError(
+            f"{plural(classes, 'class')} cannot make {plural(tasks, 'task')} with {first_task} in the first."
+        )
     return [first_task, *task_sizes(rest, tasks - 1)]
 
 

@@ -24,12 +24,20 @@ class ClassMoments(nn.Module):
 
     def add(self, features: Tensor, labels: Tensor, classes: int) -> None:
         """Merges by Chan's formula, so any division into tasks gives the batch result."""
-        old_counts, old_means = grown(self.counts, classes), grown(self.means, classes)
         counts = labels.bincount(minlength=classes)
         means = group_sums(features, labels, classes) / counts.clamp_min(1)[:, None]
+        within = features - means[labels]
+        self._merge(counts, means, torch.addmm(self.scatter, within.T, within))
+
+    def include(self, other: "ClassMoments") -> None:
+        """More rows of the same classes."""
+        self._merge(other.counts, other.means, self.scatter + other.scatter)
+
+    def _merge(self, counts: Tensor, means: Tensor, both_scatters: Tensor) -> None:
+        old_counts, old_means = grown(self.counts, len(counts)), grown(self.means, len(counts))
         share = counts / (old_counts + counts).clamp_min(1)
-        within, between = features - means[labels], (means - old_means) * (old_counts * share).sqrt()[:, None]
-        self.scatter = torch.addmm(self.scatter, within.T, within).addmm_(between.T, between)
+        between = (means - old_means) * (old_counts * share).sqrt()[:, None]
+        self.scatter = both_scatters.addmm_(between.T, between)
         self.counts, self.means = old_counts + counts, old_means.lerp(means, share[:, None])
 
     def append(self, other: "ClassMoments") -> None:
@@ -44,6 +52,12 @@ class ClassMoments(nn.Module):
         self.means = group_sums(means * counts[:, None], places[kept], classes) / self.counts.clamp_min(1)[:, None]
         between = (means - self.means[places[kept]]) * counts.sqrt()[:, None]
         self.scatter = covariance * (counts.sum() - counts.count_nonzero()) + between.T @ between
+
+    def pool_again(self, features: Tensor, labels: Tensor) -> None:
+        """From all rows of all classes. The covariance then has nothing of a class that was dropped."""
+        fresh = ClassMoments(features.shape[1]).to(features.device)
+        fresh.add(features, labels, len(self.counts))
+        self.scatter = fresh.covariance * (self.counts.sum() - self.counts.count_nonzero())
 
     @property
     def degrees_of_freedom(self) -> int:

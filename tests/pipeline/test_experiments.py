@@ -37,9 +37,9 @@ def test_compare(icon, hard, monkeypatch):
         icon(*command),
         Path("table/comparison.md").read_text(),
     ):
-        assert text.index("ncm") < text.index("Upper bounds") < text.index("joint")
+        assert text.index("ncm") < text.index("Not continual") < text.index("joint")
     latex = Path("table/comparison.tex").read_text()
-    assert latex.index("Class means") < latex.index("Upper bounds") < latex.index("Joint")
+    assert latex.index("Class means") < latex.index("Not continual") < latex.index("Joint")
     rows = list(csv.DictReader(Path("table/comparison.csv").read_text().splitlines()))
     assert float(rows[-1]["last_accuracy"]) == joint["last_accuracy"]["mean"]
 

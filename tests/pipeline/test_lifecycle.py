@@ -87,7 +87,10 @@ def test_merging(icon, extract, method):
     icon(*train, "photos.zarr", "--classes", "red,green", "--out", "one")
     icon(*train, "photos.zarr", "--classes", "blue,red,yellow", "--out", "two")
     merged = icon.json("merge", "one", "two", "--out", "model")
-    assert merged["class_counts"] == {"red": 16, "green": 8, "blue": 8, "yellow": 8} and "8 images of two" in icon.err
+    assert (
+        merged["class_counts"] == {"red": 16, "green": 8, "blue": 8, "yellow": 8}
+        and "8 images of two twice" in icon.err
+    )
     assert icon.json("evaluate", "model", "--cache", "photos.zarr")["accuracy"] == 100
     icon("learn", "model", "--dataset", write_classes(Path("new"), 3, PINK), "--out", "model")
     icon(*extract, "--backbone", write_tiny_clip(Path("own"), seed=1), "--out", "other.zarr")
@@ -109,7 +112,7 @@ def test_evaluating_a_model_against_an_older_one(icon, model):
     ]
     assert found["confusions"] == [{"label": "red", "predicted": "blue", "images": 1}]
     assert found["against"]["per_class"] == {"pink": {"won": 2, "lost": 0}, "red": {"won": 0, "lost": 0}}
-    assert "0 images are won and 2 lost" in icon("evaluate", model, "--dataset", checks, "--against", "newer.icon")
+    assert "Lost: 2 images" in icon("evaluate", model, "--dataset", checks, "--against", "newer.icon")
     assert "does not know pink" in icon("evaluate", model, "--dataset", checks)
     assert "--dataset" in icon.fails("evaluate", model)
 
@@ -120,7 +123,7 @@ def test_a_run_and_its_model_agree_class_by_class(icon, make_cache):
     icon("export", "run", "--out", "model")
     run, model = icon.json("evaluate", "run"), icon.json("evaluate", "model", "--cache", cache)
     assert run["per_class"] == model["per_class"] and run["last_accuracy"] == pytest.approx(model["accuracy"])
-    assert "Recall" in icon("evaluate", "run") and "Last" in icon("info", "run")
+    assert "Recall" in icon("evaluate", "run") and "Final accuracy" in icon("info", "run")
     assert (icon.json("info", "run")["kind"], icon.json("info", "model")["kind"]) == ("run", "model")
 
 
@@ -133,10 +136,10 @@ def test_the_report_shows_mistaken_images_and_no_empty_figure(icon, extract, pho
     (jpeg,) = re.findall(r'&lt;b&gt;.png" src="data:image/jpeg;base64,([^"]*)', page)
     Path("shown.jpg").write_bytes(base64.b64decode(jpeg))
     np.testing.assert_allclose(np.asarray(Image.open("shown.jpg")).mean((0, 1)), COLOURS["blue"], atol=8)
-    assert not re.search("Accuracy by step|Accuracy matrix|Forgetting|PTA against", page)
+    assert not re.search("Accuracy by step|Accuracy matrix|Forgetting|PTA against|Training loss", page)
     picture(COLOURS["red"]).save(photos / "test/red/<b>.png")
     icon("report")
-    assert "Worst classes" in Path("report.html").read_text() and "image/jpeg" not in Path("report.html").read_text()
+    assert "taken for" in Path("report.html").read_text() and "image/jpeg" not in Path("report.html").read_text()
 
 
 def test_nothing_of_the_users_is_lost(icon, model):

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from sklearn.preprocessing import normalize
 
-from icon_pipeline import run_scenario
+from icon_pipeline import IconClassifier, run_scenario
 from icon_pipeline.ingest.importing.features import import_features
 
 
@@ -47,3 +47,14 @@ def test_inner_tokens_add_to_clip(real_data, tmp_path):
     np.savez("joined.npz", **arrays, text_aligned=True)
     results = run_scenario(import_features(Path("joined.npz"), tmp_path / "cache"), tasks=2)
     assert results["last_accuracy"] > 81.3  # it is about 79 without them
+
+
+def test_forty_classes_by_name_beside_sixty_learned(imported):
+    cache = imported("cifar100-clip-b16")
+    train, test, texts = cache.load("train"), cache.load("test"), dict(enumerate(cache.text_embeddings))
+    learned, is_named = train.labels < 60, test.labels >= 60
+    model = IconClassifier().fit(train.features[learned], train.labels[learned], texts=texts)
+    hits = model.partial_fit([], [], texts=texts).predict(test.features) == test.labels
+    gains = 100.0 * hits - 100 * ((test.features @ normalize(cache.text_embeddings).T).argmax(1) == test.labels)
+    print(gains.mean(), gains[is_named].mean())
+    assert gains.mean() >= 3 and gains[is_named].mean() >= -3

@@ -9,7 +9,9 @@ import numpy as np
 import pytest
 
 from icon_pipeline.report import figures
+from icon_pipeline.report.confusion import confusion_matrix
 from icon_pipeline.report.grids import Grid, as_csv, as_latex, as_markdown
+from icon_pipeline.schema.assessments import ByClass
 from samples import AWKWARD_NAMES, blobs
 
 
@@ -76,3 +78,17 @@ def test_no_name_splits_a_row_or_a_cell(name):
 def test_a_note_under_a_markdown_table_stays_text():
     text = as_markdown(Grid(["Method"], {"": [["icon"]]}, notes=["# <img src=x>: ![a](b)"]))
     assert text.endswith("\n\n\\# \\<img src=x\\>: ![a\\](b)\n")
+
+
+def test_many_curves_get_no_bands_and_no_axis_passes_100():
+    curve = figures.Curve([2, 4], np.array([[100.0, 90], [80, 100]]))
+    for count, bands in ((3, 3), (8, 0)):
+        (axes,) = figures.accuracy_by_step(dict.fromkeys("abcdefgh"[:count], curve)).axes
+        assert len(axes.collections) == bands and axes.get_ylim()[1] <= 100
+
+
+def test_a_confusion_matrix_of_many_classes_has_the_most_confused():
+    names = [str(label) for label in range(30)]
+    matrix = confusion_matrix(ByClass.of(names, names * 2 + ["29"], [*names, *names[1:], "0", "0"]))
+    assert matrix.names[:2] == ["29", "0"] and matrix.counts[0][:2] == [1, 2] and len(matrix.names) == 20
+    assert [sum(row) for row in matrix.counts] == [3] + [2] * 19 and matrix.counts[-1][-1] == 1

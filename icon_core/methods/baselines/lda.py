@@ -74,6 +74,9 @@ class Lda(Learner):
     def regroup(self, places: Tensor) -> None:
         self.moments.regroup(places)
 
+    def _pool_again(self, features: Tensor, labels: Tensor) -> None:
+        self.moments.pool_again(F.normalize(features, dim=1), labels)
+
     def append(self, other: Self) -> None:
         self.moments.append(other.moments)
         self.hits = self.hits + other.hits

@@ -64,6 +64,7 @@ class HeadWeights(nn.Module):
     """A conditional logit model, fitted on a bank of the scores that held-out rows got."""
 
     filled: Tensor  # (rows,): how many of a row's places in the bank hold a class
+    labels: Tensor  # (rows,): each row's class, or -1 where an older file has no record
 
     def __init__(self, priors: Mapping[str, Prior]) -> None:
         super().__init__()
@@ -71,6 +72,7 @@ class HeadWeights(nn.Module):
         for name, score in self.scores.items():
             self.add_module(name, score)
         self.register_buffer("filled", torch.zeros(0, dtype=torch.long))
+        self.register_buffer("labels", torch.zeros(0, dtype=torch.long))
 
     @property
     def weights(self) -> dict[str, float]:
@@ -89,14 +91,24 @@ class HeadWeights(nn.Module):
             entries = margins[name].gather(1, rivals).clamp(-60_000, 60_000).half()
             score.bank = torch.cat([score.bank, F.pad(entries, (0, RIVALS - rivals.shape[1]))])[-BANK_ROWS:].clone()
         self.filled = torch.cat([self.filled, torch.full_like(labels, rivals.shape[1])])[-BANK_ROWS:].clone()
+        self.labels = torch.cat([self.labels, labels])[-BANK_ROWS:].clone()
 
-    def append(self, other: "HeadWeights") -> None:
-        """Half of the bank for each, where both could fill it."""
+    def regroup(self, places: Tensor) -> None:
+        """A dropped class's rows go with it, since wrong labels among them would keep the weights low."""
+        labels = torch.where(self.labels >= 0, places[self.labels], -1)
+        kept = (labels >= 0) | (self.labels < 0)
+        for score in self.scores.values():
+            score.bank = score.bank[kept]
+        self.filled, self.labels = self.filled[kept], labels[kept]
+
+    def append(self, other: "HeadWeights", known: int) -> None:
+        """Half of the bank for each, where both could fill it. The other's classes follow the `known` ones."""
         own = max(BANK_ROWS // 2, BANK_ROWS - len(other.filled))
         theirs = BANK_ROWS - min(own, len(self.filled))
         for name, score in self.scores.items():
             score.bank = torch.cat([score.bank[-own:], other.scores[name].bank[-theirs:]])
         self.filled = torch.cat([self.filled[-own:], other.filled[-theirs:]])
+        self.labels = torch.cat([self.labels[-own:], (other.labels + known * (other.labels >= 0))[-theirs:]])
 
     def refit(self, **priors: Prior) -> None:
         """`priors` take the place of those scores' own."""

@@ -117,13 +117,17 @@ class IconState(FlowLearner):
             vectors = grown(self.network.head.class_vectors.detach(), len(places))
             self.network.head.class_vectors = nn.Parameter(vectors[first])
         self.rehearsed = self.trained_rows[first]
-        self.mixtures.regroup(places)
-        self.memory.regroup(places)
+        for part in (self.mixtures, self.memory, self.coarse_weights, self.fine_weights):
+            part.regroup(places)
         if self.uses_texts:
             self.texts = self.texts[first]
         self.drop_heads()
         if like_held_out is not None:
             self._rescale_novelty(like_held_out)
+
+    def _pool_again(self, features: Tensor, labels: Tensor) -> None:
+        self.mixtures.moments.pool_again(self.input_map(features), labels)
+        self.drop_heads()
 
     def append(self, other: Self) -> None:
         """The other's classes come as rows that wait for the network."""
@@ -134,8 +138,8 @@ class IconState(FlowLearner):
         self.mixtures.append(theirs)
         self.memory.add(other.memory.rows.float() @ matrix + offset, other.memory.labels + known)
         self.texts = torch.cat([self.texts, other.texts])
-        self.coarse_weights.append(other.coarse_weights)
-        self.fine_weights.append(other.fine_weights)
+        self.coarse_weights.append(other.coarse_weights, known)
+        self.fine_weights.append(other.fine_weights, known)
         self.drop_heads()
         own, added = map(self._sampler, torch.arange(len(self.mixtures.sizes)).tensor_split([known]))
         of_own = made_up_rows(own, own, own_head, self.novelty_scale.familiarities)

@@ -15,7 +15,7 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import column_or_1d
 from torch import Tensor
 
-from icon_core.errors import IconError, some
+from icon_core.errors import IconError, plural, some
 from icon_core.learner import FeatureSpace
 from icon_core.limits import check_limit
 from icon_pipeline.models.model import Model
@@ -49,15 +49,31 @@ def read_features(X: Any, fewest_dimensions: int = 2) -> Tensor:
     return torch.tensor(array)
 
 
+def has_no_rows(X: Any) -> bool:
+    with suppress(TypeError):
+        return len(X) == 0
+    return False
+
+
+def read_no_rows(X: Any, y: Any, texts: Mapping[Any, Any]) -> Tensor:
+    """Features without a row. They are as wide as `X`, or as the texts where it has no columns either."""
+    if y is not None and not has_no_rows(y):
+        raise IconError("X has no rows, and y has some.")
+    return torch.zeros(0, np.shape(X)[1] if np.ndim(X) == 2 else _width_of(texts))
+
+
+def _width_of(texts: Mapping[Any, Any]) -> int:
+    with reading("texts"):
+        return torch.as_tensor(next(iter(texts.values()))).numel()
+
+
 def read_space(features: Tensor, texts: Mapping[Any, Any] | None, inner_dimensions: Any) -> FeatureSpace:
     size = features.shape[1]
     if not isinstance(inner_dimensions, int | np.integer) or not 0 <= inner_dimensions < size - 1:
         raise IconError(f"inner_dimensions is {inner_dimensions!r}. It must be a whole number from 0 to {size - 2}.")
     own = size - int(inner_dimensions)
-    if texts and own == size:
-        with reading("texts"):
-            width = torch.as_tensor(next(iter(texts.values()))).numel()
-        own = width if begins_with_a_part(features.numpy(), width) else size
+    if texts and own == size and begins_with_a_part(features.numpy(), _width_of(texts)):
+        own = _width_of(texts)
     return FeatureSpace(size, own if texts else 0, bool(texts), size - own)
 
 
@@ -68,7 +84,7 @@ def read_labels(y: Any, rows: int) -> tuple[dict[str, Any], NDArray[np.int64], s
         y = column_or_1d(y.cpu() if isinstance(y, Tensor) else y, warn=True)
         check_classification_targets(y)
     if len(y) != rows:
-        raise IconError(f"X has {rows:,} rows and y has {len(y):,}.")
+        raise IconError(f"X has {plural(rows, 'row')} and y has {len(y):,}.")
     values, labels = np.unique(y, return_inverse=True)
     label_type = LABEL_TYPES.get((np.array(values.tolist()) if values.dtype == object else values).dtype.kind, "str")
     return {str(int(v) if label_type == "float" else v): v for v in values.tolist()}, labels, label_type
@@ -76,7 +92,7 @@ def read_labels(y: Any, rows: int) -> tuple[dict[str, Any], NDArray[np.int64], s
 
 def labels_of(model: Model) -> NDArray[Any]:
     """Its classes in the type that they were given in. Once one has a name, all are strings."""
-    names = np.array(model.class_names)
+    names = np.array(model.all_names)
     if model.label_type == "bool" and set(names) <= {"True", "False"}:
         return np.asarray(names == "True")
     imported = model.source is not None and model.source.precision == "imported"
@@ -117,7 +133,8 @@ def read_texts(model: Model, texts: Mapping[Any, Any] | None, labels: dict[str, 
             )
         return None
     rows = torch.zeros(len(labels), learner.space.text_dimensions)
-    new = {row: label for row, (name, label) in enumerate(labels.items()) if name not in model.class_names}
+    known = set(model.all_names)
+    new = {row: label for row, (name, label) in enumerate(labels.items()) if name not in known}
     if missing := [label for label in new.values() if label not in (texts or {})]:
         raise IconError(f"This classifier uses texts, and `texts` has none for {some(missing)}.")
     for row, label in new.items():

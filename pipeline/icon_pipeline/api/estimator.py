@@ -20,9 +20,11 @@ from icon_core.learner import Settings, plain_torch, seeded
 from icon_core.methods import method_named
 from icon_pipeline.api.arrays import (
     LABEL_TYPES,
+    has_no_rows,
     labels_of,
     read_features,
     read_labels,
+    read_no_rows,
     read_seed,
     read_space,
     read_texts,
@@ -31,10 +33,11 @@ from icon_pipeline.api.arrays import (
 )
 from icon_pipeline.config.validation import validated
 from icon_pipeline.environment.devices import choose_device
+from icon_pipeline.models.history import step_now
 from icon_pipeline.models.model import Model
-from icon_pipeline.operations.learning import learn_task
 from icon_pipeline.operations.lessons import Lesson
 from icon_pipeline.operations.saving import writing_model
+from icon_pipeline.operations.tasks import add_named, learn_task, require_aligned_texts
 from icon_pipeline.runs.store import load_model
 from icon_pipeline.schema.models import ModelHeader
 from icon_pipeline.storage.digests import positions_of
@@ -106,7 +109,7 @@ class IconClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
             y: Labels, (rows,): integers or strings, new or known.
             classes: Not needed. Labels to list in `classes_` before they come. Until then their probability is 0.
             texts: Maps each new label to its embedding (dimensions,) in the features' own space, as CLIP gives it.
-                Give it in every call or in none.
+                Give it in every call or in none. Where `X` has no rows, its new labels become classes by name alone.
         """
         to_come = self.classes_[self._columns < 0].tolist() if hasattr(self, "_model") else []
         to_come += [] if classes is None else np.array(list(classes)).tolist()
@@ -135,7 +138,7 @@ class IconClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         """Writes a model file, as `icon export` does. Returns where the model that was at `path` is kept, if any."""
         check_is_fitted(self)
         with writing_model(Path(path)) as save:
-            return save(self._model)
+            return save(self._model, step_now("save"))
 
     @classmethod
     def load(cls, path: str | Path, device: str = "auto") -> Self:
@@ -183,8 +186,12 @@ class IconClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
             given = dict(self.settings or {})
         settings = validated(method_named(self.method).defaults, given)
         with plain_torch(device):
-            features = self._fitting(X) if earlier else read_features(X)
-            values, labels, label_type = read_labels(y, len(features))
+            if texts and has_no_rows(X):
+                features = read_no_rows(X, y, texts)
+                values, labels, label_type = read_labels(list(texts), len(texts))
+            else:
+                features = self._fitting(X) if earlier else read_features(X)
+                values, labels, label_type = read_labels(y, len(features))
             if earlier:
                 _check_label_type(earlier, LABEL_TYPES.get(self._labels.dtype.kind, "str"), label_type)
                 model = _continued(earlier, self.method, settings, device)
@@ -194,8 +201,15 @@ class IconClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
                 space = read_space(features, texts, self.inner_dimensions)
                 model = Model(self.method, settings, space, read_seed(self.random_state), device)
                 model.label_type, model.feature_names = label_type, _column_names(X)
-            lesson = Lesson(features, labels, list(values), read_texts(model, texts, values))
-            learn_task(model, lesson, range(len(values)))
+            names = list(values)
+            if len(features):
+                learn_task(model, Lesson(features, labels, names, read_texts(model, texts, values)), range(len(names)))
+            else:
+                require_aligned_texts(model)
+                embeddings = read_texts(model, texts, values)
+                assert embeddings is not None
+                names = add_named(model, dict(zip(names, embeddings, strict=True)))
+            model.history += (step_now("partial_fit" if earlier else "fit", len(features), names),)
         return self._adopt(model, to_come)
 
     def _adopt(self, model: Model, to_come: Sequence[Any] = ()) -> Self:

@@ -22,7 +22,7 @@ class Predictor:
     """What `load_model` returns.
 
     Attributes:
-        class_names: In the order in which they were learned.
+        class_names: In the order in which they were learned, and then those that are only named.
     """
 
     def __init__(self, path: Path, device: str, weights: Path | None, backbone: str | torch.nn.Module | None) -> None:
@@ -32,7 +32,7 @@ class Predictor:
         else:
             loaded = image_tower_of(model, weights, backbone)
         self._encoder = encoder_of(model, loaded, quiet=True)
-        self.class_names = list(model.class_names)
+        self.class_names = model.all_names
 
     def predict(self, images: Any, top_k: int = 1, reject: float | None = None) -> list[dict[str, Any]]:
         """The entries of `icon predict --json`, one for each image. `path` is None for an image in memory.

@@ -1,8 +1,8 @@
 """Reading a cache."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
@@ -29,6 +29,7 @@ class Rows:
         features: Float16, (rows, dimensions).
         labels: Int64, (rows,): positions in the cache's `class_names`.
         numbers: Int64, (rows,): positions in the stored arrays.
+        paths: Each row's image file. Where the images are no files, the name that the dataset has for it.
     """
 
     features: NDArray[np.float16]
@@ -39,6 +40,11 @@ class Rows:
     source_rows: NDArray[np.int64] | None = None  # of views: the stored row that each one shows
     tuned_on: NDArray[np.bool_] | None = None  # whether `--adapt` fitted the backbone on it
     contents: NDArray[np.int64] | None = None  # a digest of each image, in caches of images from format 3 on
+    read_paths: Callable[[], list[str]] = field(default=list, repr=False)
+
+    @cached_property
+    def paths(self) -> list[str]:
+        return self.read_paths()
 
     def image_keys(self) -> NDArray[np.int64]:
         """By which each image is known again: its content, or failing that its features."""
@@ -136,7 +142,22 @@ class Cache(Group):
             table.column("source_row")[kept] if table.has("source_row") else None,
             table.column("tuned_on")[kept] if table.has("tuned_on") else None,
             table.column("content")[kept] if table.has("content") else None,
+            partial(self._paths, name, kept),
         )
+
+    def ids(self, name: str, numbers: NDArray[np.int64]) -> list[str]:
+        """What the dataset calls those stored rows' images: mostly their paths within it."""
+        table = self.table(name)
+        if table.has("source_row"):
+            return self.ids(Path(name).name.partition("-")[0], table.column("source_row")[numbers])
+        return list(table.column("source_id")[numbers].tolist())
+
+    def _paths(self, name: str, numbers: NDArray[np.int64]) -> list[str]:
+        folder, ids = self.header.images_folder, self.ids(name, numbers)
+        if folder is None:
+            return ids
+        top = (self.path / folder).resolve()
+        return [str(top / one) for one in ids]
 
     def fingerprint(self, names: Sequence[str] = SPLITS) -> str:
         """Changes when the named tables' content does, and not when views are added."""

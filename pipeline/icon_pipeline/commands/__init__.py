@@ -4,7 +4,7 @@ import errno
 import sys
 from collections.abc import Callable, Sequence
 from importlib import metadata
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -48,7 +48,16 @@ def _icon(
     """Continual learning on frozen vision models: extract once, then train and evaluate in minutes."""
 
 
-PROGRAM = typer.main.get_command(app)
+def _with_plain_types(program: Any) -> Any:
+    """Left alone, the help gives a switch the type <bool>."""
+    for command in (program, *program.commands.values()):
+        for parameter in command.get_params(typer.Context(command, **app.info.context_settings or {})):
+            if getattr(parameter, "is_flag", False):
+                parameter.metavar = ""
+    return program
+
+
+PROGRAM = _with_plain_types(typer.main.get_command(app))
 
 
 def run(arguments: Sequence[str]) -> int:

@@ -5,9 +5,9 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from icon_core.errors import IconError, some
+from icon_core.errors import IconError, plural, some
 from icon_pipeline.commands.flags import AsJson, ClassNames, ImageSize, Values, Weights, with_extract_options
-from icon_pipeline.commands.rendering import say, show_cache, show_facts, show_json
+from icon_pipeline.commands.rendering import say, show_cache, show_facts, show_grid, show_json
 from icon_pipeline.config.extraction import extract_options
 from icon_pipeline.config.parsing import read_prompts
 
@@ -35,7 +35,7 @@ def extract(
     else:
         show_cache(summary)
         if done.rows_written or done.changes:
-            say(f"Wrote {done.rows_written:,} rows.")
+            say(f"Wrote {plural(done.rows_written, 'row')}.")
         else:
             say("Replaced the class texts." if done.texts_replaced else "The cache was already complete.")
 
@@ -68,7 +68,7 @@ def info(
     from icon_pipeline.storage.tensor_files import is_model_file
 
     if is_model_file(cache) or (cache.suffix == ".icon" and cache.is_file()) or (cache / "run.json").is_file():
-        from icon_pipeline.report.models import model_facts
+        from icon_pipeline.report.models import history_grid, model_facts
         from icon_pipeline.runs.store import summary_of
 
         described = summary_of(cache)  # which always checks every byte
@@ -76,6 +76,9 @@ def info(
             show_json(described)
         else:
             show_facts(model_facts(described))
+            if described.history:
+                say("")
+                show_grid(history_grid(described))
         return
     summary = Cache(cache).summary(verify)
     (show_json if as_json else show_cache)(summary)

@@ -47,10 +47,13 @@ Weights = Annotated[Path | None, _as_in_extract("weights")]
 ImageSize = Annotated[int | None, _as_in_extract("image_size")]
 Strict = Annotated[bool, _as_in_extract("strict")]
 ClassNames = Annotated[Path | None, _as_in_extract("class_names")]
-Plugins = Annotated[list[Path] | None, Option("--plugin", callback=load_plugins, help="A Python file with a method.")]
+Plugins = Annotated[
+    list[Path] | None, Option("--plugin", callback=load_plugins, metavar="FILE", help="A Python file with a method.")
+]
 ModelPath = Annotated[Path, Argument(metavar="MODEL", help="A run or an exported model.")]
 
-Method = Annotated[str | None, Option(help="The learner: icon (the default), icon-paper or a baseline.")]
+BASELINES = "zero-shot, ncm, lda, fecam, ranpac, logistic, adapter, clap, coop, attriclip, finetune, replay or joint"
+Method = Annotated[str | None, Option(help=f"icon (the default), icon-paper, icon-joint, {BASELINES}.")]
 Classes = Annotated[str | None, Option(help="Only these classes, in this order: cat,dog or 0-49 or a .txt file.")]
 Assignments = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Set a config key. Repeatable.")]
 

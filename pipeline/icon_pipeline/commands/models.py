@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from icon_core.errors import IconError, some
+from icon_core.errors import IconError, plural
 from icon_pipeline.commands import flags
-from icon_pipeline.commands.rendering import say, show_grid, show_json
+from icon_pipeline.commands.rendering import explain, say, show_grid, show_json
 from icon_pipeline.config.parsing import read_class_list
 from icon_pipeline.environment.terminal import note, printable
 
@@ -20,12 +20,16 @@ ModelOut = Annotated[Path, Option(help="The model file to write, such as model.i
 
 def predict(
     model: flags.ModelPath,
-    paths: Annotated[list[Path], Argument(help="Image files, or folders of them.")],
+    paths: Annotated[list[Path] | None, Argument(help="Image files, or folders of them.")] = None,
+    cache: Annotated[
+        Path | None, Option(help="Take features from this cache. Without paths, label all of its images.")
+    ] = None,
     top_k: Annotated[int, Option("--top-k", "-k", help="Labels for each image.")] = 1,
     reject: Annotated[
         float | None, Option(help="Mark foreign images as unknown, at the cost of this share of known ones, as 0.05.")
     ] = None,
     as_csv: Annotated[bool, Option("--csv", help="Print the result as CSV.")] = False,
+    wide: Annotated[bool, Option("--wide", help="With --csv: one row for each image, with its novelty.")] = False,
     weights: flags.Weights = None,
     backbone: flags.MovedBackbone = None,
     strict: flags.Strict = False,
@@ -35,17 +39,19 @@ def predict(
 ) -> None:
     """Label images."""
     from icon_pipeline.operations import prediction
-    from icon_pipeline.report.models import predictions_csv, predictions_grid
+    from icon_pipeline.report.predictions import predictions_csv, predictions_grid
     from icon_pipeline.runs.store import load_model
 
     if as_csv and as_json:
         raise IconError("Give --csv or --json, not both.")
+    if wide and not as_csv:
+        raise IconError("--wide is a layout of --csv. Give both.")
     opened = load_model(model, device)
-    entries = prediction.predict(opened, paths, top_k, weights, backbone, strict, reject)
+    entries = prediction.predict(opened, paths or (), top_k, weights, backbone, strict, reject, cache)
     if as_json:
         show_json(entries)
     elif as_csv:
-        lines = predictions_csv(entries, with_rejection=reject is not None).split("\n")[:-1]
+        lines = predictions_csv(entries, reject is not None, wide).split("\n")[:-1]
         print(*(map(printable, lines) if sys.stdout.isatty() else lines), sep="\n")
     else:
         show_grid(predictions_grid(entries))
@@ -58,32 +64,37 @@ def learn(
     out: ModelOut,
     dataset: Annotated[str | None, Option(help="New images: a folder, a manifest or an archive.")] = None,
     cache: Annotated[Path | None, Option(help="New features: a cache's training split.")] = None,
+    sync: Annotated[
+        bool, Option("--sync", help="Make each class of the cache hold exactly its images there, and no others.")
+    ] = False,
+    name: Annotated[list[str] | None, Option(metavar="NAME…", help="Add classes by their names alone.")] = None,
+    more_names: Annotated[list[str] | None, Argument(hidden=True, metavar="")] = None,
     classes: flags.Classes = None,
     tasks: Annotated[int, Option(help="Learn the classes in this many steps.")] = 1,
     device: flags.Device = "auto",
     plugins: flags.Plugins = None,
     as_json: flags.AsJson = False,
 ) -> None:
-    """Add classes, or more images of known ones, without the old images."""
+    """Add classes or images to a model, or correct it, without the old images."""
     from icon_pipeline.operations import learning, lessons
-    from icon_pipeline.report.models import counted
+    from icon_pipeline.report.learning import lines_about, warnings_about
 
-    wanted = None if classes is None else read_class_list(classes)
-    result = learning.learn(model, device, lessons.Labelled(dataset, cache, **values), out, wanted, tasks)
+    if more_names and not name:
+        raise IconError(f"Got an extra argument, {more_names[0]}. Images come with --dataset, and names with --name.")
+    if name:
+        if dataset or cache or sync or classes:
+            raise IconError("--name adds classes that have no images yet. Learn images in a command of their own.")
+        names = [*name, *(more_names or ())]
+        result = learning.learn_names(model, device, names, out, values["weights"], values["backbone"])
+    else:
+        wanted = None if classes is None else read_class_list(classes)
+        result = learning.learn(model, device, lessons.Labelled(dataset, cache, **values), out, wanted, tasks, sync)
+    for warning in warnings_about(result, sync):
+        note(warning)
     if as_json:
         show_json(result)
-        return
-    if result.repeated:
-        rest = ", so nothing was added" if result.already_learned else ""
-        say(f"{result.repeated:,} of these images were learned before{rest}.")
-    if result.relabelled:
-        images = some(f"{one.path} ({one.learned_as}, now {one.label})" for one in result.relabelled)
-        say(f"These stay under the label that they were learned with: {images}.")
-        say("To change that, forget the class with icon edit --forget, and learn it again.")
-    for title, counts in (("Added", result.added), ("Updated", result.updated)):
-        if counts:
-            say(f"{title}: {counted(counts)}.")
-    say(f"{out} knows {result.classes:,} classes.")
+    else:
+        explain(*lines_about(result, sync))
 
 
 def edit(
@@ -124,14 +135,14 @@ def _show_changed(result: "Changed", as_json: bool) -> None:
     if as_json:
         show_json(result)
     else:
-        say(f"{result.model} knows {result.classes:,} classes: {counted(result.class_counts)}.")
+        say(f"{result.model} knows {plural(result.classes, 'class')}: {counted(result.class_counts)}.")
 
 
 def export(
     model: flags.ModelPath,
-    out: ModelOut,
+    out: Annotated[Path | None, Option(help="The model file to write, such as model.icon.")] = None,
     onnx: Annotated[bool, Option("--onnx", help="Also write a graph from features to probabilities.")] = False,
-    onnx_images: Annotated[Path | None, Option(help="Also write this graph, from pixels to probabilities.")] = None,
+    onnx_images: Annotated[Path | None, Option(help="Write this graph, from pixels to probabilities.")] = None,
     weights: flags.Weights = None,
     backbone: flags.MovedBackbone = None,
     plugins: flags.Plugins = None,
@@ -145,5 +156,6 @@ def export(
     if as_json:
         show_json(result)
     else:
-        files = f"{out} ({result.classes:,} classes, {size(result.bytes)})", result.onnx, result.onnx_images
+        written = result.bytes and f"{out} ({plural(result.classes, 'class')}, {size(result.bytes)})"
+        files = written or None, result.onnx, result.onnx_images
         say(f"Wrote {' and '.join(filter(None, files))}.")

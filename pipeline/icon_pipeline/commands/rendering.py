@@ -5,6 +5,7 @@ import shutil
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from icon_core.errors import plural
 from icon_pipeline.environment.terminal import printable
 from icon_pipeline.report.caches import cache_facts
 from icon_pipeline.report.grids import Grid
@@ -47,11 +48,11 @@ def show_facts(facts: dict[str, str]) -> None:
 
 
 def show_headline(results: "Results") -> None:
-    from icon_pipeline.report.summaries import headline
+    from icon_pipeline.report.summaries import headline, meaning_of_avg
 
     figures = [f"{name} {value}" for name, value in headline(results).items()]
-    say("   ".join(figures[:-3]), "   ".join(figures[-3:]))
-    explain(*results.caveats)
+    say(*("   ".join(line) for line in (figures[:1], figures[1:-2], figures[-2:]) if line))
+    explain(*meaning_of_avg(results), *results.caveats)
 
 
 def show_evaluation(results: "Evaluation") -> None:
@@ -59,7 +60,7 @@ def show_evaluation(results: "Evaluation") -> None:
     from icon_pipeline.report.summaries import WIDEST_MATRIX, factors_grid, levels_grid, matrix_grid
 
     tasks = len(results.accuracy_matrix)
-    say(f"{results.method}, {len(results.class_order)} classes in {tasks} tasks: {results.run}", "")
+    say(f"{results.method}, {plural(len(results.class_order), 'class')} in {plural(tasks, 'task')}: {results.run}", "")
     say(f"Accuracy in % on {'each task' if tasks <= WIDEST_MATRIX else 'some tasks (--json has all)'}, after each task")
     grids = [matrix_grid(results), *(levels_grid(name, found) for name, found in results.factors.items())]
     if results.confusions:
@@ -73,10 +74,15 @@ def show_evaluation(results: "Evaluation") -> None:
 
 
 def show_assessment(found: Assessment) -> None:
-    from icon_pipeline.report.models import classes_grid, confusions_grid, mistakes_grid, verdict
+    from icon_pipeline.report.models import caveats_of, changes_in_words, classes_grid, confusions_grid, mistakes_grid
 
-    wrong = [confusions_grid(found), mistakes_grid(found)] if found.mistakes else []
-    for grid in (classes_grid(found, found.against), *wrong):
+    grids = [classes_grid(found, found.against)]
+    if found.against:
+        explain(*changes_in_words(found), "")
+        grids[:0] = [mistakes_grid(found.against.lost_images, "Lost image")] if found.against.lost else []
+    elif found.mistakes:
+        grids += [confusions_grid(found), mistakes_grid(found.mistakes)]
+    for grid in grids:
         show_grid(grid)
         say("")
-    say(*verdict(found))
+    say(f"Accuracy {found.accuracy:.2f} on {plural(found.images, 'image')}.", *caveats_of(found))

@@ -4,11 +4,16 @@ from contextlib import closing
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, Exit, Option
 
+from icon_core.errors import IconError, plural
 from icon_pipeline.commands import flags
 from icon_pipeline.commands.rendering import say, show_assessment, show_evaluation, show_grid, show_headline, show_json
 from icon_pipeline.config.parsing import parse_assignments, split_list
+from icon_pipeline.environment.terminal import note
+from icon_pipeline.schema.assessments import OldClasses
+
+GATE_FAILED = 3
 
 RunOut = Annotated[Path | None, Option(help="The run's folder. By default under runs/, named by its settings.")]
 
@@ -57,6 +62,9 @@ def evaluate(
     ] = None,
     dataset: Annotated[str | None, Option(help="Labelled images to test on: class folders or a manifest.")] = None,
     against: Annotated[Path | None, Option(help="An older model, to see what was won and lost since.")] = None,
+    max_drop: Annotated[
+        float | None, Option(metavar="POINTS", help="Exit with status 3 if the old classes fall by more than this.")
+    ] = None,
     device: flags.Device = "auto",
     plugins: flags.Plugins = None,
     as_json: flags.AsJson = False,
@@ -67,15 +75,33 @@ def evaluate(
     from icon_pipeline.runs.evaluation import evaluate_run
     from icon_pipeline.runs.store import Run, latest_run
 
+    if max_drop is not None and not (against and max_drop >= 0):
+        raise IconError("--max-drop takes 0 or more points, and needs --against OLDER_MODEL.")
     path = run or latest_run()
     if dataset or against or path.is_file():
-        (show_json if as_json else show_assessment)(assess(path, against, Labelled(dataset, cache, **values), device))
+        found = assess(path, against, Labelled(dataset, cache, **values), device)
+        (show_json if as_json else show_assessment)(found)
+        if max_drop is not None:
+            _gate(found.old_classes, max_drop)
     else:
         (show_json if as_json else show_evaluation)(evaluate_run(Run(path), device, cache))
 
 
+def _gate(old: OldClasses | None, max_drop: float) -> None:
+    if old is None:
+        raise IconError("No image is of a class that the older model knows, so --max-drop has nothing to check.")
+    if (drop := round(old.before - old.after, 9)) > max_drop:
+        note(f"Failed: the old classes fell by {drop:.2f} points, and --max-drop allows {max_drop:g}.")
+        raise Exit(GATE_FAILED)
+
+
 def report(
-    runs: Annotated[list[Path] | None, Argument(help="Runs, comparisons or sweeps. By default the latest run.")] = None,
+    runs: Annotated[
+        list[Path] | None, Argument(help="Runs, models, comparisons or sweeps. By default the latest run.")
+    ] = None,
+    cache: Annotated[
+        Path | None, Option(help="For a model, a cache to test it on. For a run, its own cache if that has moved.")
+    ] = None,
     out: Annotated[Path, Option(help="The HTML file.")] = Path("report.html"),
     figures: Annotated[Path | None, Option(help="Also save each figure into this folder.")] = None,
     figure_format: Annotated[str, Option(help="pdf, png or svg.")] = "pdf",
@@ -86,17 +112,17 @@ def report(
     plugins: flags.Plugins = None,
     as_json: flags.AsJson = False,
 ) -> None:
-    """Write one self-contained HTML page about runs, comparisons or sweeps."""
+    """Write one self-contained HTML page about runs, models, comparisons or sweeps."""
     from icon_pipeline.experiments.gathering import gather
     from icon_pipeline.report.page import ReportTarget, write_report
     from icon_pipeline.runs.store import latest_run
 
     target = ReportTarget(out, figures, figure_format)
-    result = write_report(gather(runs or [latest_run()], device, without_kl), target)
+    result = write_report(gather(runs or [latest_run()], device, without_kl, cache), target)
     if as_json:
         show_json(result)
     else:
-        say(f"Wrote {out}" + (f", and {len(result.figures)} figures into {figures}." if figures else "."))
+        say(f"Wrote {out}" + (f", and {plural(len(result.figures), 'figure')} into {figures}." if figures else "."))
 
 
 def stabilize(

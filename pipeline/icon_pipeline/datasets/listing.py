@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from icon_core.errors import IconError, some
+from icon_core.errors import IconError, plural, some
 from icon_pipeline.datasets.base import ImageDataset, ImageSplit, Understood, natural_order
 from icon_pipeline.datasets.images import RawImage
 from icon_pipeline.datasets.labels import marks_of_no_label
@@ -82,7 +82,9 @@ class Listing:
                 f"The {tested} split of {request.name} has classes with no training images: {some(strangers)}."
             )
         if tested == "test" and "val" in self.splits:
-            self.passed_over.append(f"{self.splits.count('val'):,} validation images, since there is a test split")
+            self.passed_over.append(
+                plural(self.splits.count("val"), "validation image") + ", since there is a test split"
+            )
         test, source = rows.take(held), some(dict.fromkeys(self.split_source))
         if shared := sorted(set(train.groups or ()) & set(test.groups or ())):
             self.doubts.append(f"The given split is kept, and it has these groups on both sides: {some(shared)}.")
@@ -96,7 +98,7 @@ class Listing:
         if not (rows := [row for row, label in enumerate(self.labels) if label not in marks]):
             raise IconError(f"{subject} has no labelled image.")
         if unlabelled := len(self.labels) - len(rows):
-            self.passed_over.append(f"{unlabelled:,} images with no label, or with -1 for one")
+            self.passed_over.append(f"{plural(unlabelled, 'image')} with no label, or with -1 for one")
             self.keep(rows)
 
     def _drawn(self, rows: ImageSplit, request: DatasetRequest) -> tuple[ImageSplit, ImageSplit]:

@@ -5,7 +5,7 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from icon_core.errors import IconError, some
+from icon_core.errors import IconError, plural, some
 from icon_pipeline.datasets.base import ImageDataset, distinct_names
 from icon_pipeline.datasets.naming import whole_number, words_of
 from icon_pipeline.datasets.tables.text import delimited, possible_headers
@@ -60,7 +60,7 @@ def read_names(path: Path, labels: list[str], is_counted: bool = False) -> tuple
     extra = len(given) - numbers[-1] - 1 if numbers else 0
     if 0 < extra <= MOST_TITLE_LINES and not is_counted:
         raise IconError(
-            f"{path} has {extra} more lines than the labels up to {numbers[-1]} need. "
+            f"{path} has {plural(extra, 'more line')} than the labels up to {numbers[-1]} need. "
             f"If {given[0]!r} is a title, remove it. If the last classes have no rows, remove those, "
             "or put each label's number before its name."
         )
@@ -75,7 +75,7 @@ def _from_a_list(path: Path, names: list[str], labels: list[str]) -> list[str]:
         return [names[int(_plain(label))] for label in labels]
     if len(names) != len(labels):
         raise IconError(
-            f"{path} has {len(names):,} names for {len(labels):,} classes ({some(labels, 3)}). "
+            f"{path} has {plural(len(names), 'name')} for {plural(len(labels), 'class')} ({some(labels, 3)}). "
             "Give one for each, in that order, or put each label before its name."
         )
     if swapped := [name for label, name in zip(labels, names, strict=True) if name != label and name in labels]:

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from icon_core.errors import some
+from icon_core.errors import plural, some
 from icon_pipeline.datasets.base import ImageDataset, Understood, first_rows
 from icon_pipeline.datasets.images import content_key
 from icon_pipeline.datasets.labels import doubts_about_classes
@@ -27,7 +27,8 @@ def announce(dataset: ImageDataset, seed: int = 0, per_class: int | None = None)
         source = understood.split_source
     counts = {name: len(first_rows(split.labels, per_class)) for name, split in dataset.splits.items()}
     if beyond := len(train.ids) + len(dataset.test.ids) - sum(counts.values()):
-        understood = replace(understood, passed_over=[*understood.passed_over, f"{beyond:,} images, by --per-class"])
+        passed_over = [*understood.passed_over, f"{plural(beyond, 'image')}, by --per-class"]
+        understood = replace(understood, passed_over=passed_over)
     tasks = list(dict.fromkeys(train.tasks or ()))
     more = {"Tasks": tasks, "Factors": list(train.factors), "Named": understood.renamed}
     announce_parts(replace(understood, split_source=source), dataset.class_names, counts, more)
@@ -55,7 +56,8 @@ def warn_of_copies(train_keys: NDArray[np.int64], test_keys: NDArray[np.int64], 
     copies = np.flatnonzero(np.isin(test_keys, train_keys) & (test_keys != content_key(b"")))
     if len(copies):
         note(
-            f"Warning: {len(copies):,} of the {len(ids):,} test {noun} are copies of training {noun}, "
+            f"Warning: {len(copies):,} of the {plural(len(ids), f'test {noun}')} "
+            f"{'is a copy' if len(copies) == 1 else 'are copies'} of training {noun}s, "
             f"which flatters every accuracy: {some((ids[row] for row in copies.tolist()), 3)}."
         )
     return len(copies)
@@ -65,4 +67,4 @@ def warn_of_two_labels(keys: NDArray[np.int64], labels: NDArray[np.int64], ids: 
     first = positions_of(keys, keys)
     if len(rows := np.flatnonzero((labels != labels[first]) & (keys != content_key(b"")))):
         pairs = some((f"{ids[row]} = {ids[first[row]]}" for row in rows.tolist()), 3)
-        note(f"Warning: {len(rows):,} {noun} are in another class too, and count under both labels: {pairs}.")
+        note(f"Warning: {plural(len(rows), noun, 'is/are')} in another class too, and under both labels: {pairs}.")

@@ -1,4 +1,4 @@
-"""The runs that a report shows, with whatever must be scored or trained for it."""
+"""The runs and models that a report shows, with whatever must be scored or trained for it."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -14,13 +14,12 @@ from icon_core.stability.breakdown import Breakdown
 from icon_pipeline.config.keys import make_config
 from icon_pipeline.environment.terminal import note
 from icon_pipeline.experiments.comparison import read_comparison
+from icon_pipeline.experiments.findings import Findings, TestedModel, findings_of, tested_model
 from icon_pipeline.experiments.naming import run_names
 from icon_pipeline.experiments.sweep import best_run, read_sweep
-from icon_pipeline.experiments.worst_classes import WorstClass, worst_classes
-from icon_pipeline.runs.evaluation import by_class, evaluate_run
+from icon_pipeline.runs.evaluation import evaluate_run
 from icon_pipeline.runs.store import Run
 from icon_pipeline.runs.training import Trainer
-from icon_pipeline.schema.assessments import ByClass
 from icon_pipeline.schema.experiments import Comparison, SweepResults
 from icon_pipeline.schema.runs import Results
 
@@ -35,8 +34,7 @@ class Subject:
     factors: Mapping[str, Breakdown]
     curves: Floats  # the accuracy after each step, (orders, steps)
     group: str  # of a comparison that has several
-    classes: ByClass
-    worst: list[WorstClass]
+    findings: Findings
 
 
 @dataclass(frozen=True)
@@ -44,11 +42,15 @@ class Gathered:
     subjects: list[Subject]
     comparisons: list[Comparison]
     sweeps: list[SweepResults]
+    models: list[TestedModel]
 
 
-def gather(paths: Sequence[Path], device: torch.device, without_kl: bool) -> Gathered:
-    """Each path is a run, a comparison or a sweep. `without_kl` adds the first run's twin, trained with the KL off."""
-    subjects, comparisons, sweeps, runs = [], [], [], list[Run]()
+def gather(paths: Sequence[Path], device: torch.device, without_kl: bool, cache: Path | None = None) -> Gathered:
+    """Each path is a run, a comparison, a sweep, or a model to test on `cache`.
+
+    `without_kl` adds the first run's twin, trained with the KL off.
+    """
+    subjects, comparisons, sweeps, models, runs = [], [], [], [], list[Run]()
     for path in paths:
         if (path / "comparison.json").is_file():
             comparisons.append(comparison := read_comparison(path))
@@ -56,42 +58,56 @@ def gather(paths: Sequence[Path], device: torch.device, without_kl: bool) -> Gat
                 for method in group.methods:
                     orders = [Run((path / run).resolve()) for run in method.runs]
                     name = ", ".join(filter(None, (method.method, group.name)))
-                    subjects.append(_subject(name, orders, device, group.name))
+                    subjects.append(_subject(name, orders, device, cache, group.name))
         elif (path / "sweep.json").is_file():
             sweeps.append(read_sweep(path))
             runs += filter(None, [best_run(path, sweeps[-1])])
-        else:
+        elif not path.is_file() and _is_its_own(Run(path), cache):
             runs.append(Run(path))
-    subjects += [_subject(name, [run], device) for name, run in zip(run_names(runs), runs, strict=True)]
+        elif cache:
+            models.append(tested_model(path, cache, device))
+        else:
+            raise IconError(f"A model's report shows it on a cache's test split. Give {path} a --cache.")
+    is_alone = len(runs) == 1 and not subjects
+    for name, run in zip(run_names(runs), runs, strict=True):
+        subjects.append(_subject(name, [run], device, cache, is_alone=is_alone))
     uses = Counter(subject.name for subject in subjects)
     for position, subject in enumerate(subjects, 1):
         if uses[subject.name] > 1:
             subject.name += f" ({position})"
     if without_kl and subjects:
-        twin = _twin_without_kl(subjects[0].run, device)
-        subjects.append(_subject(f"{subjects[0].name}, kl_weight=0", [twin], device))
-    return Gathered(subjects, comparisons, sweeps)
+        twin = _twin_without_kl(subjects[0].run, device, cache)
+        subjects.append(_subject(f"{subjects[0].name}, kl_weight=0", [twin], device, cache))
+    return Gathered(subjects, comparisons, sweeps, models)
 
 
-def _subject(name: str, runs: list[Run], device: torch.device, group: str = "") -> Subject:
+def _is_its_own(run: Run, cache: Path | None) -> bool:
+    """On another cache, a run is tested as a model is."""
+    return cache is None or run.was_trained_on(run.find_cache(cache))
+
+
+def _subject(
+    name: str, runs: list[Run], device: torch.device, cache: Path | None, group: str = "", is_alone: bool = False
+) -> Subject:
     curves = np.array([run.finished_history().counts.step_accuracies for run in runs], dtype=float)
-    run, classes = runs[0], by_class(runs[0])
-    factors, worst = _factors(run, device), worst_classes(run, classes)
-    return Subject(name, run, run.results(), factors, curves, group, classes, worst)
+    run, factors = runs[0], _factors(runs[0], device, cache)
+    return Subject(name, run, run.results(), factors, curves, group, findings_of(run, cache, is_alone))
 
 
-def _factors(run: Run, device: torch.device) -> Mapping[str, Breakdown]:
+def _factors(run: Run, device: torch.device, cache_path: Path | None) -> Mapping[str, Breakdown]:
     """These alone need the cache and the method's code. All else in a report is in the run."""
     try:
-        cache = run.find_cache()
+        cache = run.find_cache(cache_path)
         has_factors = cache.views("test") or cache.table("train").has("factors")
-        return evaluate_run(run, device).factors if has_factors else {}
+        return evaluate_run(run, device, cache_path).factors if has_factors else {}
     except IconError as error:
         note(f"The report shows no factors: {str(error).split('. ')[0]}.")
         return {}
 
 
-def _twin_without_kl(run: Run, device: torch.device) -> Run:
+def _twin_without_kl(run: Run, device: torch.device, cache: Path | None) -> Run:
     if not run.recipe.config.get("kl_weight") or run.recipe.stabilizer:
         raise IconError("--without-kl needs a plain run of icon or icon-paper that has the KL on.")
-    return Trainer(run.open_cache(), device, run.path.parent).train(make_config(run.recipe.config | {"kl_weight": 0}))
+    return Trainer(run.open_cache(cache), device, run.path.parent).train(
+        make_config(run.recipe.config | {"kl_weight": 0})
+    )

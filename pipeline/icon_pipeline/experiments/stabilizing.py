@@ -17,6 +17,7 @@ from icon_pipeline.cache.reader import Cache
 from icon_pipeline.config.keys import make_config
 from icon_pipeline.config.validation import validated
 from icon_pipeline.environment.terminal import note
+from icon_pipeline.models.history import step_now
 from icon_pipeline.runs.benchmarks import CachedBenchmark, load_benchmark
 from icon_pipeline.runs.identity import default_folder, existing_run
 from icon_pipeline.runs.store import RUNS, Run
@@ -94,6 +95,7 @@ def _with_map_at_the_end(
         else:
             model, history, log = plain.model(device), plain.history(), plain.log()
             model.feature_map, model.stabilized = fitted.feature_map, fitted.summary
+            model.history += (step_now("stabilize"),)
             history.score_latest_step(predict_tested(model, benchmark, history.steps_done - 1), model, benchmark)
             if log:
                 log[-1]["accuracy"] = history.counts.last

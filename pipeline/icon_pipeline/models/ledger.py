@@ -27,6 +27,11 @@ class Ledger:
         """Each image's class, or -1 if it was not learned."""
         return np.append(self.labels, -1)[positions_of(keys, self.keys)]
 
+    def unrecorded(self) -> list[int]:
+        """The classes that have images without a key."""
+        recorded = np.bincount(self.labels, minlength=len(self.counts)).tolist()
+        return [label for label, count in enumerate(self.counts) if count != recorded[label]]
+
     def followed_by(self, other: "Ledger") -> "Ledger":
         labels = np.concatenate([self.labels, other.labels + len(self.counts)])
         return Ledger(self.counts + other.counts, np.concatenate([self.keys, other.keys]), labels)

@@ -9,16 +9,17 @@ from torch import Tensor
 
 from icon_core.classifier import Classifier
 from icon_core.errors import IconError
-from icon_core.learner import FeatureSpace, Learner, Settings, state_bytes
+from icon_core.learner import FeatureSpace, Learner, Settings, first_members, state_bytes
 from icon_core.methods import method_named
 from icon_core.methods.baselines.prompts import PromptLearner
+from icon_core.methods.by_name import with_named_classes
 from icon_pipeline.backbones import load_text_tower_of
 from icon_pipeline.backbones.prompting import Prompter
 from icon_pipeline.config.validation import validated
 from icon_pipeline.datasets.class_texts import spoken
 from icon_pipeline.models.ledger import Ledger
 from icon_pipeline.schema.features import FeatureSource
-from icon_pipeline.schema.models import ModelHeader
+from icon_pipeline.schema.models import ModelHeader, StoredStep
 from icon_pipeline.schema.runs import Stabilization
 from icon_pipeline.storage.migrations import Tensors
 from icon_pipeline.storage.tensor_files import prefixed, read_tensors, under
@@ -33,6 +34,8 @@ class Model(Classifier):
         self.texts: Tensor | None = None  # one row for each class
         self.source: FeatureSource | None = None
         self.backbone_update: Tensors = {}
+        self.named: dict[str, Tensor] = {}  # the texts of classes that the learner has no image of
+        self.history: tuple[StoredStep, ...] = ()
         self.lessons: list[str] = []  # before there was a ledger, a digest of the rows of each `icon learn`
         self.ledger = Ledger()
         self.stabilized: Stabilization | None = None
@@ -48,13 +51,40 @@ class Model(Classifier):
             prompter.names = [spoken(name) for name in self.class_names[:classes]]
         super().learn(features, labels, classes, *more, **options)
 
+    def regroup(self, places: Tensor) -> None:
+        """A joined class has its first member's name and text."""
+        super().regroup(places)
+        first = first_members(places)
+        self.class_names = [self.class_names[label] for label in first.tolist()]
+        self.texts = None if self.texts is None else self.texts[first]
+        self.ledger = self.ledger.regrouped(places.numpy())
+
+    def forget_all(self) -> None:
+        """But the named classes, and how its features are made."""
+        super().forget_all()
+        self.class_names, self.texts, self.ledger, self.lessons = [], None, Ledger(), []
+
+    def scores(self, features: Tensor) -> Tensor:
+        """One for each of `all_names`."""
+        if not self.named:
+            return super().scores(features)
+        features, texts = features.to(self.device).float(), torch.stack(list(self.named.values())).to(self.device)
+        if self.texts is None:
+            return with_named_classes(features[:, :0], features, texts)
+        return with_named_classes(super().scores(features), features, torch.cat([self.texts.to(texts), texts]))
+
+    @property
+    def all_names(self) -> list[str]:
+        """The learned classes, and then the named ones."""
+        return [*self.class_names, *self.named]
+
     @property
     def state_bytes(self) -> int:
         return state_bytes(self.state())
 
     @property
     def class_counts(self) -> dict[str, int | None]:
-        return dict(zip(self.class_names, self.ledger.counts, strict=True))
+        return dict(zip(self.class_names, self.ledger.counts, strict=True)) | dict.fromkeys(self.named, 0)
 
     def required_novelty(self, features: Tensor) -> Tensor:
         if (novelty := self.novelty(features)) is not None:
@@ -80,9 +110,12 @@ class Model(Classifier):
             label_type=self.label_type,
             feature_names=self.feature_names,
             class_counts=self.ledger.counts,
+            named_classes=list(self.named),
+            history=list(self.history),
         )
         tensors = prefixed("state/", self.state()) | prefixed("update/", self.backbone_update)
         tensors |= {"images/keys": torch.tensor(self.ledger.keys), "images/labels": torch.tensor(self.ledger.labels)}
+        tensors |= {"named_texts": torch.stack(list(self.named.values()))} if self.named else {}
         return header, tensors if self.texts is None else tensors | {"texts": self.texts}
 
     @classmethod
@@ -98,7 +131,8 @@ class Model(Classifier):
         model.class_names, model.texts = list(header.class_names), tensors.get("texts")
         model.source, model.backbone_update = header.source, under("update/", tensors)
         model.lessons, model.stabilized, model.label_type = list(header.lessons), header.stabilized, header.label_type
-        model.feature_names = header.feature_names
+        model.feature_names, model.history = header.feature_names, tuple(header.history)
+        model.named = dict(zip(header.named_classes, tensors.get("named_texts", ()), strict=True))
         model.ledger = Ledger(
             list(header.class_counts), tensors["images/keys"].numpy(), tensors["images/labels"].numpy()
         )

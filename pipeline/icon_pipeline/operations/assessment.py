@@ -1,59 +1,100 @@
 """`icon evaluate MODEL`: a model on labelled images or features, alone or against an older one."""
 
 from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from icon_core.errors import IconError
+from icon_core.scenarios.metrics import bootstrap_interval
 from icon_pipeline.models.model import Model
 from icon_pipeline.operations.lessons import Labelled, Lesson
 from icon_pipeline.operations.names import canonical
 from icon_pipeline.runs.store import load_model
-from icon_pipeline.schema.assessments import Against, Assessment, ByClass, Change, Mistake
+from icon_pipeline.schema.assessments import Against, Assessment, ByClass, Change, Mistake, NewClasses, OldClasses
+
+
+@dataclass(frozen=True)
+class Answers:
+    """For each image: its label as the model spells it, the model's label for it, and that one's probability."""
+
+    labels: list[str]
+    predicted: list[str]
+    probabilities: list[float]
+
+    @classmethod
+    def of(cls, model: Model, lesson: Lesson) -> "Answers":
+        if not len(lesson.labels):
+            raise IconError("There are no test rows to evaluate on. Give labelled images with --dataset.")
+        known = model.all_names
+        spelling = {canonical(name): name for name in known}
+        names = [spelling.get(canonical(name), name) for name in lesson.names]
+        probabilities, best = (column[:, 0].tolist() for column in model.top(lesson.features))
+        return cls([names[label] for label in lesson.labels], [known[label] for label in best], probabilities)
+
+    @property
+    def hits(self) -> NDArray[np.bool_]:
+        return np.array([label == answer for label, answer in zip(self.labels, self.predicted, strict=True)], bool)
+
+    def mistakes(self, ids: Sequence[str], among: NDArray[np.bool_] | bool = True) -> list[Mistake]:
+        rows = sorted(np.flatnonzero(~self.hits & among).tolist(), key=lambda row: -self.probabilities[row])
+        return [
+            Mistake(path=ids[r], label=self.labels[r], predicted=self.predicted[r], probability=self.probabilities[r])
+            for r in rows
+        ]
 
 
 def assess(path: Path, against: Path | None, labelled: Labelled, device: torch.device) -> Assessment:
     model, older = load_model(path, device), load_model(against, device) if against else None
     lesson = labelled.to_test(model)
-    labels, predicted, probabilities = _answers(model, lesson)
-    hits = np.array(labels) == np.array(predicted)
-    mistakes = [
-        Mistake(path=lesson.ids[row], label=labels[row], predicted=predicted[row], probability=probabilities[row])
-        for row in np.flatnonzero(~hits).tolist()
-    ]
-    return Assessment(
-        **dict(ByClass.of(model.class_names, labels, predicted)),
-        model=str(path),
-        images=len(labels),
-        accuracy=100 * hits.mean(),
-        mistakes=sorted(mistakes, key=lambda mistake: -mistake.probability),
-        unknown_classes=sorted(set(labels) - set(model.class_names)),
-        learned_images=int((lesson.learned_as(model.ledger) >= 0).sum()),
-        against=_against(str(against), older, labelled.to_test(older), labels, hits.tolist()) if older else None,
+    now = Answers.of(model, lesson)
+    found = assessment(path, model, lesson, now)
+    if older is None:
+        return found
+    then = Answers.of(older, labelled.to_test(older))
+    is_old, hits = np.isin(then.labels, older.all_names), now.hits
+    new = NewClasses(images=int((~is_old).sum()), accuracy=100 * hits[~is_old].mean()) if not is_old.all() else None
+    return found.changed(
+        against=_against(str(against), then, now, lesson.ids),
+        old_classes=_old_classes(then.hits[is_old], hits[is_old]) if is_old.any() else None,
+        new_classes=new,
     )
 
 
-def _answers(model: Model, lesson: Lesson) -> tuple[list[str], list[str], list[float]]:
-    """Each image's label as the model spells it, the model's label for it, and that one's probability."""
-    if not len(lesson.labels):
-        raise IconError("There are no test rows to evaluate on. Give labelled images with --dataset.")
-    spelling = {canonical(name): name for name in model.class_names}
-    names = [spelling.get(canonical(name), name) for name in lesson.names]
-    probabilities, best = (column[:, 0].tolist() for column in model.top(lesson.features))
-    return [names[label] for label in lesson.labels], [model.class_names[label] for label in best], probabilities
+def assessment(path: Path, model: Model, lesson: Lesson, answers: Answers) -> Assessment:
+    return Assessment(
+        **dict(ByClass.of(model.all_names, answers.labels, answers.predicted)),
+        model=str(path),
+        images=len(answers.labels),
+        accuracy=100 * answers.hits.mean(),
+        mistakes=answers.mistakes(lesson.ids),
+        unknown_classes=sorted(set(answers.labels) - set(model.all_names)),
+        learned_images=int((lesson.learned_as(model.ledger) >= 0).sum()),
+        against=None,
+        old_classes=None,
+        new_classes=None,
+    )
 
 
-def _against(path: str, older: Model, lesson: Lesson, labels: list[str], hits: list[bool]) -> Against:
-    truths, predicted, _ = _answers(older, lesson)
-    earlier = [truth == answer for truth, answer in zip(truths, predicted, strict=True)]
-    changes = Counter((label, now) for label, now, then in zip(labels, hits, earlier, strict=True) if now != then)
-    per_class = {name: Change(won=changes[name, True], lost=changes[name, False]) for name in labels}
+def _old_classes(before: NDArray[np.bool_], after: NDArray[np.bool_]) -> OldClasses:
+    low, high = bootstrap_interval(100 * (after.astype(float) - before) / len(after))
+    return OldClasses(images=len(after), before=100 * before.mean(), after=100 * after.mean(), interval=(low, high))
+
+
+def _against(path: str, then: Answers, now: Answers, ids: Sequence[str]) -> Against:
+    earlier = then.hits
+    rows = zip(now.labels, now.hits.tolist(), earlier.tolist(), strict=True)
+    changes = Counter((label, hit) for label, hit, was_hit in rows if hit != was_hit)
+    per_class = {name: Change(won=changes[name, True], lost=changes[name, False]) for name in dict.fromkeys(now.labels)}
     return Against(
         model=path,
-        accuracy=100 * sum(earlier) / len(earlier),
+        accuracy=100 * earlier.mean(),
         won=sum(change.won for change in per_class.values()),
         lost=sum(change.lost for change in per_class.values()),
         per_class=per_class,
+        lost_images=now.mistakes(ids, earlier),
     )

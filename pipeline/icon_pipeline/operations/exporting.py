@@ -8,6 +8,7 @@ import torch
 from icon_core.errors import IconError
 from icon_pipeline.environment.extras import require
 from icon_pipeline.environment.terminal import note
+from icon_pipeline.models.history import step_now
 from icon_pipeline.operations.images import backbone_of
 from icon_pipeline.operations.saving import writing_model
 from icon_pipeline.runs.store import load_model
@@ -17,19 +18,22 @@ from icon_pipeline.storage.ownership import sole_writer
 
 
 def export(
-    source: Path, out: Path, onnx: bool, from_pixels: Path | None, weights: Path | None, spec: str | None
+    source: Path, out: Path | None, onnx: bool, from_pixels: Path | None, weights: Path | None, spec: str | None
 ) -> Exported:
     """The model is opened once no other command can write `out`, which may be the `source`."""
-    if out.suffix == ".onnx":
+    if out is None and (onnx or not from_pixels):
+        raise IconError("Give --out for the model, as in model.icon. Only --onnx-images can do without.")
+    if out and out.suffix == ".onnx":
         raise IconError("--out names the model, as in model.icon. With --onnx the graph is written beside it.")
-    from_features = out.with_name(out.name.removesuffix(".icon") + ".onnx") if onnx else None
+    from_features = out.with_name(out.name.removesuffix(".icon") + ".onnx") if out and onnx else None
     targets = [path for path in (from_features, from_pixels) if path]
-    if len({path.resolve() for path in (out, *targets)}) <= len(targets):
+    if len({path.resolve() for path in (out or source, *targets)}) <= len(targets):
         raise IconError(f"--onnx-images needs a file of its own, and {from_pixels} is written for another flag.")
     if targets:
         require("onnx", "--onnx-images" if from_pixels else "--onnx")
         from icon_pipeline.operations import graphs
-    with writing_model(out) as save, ExitStack() as locks:
+    with ExitStack() as locks:
+        save = locks.enter_context(writing_model(out)) if out else None
         for path in targets:
             locks.enter_context(sole_writer(path))
             graphs.check_graph_target(path)
@@ -43,13 +47,13 @@ def export(
                 note("The graph runs the backbone in fp32, and icon predict in int8, so a few labels may differ.")
         for path, content in contents.items():
             write_file(path, content)
-        replaced = save(model)
+        replaced = save(model, step_now("export")) if save else None
     return Exported(
-        model=str(out),
-        classes=len(model.class_names),
+        model=str(out) if out else None,
+        classes=len(model.all_names),
         onnx=str(from_features) if from_features else None,
         onnx_max_difference=difference,
         onnx_images=str(from_pixels) if from_pixels else None,
         replaced=replaced,
-        bytes=out.stat().st_size,
+        bytes=out.stat().st_size if out else None,
     )

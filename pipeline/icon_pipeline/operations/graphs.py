@@ -81,7 +81,7 @@ def _checked_graph(
         part = f"the score function of {model.method}" if network is model else "this backbone and its classifier"
         raise IconError(f"ONNX cannot express {part}.") from error
     backbone = model.source and model.source.backbone
-    described = {"class_names": model.class_names, "backbone": backbone and backbone.as_json()}
+    described = {"class_names": model.all_names, "backbone": backbone and backbone.as_json()}
     for key, value in (described | metadata).items():
         graph.metadata_props.add(key=key, value=json.dumps(value))
     content: bytes = graph.SerializeToString()

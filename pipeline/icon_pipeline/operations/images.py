@@ -59,9 +59,11 @@ def encoder_of(model: Model, backbone: Backbone, quiet: bool = False) -> Encoder
 
 
 def encode_images(
-    encoder: Encoder, model: Model, images: Sequence[RawImage], names: Sequence[str], strict: bool
+    encoder: Encoder, model: Model, images: Sequence[RawImage], names: Sequence[str], strict: bool, others: int = 0
 ) -> tuple[NDArray[np.float16], dict[int, str]]:
-    """The features of the readable images, and why each of the others is not."""
+    """The features of the readable images, and why each of the rest is not. That none can be read is an error, unless
+    the command has `others`.
+    """
     jobs = (
         Job("the images", index, images[start : start + CHUNK_ROWS])
         for index, start in enumerate(range(0, len(images), CHUNK_ROWS))
@@ -72,7 +74,7 @@ def encode_images(
             blocks.append(np.delete(chunk.features, list(chunk.left_out), axis=0))
             unreadable |= {chunk.index * CHUNK_ROWS + position: why for position, why in chunk.left_out.items()}
     lines = [f"{names[row]} ({why})" for row, why in unreadable.items()]
-    if lines and (strict or len(lines) == len(images)):
+    if lines and (strict or len(lines) == len(images) + others):
         raise IconError(f"Cannot read {some(lines, 3)}.")
     for line in lines:
         note(f"Left out {line}.")

@@ -1,106 +1,137 @@
-"""`icon learn`: more classes, or more images of known ones, for an existing model."""
+"""`icon learn`: more classes, more images of known ones, or corrections, for an existing model."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 
 from icon_core.errors import IconError, some
-from icon_core.limits import check_limit
 from icon_core.scenarios.tasks import Indices, task_sizes
 from icon_pipeline.config.parsing import find_classes
 from icon_pipeline.environment.terminal import note
-from icon_pipeline.models.ledger import Ledger
+from icon_pipeline.models.history import step_now
 from icon_pipeline.models.model import Model
-from icon_pipeline.operations.lessons import Labelled, Lesson
-from icon_pipeline.operations.names import canonical, warn_of_lookalikes
+from icon_pipeline.operations.bad_batches import doubts_about
+from icon_pipeline.operations.images import backbone_of
+from icon_pipeline.operations.lessons import Labelled, Lesson, texts_for
+from icon_pipeline.operations.names import canonical, places_of, warn_of_lookalikes
 from icon_pipeline.operations.saving import writing_model
+from icon_pipeline.operations.syncing import difference, empty_classes, restore_order
+from icon_pipeline.operations.tasks import add_named, learn_task, require_aligned_texts
 from icon_pipeline.runs.store import load_model
 from icon_pipeline.schema.models import Learned, Relabelled
 from icon_pipeline.storage.digests import digest, positions_of
 
 
-def learn_task(model: Model, lesson: Lesson, classes: Sequence[int]) -> None:
-    """One task, made of the lesson's rows of `classes`. A class that the model knows by name merges in."""
-    learner = model.learner
-    position, names = _positions(model), [canonical(name) for name in lesson.names]
-    if learner.sees_future and model.class_names:
-        raise IconError(f"{model.method} learns all tasks at once, so it cannot add to a model.")
-    new = list({names[label]: label for label in classes if names[label] not in position}.values())
-    class_names = [*model.class_names, *(lesson.names[label] for label in new)]
-    check_limit("classes", len(class_names), "The model")
-    texts = model.texts
-    if learner.uses_texts and new:
-        if lesson.texts is None or lesson.texts.shape[1] != learner.space.text_dimensions:
-            raise IconError(
-                f"This model needs a text embedding of {learner.space.text_dimensions} dimensions for each new class, "
-                "from the text encoder that it was trained with."
-            )
-        texts = lesson.texts[new] if texts is None else torch.cat([texts.cpu(), lesson.texts[new]])
-    position |= {names[label]: len(model.class_names) + index for index, label in enumerate(new)}
-    rows = np.flatnonzero(np.isin(lesson.labels, classes))
-    labels = torch.tensor([position.get(name, -1) for name in names])[lesson.labels[rows]]
-    tuned_on = None if lesson.tuned_on is None else lesson.tuned_on[rows]
-    model.class_names, model.texts = class_names, texts
-    model.learn(lesson.features[rows], labels, len(class_names), texts, tuned_on=tuned_on)
-    if not learner.checks_itself:
-        model.top(lesson.features[rows[:8]])  # raises if the last step diverged
-    keys = None if lesson.keys is None else lesson.keys[rows]
-    model.ledger = model.ledger.with_rows(labels.numpy(), len(class_names), keys)
-
-
 def learn(
-    source: Path, device: torch.device, labelled: Labelled, out: Path, wanted: Sequence[str] | None, tasks: int
+    source: Path,
+    device: torch.device,
+    labelled: Labelled,
+    out: Path,
+    wanted: Sequence[str] | None,
+    tasks: int,
+    sync: bool = False,
 ) -> Learned:
     """`out` is replaced in one step at the very end, so it may be the `source`."""
     if tasks < 1:
         raise IconError("--tasks must be 1 or more.")
     if wanted is not None and not wanted:
         raise IconError("--classes names no class.")
-    with writing_model(out) as save:
+    if sync and not labelled.cache:
+        raise IconError("--sync makes a model's classes those of a cache. Run icon extract, and give its --cache.")
+    with writing_model(out, source) as save:
         model = load_model(source, device)
-        lesson, known, before = labelled.to_learn(model), list(model.class_names), model.ledger
+        lesson, known, all_known = labelled.to_learn(model), list(model.class_names), model.all_names
         classes = find_classes(wanted, lesson.names) if wanted else list(range(len(lesson.names)))
         if empty := [lesson.names[label] for label in np.setdiff1d(classes, lesson.labels)]:
             raise IconError(f"There is nothing to learn {some(empty)} from. Leave such classes out with --classes.")
         rows = np.flatnonzero(np.isin(lesson.labels, classes))
         fresh, relabelled = _not_yet_learned(model, lesson, rows)
-        labels = np.where(np.isin(np.arange(len(lesson.labels)), fresh), lesson.labels, -1)
-        ends = np.cumsum(task_sizes(len(classes), tasks))
-        for group in np.split(classes, ends[:-1]):
-            if present := group[np.isin(group, labels)].tolist():
-                learn_task(model, replace(lesson, labels=labels), present)
-        replaced = save(model)
-    warn_of_lookalikes(known, model.class_names[len(known) :], out)
-    gained = np.bincount(model.ledger.labels[len(before.labels) :], minlength=len(model.class_names)).tolist()
-    _warn_of_unrecorded(before, known, gained)
-    by_name = list(zip(model.class_names, gained, strict=True))
-    return Learned(
-        model=str(out),
-        added=dict(by_name[len(known) :]),
-        updated={name: count for name, count in by_name[: len(known)] if count},
+        doubts, found = doubts_about(model, lesson, fresh), difference(model, lesson, classes)
+        # A cache that shares no image with the model is a new batch, and withdraws nothing.
+        outdated = found.outdated if sync or (labelled.cache and len(fresh) < len(rows)) else {}
+        unrecorded, emptied = [known[label] for label in model.ledger.unrecorded() if not sync], list[str]()
+        if sync:
+            if found.spoilt:
+                emptied = empty_classes(model, found.spoilt, lesson, classes)
+            if not model.class_names:
+                classes = _in_the_order_of(known, classes, lesson)
+            fresh = found.rows if model.class_names else rows
+        gained = _learn_rows(model, lesson, classes, fresh, tasks)
+        restore_order(model, known)
+        replaced = save(model, step_now("learn --sync" if sync else "learn", len(fresh), gained))
+    places, relearned = places_of(known), places_of(emptied)
+    added = {name: count for name, count in gained.items() if canonical(name) not in places}
+    warn_of_lookalikes(all_known, added, out)
+    _warn_of_unrecorded([name for name in unrecorded if name in gained])
+    return _result(
+        model,
+        out,
+        replaced,
+        added=added,
+        updated={name: n for name, n in gained.items() if name not in added and canonical(name) not in relearned},
+        relearned={name: count for name, count in gained.items() if canonical(name) in relearned},
         already_learned=not len(fresh),
         repeated=len(rows) - len(fresh),
         relabelled=relabelled,
-        replaced=replaced,
-        classes=len(model.class_names),
-        state_bytes=model.state_bytes,
+        outdated=outdated,
+        doubts=doubts,
     )
 
 
-def _warn_of_unrecorded(before: Ledger, names: list[str], gained: list[int]) -> None:
-    recorded = np.bincount(before.labels, minlength=len(names)).tolist()
-    if blind := [name for label, name in enumerate(names) if gained[label] and before.counts[label] != recorded[label]]:
+def learn_names(
+    source: Path, device: torch.device, names: Sequence[str], out: Path, weights: Path | None, spec: str | None
+) -> Learned:
+    if not all(name.strip() for name in names):
+        raise IconError("--name needs a name, and got an empty one.")
+    with writing_model(out, source) as save:
+        model = load_model(source, device)
+        require_aligned_texts(model)
+        if not (model.source and model.source.backbone):
+            raise IconError(
+                "This model's backbone is not on record, so it cannot embed a name. Give icon import its --backbone, "
+                "or give the embeddings to IconClassifier.partial_fit."
+            )
+        known, texts = model.all_names, texts_for(model, backbone_of(model, weights, spec), list(names))
+        assert texts is not None
+        named = add_named(model, dict(zip(names, texts, strict=True)))
+        replaced = save(model, step_now("learn --name", classes=named))
+    warn_of_lookalikes(known, named, out)
+    return _result(model, out, replaced, named=named, already_learned=not named)
+
+
+def _result(model: Model, out: Path, replaced: str | None, **done: Any) -> Learned:
+    nothing: dict[str, Any] = {key: {} for key in ("added", "updated", "outdated", "relearned")}
+    nothing |= {"repeated": 0, "relabelled": [], "named": [], "doubts": []}
+    classes, size = len(model.all_names), model.state_bytes
+    return Learned(model=str(out), replaced=replaced, classes=classes, state_bytes=size, **nothing | done)
+
+
+def _learn_rows(model: Model, lesson: Lesson, classes: Sequence[int], rows: Indices, tasks: int) -> dict[str, int]:
+    """Returns how many images each class has gained, if any."""
+    labels, recorded = np.full_like(lesson.labels, -1), len(model.ledger.labels)
+    labels[rows] = lesson.labels[rows]
+    for group in np.split(classes, np.cumsum(task_sizes(len(classes), tasks))[:-1]):
+        if present := group[np.isin(group, labels)].tolist():
+            learn_task(model, replace(lesson, labels=labels), present)
+    gained = np.bincount(model.ledger.labels[recorded:]).tolist()
+    return {name: count for name, count in zip(model.class_names, gained, strict=False) if count}
+
+
+def _in_the_order_of(known: Sequence[str], classes: Sequence[int], lesson: Lesson) -> list[int]:
+    places = lesson.places_in(known)
+    return sorted(classes, key=lambda label: (places[label] < 0, places[label]))
+
+
+def _warn_of_unrecorded(names: list[str]) -> None:
+    if names:
         note(
-            f"Warning: the model has no record of some images that it had learned as {some(blind)}, so any that "
-            "were given again now count twice. If so, go back to the earlier model, and give only the new images."
+            f"Warning: the model has no record of some images that it had learned as {some(names)}, so any that "
+            "were given again now count twice. If so, and a cache has all of them, learn it with --sync."
         )
-
-
-def _positions(model: Model) -> dict[str, int]:
-    return {canonical(name): index for index, name in enumerate(model.class_names)}
 
 
 def _not_yet_learned(model: Model, lesson: Lesson, rows: Indices) -> tuple[Indices, list[Relabelled]]:

@@ -22,6 +22,7 @@ from icon_pipeline.environment.terminal import note
 from icon_pipeline.models.ledger import Ledger
 from icon_pipeline.models.model import Model
 from icon_pipeline.operations.images import backbone_of, encode_images, encoder_of, image_tower_of
+from icon_pipeline.operations.names import canonical, places_of
 from icon_pipeline.schema.features import FeatureSource, TextSettings
 from icon_pipeline.schema.sameness import conflicts
 from icon_pipeline.storage.digests import keys_of_rows
@@ -36,12 +37,24 @@ class Lesson:
     tuned_on: Tensor | None = None  # as in `Task`
     keys: NDArray[np.int64] | None = None  # by which an image is known again
     ids: Sequence[str] = ()
+    paths: Sequence[str] = ()  # of the images, where they are files
+
+    def places_in(self, known: Sequence[str]) -> NDArray[np.int64]:
+        """Where each of its names stands among those, or -1."""
+        places = places_of(known)
+        return np.array([places.get(canonical(name), -1) for name in self.names], dtype=np.int64)
+
+    def keys_in(self, ledger: Ledger) -> NDArray[np.int64]:
+        """Each row's key, as the ledger has it. Rows of an older or imported cache are known by their features."""
+        assert self.keys is not None
+        keys, unseen = self.keys.copy(), np.flatnonzero(~np.isin(self.keys, ledger.keys))
+        by_features = keys_of_rows(self.features.numpy()[unseen])
+        keys[unseen] = np.where(np.isin(by_features, ledger.keys), by_features, keys[unseen])
+        return keys
 
     def learned_as(self, ledger: Ledger) -> NDArray[np.int64]:
-        """Each row's class there, or -1. Rows of an older or imported cache are known by their features."""
-        assert self.keys is not None
-        by_key = ledger.learned_as(self.keys)
-        return np.where(by_key >= 0, by_key, ledger.learned_as(keys_of_rows(self.features.numpy())))
+        """Each row's class there, or -1."""
+        return ledger.learned_as(self.keys_in(ledger))
 
 
 @dataclass
@@ -64,17 +77,17 @@ class Labelled:
     def to_learn(self, model: Model) -> Lesson:
         """All images, unless the dataset itself sets some aside for testing."""
         if self.cache:
-            lesson = _from_cache(model, self.cache, "train")
+            lesson = lesson_in(self.cache, "train", model)
             announce_parts(Understood("a cache", "not learned"), lesson.names, {"train": len(lesson.labels)}, {})
             return lesson
         images, backbone = self._images, backbone_of(model, self.weights, self.backbone)
-        texts = _texts_for(model, backbone, images.class_names)
+        texts = texts_for(model, backbone, images.class_names)
         return replace(self._encoded(model, images.train, backbone), texts=texts)
 
     def to_test(self, model: Model) -> Lesson:
         """The test split, or all of a dataset that has none. Models of the same features share one encoding."""
         if self.cache:
-            return _from_cache(model, self.cache, "test")
+            return lesson_in(self.cache, "test", model)
         if self._tested is None or self._tested[0] != model.source:
             source, backbone = model.source, image_tower_of(model, self.weights, self.backbone)
             split = self._images.test if self._images.test.ids else self._images.train
@@ -94,13 +107,19 @@ class Labelled:
         return Lesson(torch.from_numpy(features), split.labels, names, keys=split.contents, ids=split.ids)
 
 
-def _from_cache(model: Model, path: Path, split: str) -> Lesson:
+def cache_for(model: Model, path: Path) -> Cache:
+    """Provided that its features are the model's."""
     cache, dimensions = Cache(path), model.space.dimensions
     if cache.dimensions != dimensions:
         raise IconError(f"{path} has features of {cache.dimensions} dimensions, and the model takes {dimensions}.")
     if changed := conflicts_with(model, cache.feature_source):
         remedy = " A backbone that was tuned for one cache fits no other." if model.backbone_update else ""
         raise IconError(f"{path} has other features than the model ({'; '.join(changed)}).{remedy} Use --dataset.")
+    return cache
+
+
+def lesson_in(path: Path, split: str, model: Model) -> Lesson:
+    cache = cache_for(model, path)
     rows, texts = cache.load(split), cache.text_embeddings
     return Lesson(
         torch.from_numpy(rows.features),
@@ -109,7 +128,8 @@ def _from_cache(model: Model, path: Path, split: str) -> Lesson:
         torch.from_numpy(texts) if texts is not None and texts_fit(model, cache.feature_source.text) else None,
         None if rows.tuned_on is None else torch.from_numpy(rows.tuned_on),
         rows.image_keys(),
-        cache.table(split).column("source_id")[rows.numbers].tolist(),
+        cache.ids(split, rows.numbers),
+        rows.paths,
     )
 
 
@@ -136,7 +156,7 @@ def texts_fit(model: Model, theirs: TextSettings | None) -> bool:
     return own.encoder == theirs.encoder or (own.aligned and theirs.aligned)
 
 
-def _texts_for(model: Model, backbone: Backbone, names: list[str]) -> Tensor | None:
+def texts_for(model: Model, backbone: Backbone, names: list[str]) -> Tensor | None:
     settings = model.source.text if model.source and model.learner.uses_texts else None
     if settings and not settings.encoder:  # imported texts, which only an aligned backbone can continue
         settings = text_settings(backbone, None, ()) if settings.aligned else None

@@ -14,6 +14,10 @@ def canonical(name: str) -> str:
     return unicodedata.normalize("NFC", name)
 
 
+def places_of(names: Iterable[str]) -> dict[str, int]:
+    return {canonical(name): place for place, name in enumerate(names)}
+
+
 def warn_of_lookalikes(known: Iterable[str], new: Iterable[str], model: Path) -> None:
     def plain(name: str) -> str:
         if (number := whole_number(name)) is not None:

@@ -9,27 +9,40 @@ from pathlib import Path
 
 from icon_core.errors import IconError
 from icon_pipeline.environment.terminal import note
+from icon_pipeline.models.history import with_earlier
 from icon_pipeline.models.model import Model, is_checkpoint
+from icon_pipeline.schema.models import StoredStep
 from icon_pipeline.storage.atomic import replacing
 from icon_pipeline.storage.ownership import sole_writer
-from icon_pipeline.storage.tensor_files import checksum_of, is_model_file, stored_checksum, write_tensors
+from icon_pipeline.storage.tensor_files import checksum_of, is_model_file, stored_checksum, stored_header, write_tensors
 
 MODELS_KEPT = 5
 
 
 @contextmanager
-def writing_model(out: Path) -> Iterator[Callable[[Model], str | None]]:
-    """Yields `save(model)`, which returns where the replaced model is kept. Open a model that may be `out` inside."""
+def writing_model(out: Path, source: Path | None = None) -> Iterator[Callable[..., str | None]]:
+    """Yields `save(model, step)`, which returns where the replaced model is kept.
+
+    `source` is the model that the step begins from. Open it inside, since it may be `out`.
+    """
     with sole_writer(out):
         if out.exists() and (is_checkpoint(out) or not is_model_file(out)):
             raise IconError(f"{out} exists and is not an exported model. Choose another --out; a model is one file.")
-        yield partial(_save, out=out)
+        yield partial(_save, out=out, source=source)
 
 
-def _save(model: Model, out: Path) -> str | None:
+def _save(model: Model, step: StoredStep, out: Path, source: Path | None) -> str | None:
+    """A step that changes no class is recorded only where it replaces a model. A repeated one is not recorded again."""
     header, tensors = model.packed()
-    kept = _keep(out) if out.exists() and stored_checksum(out) != checksum_of(header.as_json(), tensors) else None
-    write_tensors(out, header.as_json(), tensors)
+    as_stored = header.as_json() | {"history": stored_header(out).get("history")}
+    if out.exists() and stored_checksum(out) == checksum_of(as_stored, tensors):
+        write_tensors(out, as_stored, tensors)
+        return None
+    kept = _keep(out) if out.exists() else None
+    if earlier := kept or source:
+        step = with_earlier(step, earlier, out) if is_model_file(earlier) else step
+    history = [*header.history, step] if step.classes or kept else header.history
+    write_tensors(out, header.changed(history=history).as_json(), tensors)
     if kept is None:
         return None
     note(f"The model that was at {out} is kept as {kept}.")

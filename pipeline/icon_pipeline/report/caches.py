@@ -1,6 +1,6 @@
 """A cache in words."""
 
-from icon_core.errors import some
+from icon_core.errors import plural, some
 from icon_pipeline.schema.caches import CacheSummary
 from icon_pipeline.schema.features import BackboneIdentity
 
@@ -41,7 +41,7 @@ def cache_facts(summary: CacheSummary) -> dict[str, str]:
         facts["Texts"] = "aligned with the images" if settings.text.aligned else "not aligned with the images"
     for name, table in summary.tables.items():
         missing = f", {table.chunks_missing} of {table.chunks} chunks missing" if table.chunks_missing else ""
-        facts[name] = f"{table.rows:,} rows{missing}"
+        facts[name] = plural(table.rows, "row") + missing
     if summary.left_out:
         named = [f"{row.id} ({row.reason})" for row in summary.left_out]
         facts["Left out"] = f"{len(named):,}: {some(named)}"

@@ -7,7 +7,7 @@ from icon_pipeline.report.grids import Best, Grid, as_csv, as_latex, as_markdown
 from icon_pipeline.schema.experiments import ComparedGroup, ComparedMethod, Comparison, Difference, Spread
 from icon_pipeline.storage.atomic import write_file
 
-UPPER_BOUNDS = "Upper bounds (not continual learners)"
+NOT_CONTINUAL = "Not continual: these see the rows of other tasks"
 
 TITLES = {
     "avg_accuracy": "Avg",
@@ -30,6 +30,7 @@ PUBLISHED_NAMES = READINGS_OF_THE_PAPER | {
     "clap": "CLAP",
     "coop": "CoOp",
     "attriclip": "AttriCLIP",
+    "logistic": "Logistic regression",
     "finetune": "Fine-tuning",
     "replay": "Replay",
     "joint": "Joint",
@@ -108,10 +109,10 @@ def _grid(
     titles: Sequence[str] = (),
 ) -> Grid:
     ranked = [one for group in groups for one in sorted(group.methods, key=lambda one: -one.avg_accuracy.mean)]
-    sections: dict[str, list[list[str]]] = {"": [], UPPER_BOUNDS: []}
+    sections: dict[str, list[list[str]]] = {"": [], NOT_CONTINUAL: []}
     for method, is_bound in {one.method: one.upper_bound for one in ranked}.items():
         row = [name(method), *(cells.get(method, "") for _, cells in columns)]
-        sections[UPPER_BOUNDS if is_bound else ""].append(row)
+        sections[NOT_CONTINUAL if is_bound else ""].append(row)
     header = ["Method", *(title for title, _ in columns)]
     return Grid(header, {title: rows for title, rows in sections.items() if rows}, notes=notes, groups=titles)
 

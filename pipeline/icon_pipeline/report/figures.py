@@ -23,6 +23,7 @@ Clouds = dict[int, tuple[NDArray[Any], NDArray[Any]]]
 PTA_COLOUR, ATA_COLOUR = "#1f6fb4", "#d9482b"
 SIZE = (5.2, 3.6)
 CELLS_WITH_NUMBERS = 12
+MOST_BANDS = 3  # more would hide each other
 STYLE: Any = {
     "text.parse_math": False,
     "text.usetex": False,
@@ -87,14 +88,16 @@ def accuracy_by_step(curves: Mapping[str, Curve]) -> Figure:
         values, steps = orders.mean(0), classes_seen if by_class else range(1, len(classes_seen) + 1)
         colour, marker, size = colours(index % 10), "osd^"[index // 10 % 4], 3.5 if len(values) < 25 else 2
         dashes = "--" if is_bound else "-"
-        lines += axes.plot(steps, values, ls=dashes, color=colour, marker=marker, markersize=size, zorder=50 - index)
-        if len(orders) > 1:
+        style = {"ls": dashes, "color": colour, "marker": marker, "markersize": size, "zorder": 50 - index}
+        lines += axes.plot(steps, values, clip_on=False, **style)
+        if len(orders) > 1 and len(curves) <= MOST_BANDS:
             spread = orders.std(0, ddof=1)
             axes.fill_between(steps, values - spread, values + spread, color=colour, alpha=0.15, linewidth=0)
+    low, high = axes.get_ylim()
+    axes.set_ylim(max(low, 0), min(high, 100))
     axes.grid(alpha=0.25)
     if len(curves) > 1:
-        labels = [f"{name} (upper bound)" if curve.is_upper_bound else name for name, curve in curves.items()]
-        figure.legend(lines, labels, loc="outside lower center", ncols=columns, fontsize=9)
+        figure.legend(lines, list(curves), loc="outside lower center", ncols=columns, fontsize=9)
     return figure
 
 

@@ -1,27 +1,31 @@
-"""`icon report`: one self-contained HTML page about runs, comparisons or sweeps."""
+"""`icon report`: one self-contained HTML page about runs, models, comparisons or sweeps."""
 
-import base64
 import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import jinja2
+import numpy as np
 from matplotlib.figure import Figure
 
-from icon_core.errors import IconError, unknown
+from icon_core.errors import unknown
 from icon_pipeline.experiments.gathering import Gathered, Subject
 from icon_pipeline.report import figures
 from icon_pipeline.report.comparisons import TITLES, comparison_grid, group_grid, shown_name
-from icon_pipeline.report.models import classes_grid, confusions_grid
-from icon_pipeline.report.summaries import factors_grid, headline, number, runs_grid, sweep_grid
+from icon_pipeline.report.confusion import confusion_matrix
+from icon_pipeline.report.html import data_url, require_free, templates
+from icon_pipeline.report.models import caveats_of, classes_grid, confusions_grid, history_grid, model_facts
+from icon_pipeline.report.summaries import factors_grid, headline, meaning_of_avg, runs_grid, sweep_grid
 from icon_pipeline.schema.experiments import ScoredTrial, SweepResults
 from icon_pipeline.schema.frozen import Frozen
 from icon_pipeline.storage.atomic import write_file
 
 FIGURE_FORMATS = ("pdf", "png", "svg")
-SIGNATURE = b'<meta name="generator" content="icon">'
+HELPERS = (
+    *(headline, meaning_of_avg, shown_name, caveats_of, model_facts, confusion_matrix),
+    *(factors_grid, confusions_grid, classes_grid, comparison_grid, group_grid, sweep_grid, history_grid),
+)
 
 Figures = dict[str, Figure]
 """By title."""
@@ -38,10 +42,7 @@ class ReportTarget:
     def __post_init__(self) -> None:
         if self.figure_format not in FIGURE_FORMATS:
             raise unknown("figure format", self.figure_format, FIGURE_FORMATS)
-        if self.page.is_file():
-            with self.page.open("rb") as file:
-                if SIGNATURE not in file.read(500):
-                    raise IconError(f"{self.page} exists and is not an icon report. Choose another --out.")
+        require_free(self.page)
 
 
 class ReportFiles(Frozen):
@@ -54,33 +55,30 @@ def write_report(gathered: Gathered, target: ReportTarget) -> ReportFiles:
     for position, sweep in enumerate(gathered.sweeps, 1):
         overview |= _sweep_figures(sweep, f" (sweep {position})" if len(gathered.sweeps) > 1 else "")
     for group in dict.fromkeys(subject.group for subject in subjects if subject.curves.shape[1] > 1):
+        # In the order of the table.
+        ranked = sorted(subjects, key=lambda one: (one.results.upper_bound, -np.nanmean(one.curves)))
         curves = {
             shown_name(one.name.removesuffix(f", {group}")): figures.Curve(
                 one.results.classes_seen, one.curves, one.results.upper_bound
             )
-            for one in subjects
+            for one in ranked
             if one.group == group
         }
         overview["Accuracy by step" + (f": {group}" if group else "")] = figures.accuracy_by_step(curves)
-    if clouds := _latent_rows(subjects):
-        overview["PTA against ATA latents"] = figures.latents(clouds)
-    details = [(subject, _figures_of(subject)) for subject in subjects]
-    named = dict(overview)
-    for position, (subject, own) in enumerate(details, 1):
-        named |= {f"{position}-{subject.name} {title}": figure for title, figure in own.items()}
+    clouds = _latent_rows(subjects)
+    latents = {"PTA against ATA latents": figures.latents(clouds)} if clouds else {}
+    details = [(subject, _figures_of(subject), _losses_of(subject)) for subject in subjects]
+    named = overview | latents
+    for position, (subject, own, losses) in enumerate(details, 1):
+        named |= {f"{position}-{subject.name} {title}": figure for title, figure in (own | losses).items()}
     saved = _save(named, target.figure_folder, target.figure_format) if target.figure_folder else []
 
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader(__package__), autoescape=True, trim_blocks=True, lstrip_blocks=True
-    )
-    environment.filters.update(
-        image=_data_url, base64=lambda content: base64.b64encode(content).decode(), number=number, pretty=_pretty
-    )
-    helpers = headline, shown_name, factors_grid, confusions_grid, classes_grid, comparison_grid, group_grid, sweep_grid
-    environment.globals.update({helper.__name__: helper for helper in helpers})
+    environment = templates()
+    environment.filters.update(image=lambda figure: data_url(figures.render(figure, "svg"), "svg+xml"), pretty=_pretty)
+    environment.globals.update({helper.__name__: helper for helper in HELPERS})
     environment.globals["runs"] = runs_grid({shown_name(subject.name): subject.results for subject in subjects})
     page = environment.get_template("report.html").render(
-        **vars(gathered), details=details, overview=overview, one_arm=len(clouds) == 1
+        **vars(gathered), details=details, overview=overview, latents=latents, one_arm=len(clouds) == 1
     )
     write_file(target.page, page)
     return ReportFiles(report=str(target.page), figures=[str(path) for path in saved])
@@ -102,11 +100,14 @@ def _figures_of(subject: Subject) -> Figures:
     if len(results.accuracy_matrix) > 1:
         drawn["Accuracy matrix"] = figures.accuracy_matrix(results.accuracy_matrix)
         drawn["Forgetting by task"] = figures.forgetting_by_task(results.forgetting_by_task)
-    if losses := [entry for entry in subject.run.log() if "loss" in entry]:
-        drawn["Training loss"] = figures.training_curves(losses)
     for factor, breakdown in subject.factors.items():
         drawn[f"Accuracy by {factor}"] = figures.factor(factor, breakdown)
     return drawn
+
+
+def _losses_of(subject: Subject) -> Figures:
+    losses = [entry for entry in subject.run.log() if "loss" in entry]
+    return {"Training loss": figures.training_curves(losses)} if losses and subject.curves.shape[1] > 1 else {}
 
 
 def _save(named: Figures, folder: Path, file_format: str) -> list[Path]:
@@ -136,7 +137,3 @@ def _latent_rows(subjects: Sequence[Subject]) -> dict[str, figures.Clouds]:
 
 def _pretty(value: object) -> str:
     return json.dumps(value, indent=1, ensure_ascii=False, default=Frozen.as_json)
-
-
-def _data_url(figure: Figure) -> str:
-    return "data:image/svg+xml;base64," + base64.b64encode(figures.render(figure, "svg")).decode()

@@ -20,25 +20,37 @@ def size(count: int) -> str:
 
 
 def headline(results: Results) -> dict[str, str]:
-    few_shot = {"Base": results.base_accuracy, "Novel": results.novel_accuracy, "Harmonic": results.harmonic_accuracy}
-    return {
-        "Avg": number(results.avg_accuracy),
-        "Last": number(results.last_accuracy),
-        "Forgetting": number(results.forgetting),
-        **{name: number(value) for name, value in few_shot.items() if value is not None},
-        "Backward transfer": number(results.backward_transfer),
-        "State": size(results.state_bytes),
-        "Training": f"{results.train_seconds:.1f} s",
-    }
+    """The final accuracy, what there is to say of several tasks, and the two costs."""
+    figures: dict[str, float | None] = {"Final accuracy": results.last_accuracy}
+    if len(results.accuracy_matrix) > 1:
+        few_shot = {
+            "Base": results.base_accuracy,
+            "Novel": results.novel_accuracy,
+            "Harmonic": results.harmonic_accuracy,
+        }
+        figures |= {"Avg": results.avg_accuracy, "Forgetting": results.forgetting}
+        figures |= {name: value for name, value in few_shot.items() if value is not None}
+        figures["Backward transfer"] = results.backward_transfer
+    costs = {"State": size(results.state_bytes), "Training": f"{results.train_seconds:.1f} s"}
+    return {name: number(value) for name, value in figures.items()} | costs
+
+
+def meaning_of_avg(results: Results) -> list[str]:
+    if (tasks := len(results.accuracy_matrix)) == 1:
+        return []
+    return [
+        f"Avg is the mean of the accuracies after each of the {tasks} tasks, on what had been learned by then. "
+        "The last of them is the final accuracy, which papers call Last."
+    ]
 
 
 def runs_grid(runs: Mapping[str, Results]) -> Grid:
-    shown = "Avg", "Last", "Forgetting", "State"
     rows = []
     for name, results in runs.items():
-        sizes, figures = (len(results.class_order), len(results.classes_seen)), headline(results)
-        rows.append([name, *map(str, sizes), *(figures[title] for title in shown)])
-    return Grid(["Run", "Classes", "Tasks", *shown], {"": rows})
+        sizes = len(results.class_order), len(results.classes_seen)
+        figures = results.avg_accuracy, results.last_accuracy, results.forgetting
+        rows.append([name, *map(str, sizes), *map(number, figures), size(results.state_bytes)])
+    return Grid(["Run", "Classes", "Tasks", "Avg", "Last", "Forgetting", "State"], {"": rows})
 
 
 def matrix_grid(results: Results) -> Grid:

@@ -7,7 +7,7 @@ from itertools import takewhile
 import numpy as np
 import torch
 
-from icon_core.errors import IconError, some
+from icon_core.errors import IconError, plural, some
 from icon_core.learner import FeatureSpace
 from icon_core.loop import Benchmark
 from icon_core.scenarios import protocols
@@ -132,7 +132,8 @@ def _sizes(config: ScenarioConfig, classes: int, leading: int) -> list[int]:
         first = config.first_task or (leading if leading > config.increment else None)
         found = scenarios.incremental_sizes(classes, config.increment, first)
         if config.tasks not in (None, len(found)):
-            raise IconError(f"increment={config.increment} makes {len(found)} tasks, not {config.tasks}. Drop tasks.")
+            made = plural(len(found), "task")
+            raise IconError(f"increment={config.increment} makes {made}, not {config.tasks}. Drop tasks.")
         return found
 
     def sizes(first_task: int | None) -> list[int]:

@@ -17,6 +17,7 @@ from icon_pipeline.cache.earlier import as_it_was
 from icon_pipeline.cache.reader import Cache, is_cache
 from icon_pipeline.config.keys import scenario_in
 from icon_pipeline.environment.devices import timed_device
+from icon_pipeline.models.history import as_found
 from icon_pipeline.models.model import CHECKPOINT, Model, is_checkpoint, read_header
 from icon_pipeline.runs.benchmarks import splits_read
 from icon_pipeline.runs.history import History, Tally
@@ -204,18 +205,21 @@ def summary_of(path: Path) -> ModelSummary:
     else:
         header, tensors = read_header(path)
         known = len(header.class_names)
+    counts = dict(zip(header.class_names[:known], header.class_counts, strict=False))
     return ModelSummary(
         path=str(path),
         kind="run" if path.is_dir() else "model",
         method=header.method,
         settings=header.settings,
-        classes=known,
-        class_counts=dict(zip(header.class_names[:known], header.class_counts, strict=False)),
+        classes=known + len(header.named_classes),
+        class_counts=counts | dict.fromkeys(header.named_classes, 0),
+        named_classes=header.named_classes,
         tasks_learned=header.tasks_learned,
         dimensions=header.space.dimensions,
         source=header.source,
         state_bytes=state_bytes(under("state/", tensors)),
         results=results,
+        history=[as_found(step, path) for step in header.history],
     )
 
 

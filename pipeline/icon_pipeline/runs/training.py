@@ -15,6 +15,7 @@ from icon_pipeline.cache.reader import Cache
 from icon_pipeline.config.keys import Config, ScenarioConfig, make_config
 from icon_pipeline.environment.devices import device_name
 from icon_pipeline.environment.terminal import note, progress
+from icon_pipeline.models.history import step_now
 from icon_pipeline.models.ledger import Ledger
 from icon_pipeline.models.model import Model
 from icon_pipeline.runs.benchmarks import CachedBenchmark, feature_space, load_benchmark
@@ -92,6 +93,7 @@ class Trainer:
         rows = np.concatenate(benchmark.scenario.train_rows)
         labels = benchmark.train_labels[rows].cpu().numpy()
         model.ledger = Ledger().with_rows(labels, len(model.class_names), benchmark.train.image_keys()[rows])
+        model.history = (step_now("stabilize" if fitted else "train", len(rows), model.class_names),)
         if fitted:
             model.feature_map, model.stabilized = fitted.feature_map, fitted.summary
         return model

@@ -41,6 +41,11 @@ class ByClass(Frozen):
         confusions = [Confusion(label=a, predicted=b, images=n) for (a, b), n in pairs.most_common() if a != b]
         return cls(per_class={name: scores(name) for name in (*classes, *given)}, confusions=confusions)
 
+    @property
+    def mean_recall(self) -> float | None:
+        recalls = [scores.recall for scores in self.per_class.values() if scores.recall is not None]
+        return sum(recalls) / len(recalls) if recalls else None
+
 
 class Change(Frozen):
     """Images that only the newer model gets right, and that only the older does."""
@@ -53,6 +58,23 @@ class Against(Change):
     model: str
     accuracy: float
     per_class: dict[str, Change]
+    lost_images: list[Mistake]  # the most confident first
+
+
+class OldClasses(Frozen):
+    """The accuracy on the images of the classes that the older model knows."""
+
+    images: int
+    before: float
+    after: float
+    interval: tuple[float, float]  # of after less before: 95%, by a paired bootstrap over the images
+
+
+class NewClasses(Frozen):
+    """The same for the classes that it does not know."""
+
+    images: int
+    accuracy: float
 
 
 class Assessment(ByClass):
@@ -65,3 +87,5 @@ class Assessment(ByClass):
     unknown_classes: list[str]  # to the model, so that their images count as wrong
     learned_images: int  # which the model was trained on
     against: Against | None
+    old_classes: OldClasses | None
+    new_classes: NewClasses | None

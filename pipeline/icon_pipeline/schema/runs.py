@@ -99,7 +99,7 @@ class Results(Frozen):
         """What a reader must know before quoting the figures."""
         caveats = []
         if self.upper_bound:
-            caveats.append(f"{self.method} is an upper bound, not a continual learner.")
+            caveats.append(f"{self.method} keeps or sees more than a continual learner may.")
         if self.evaluated_on == "validation":
             caveats.append("These figures are on validation rows, cut from the training split.")
         if self.stabilized and not self.stabilized.continual:

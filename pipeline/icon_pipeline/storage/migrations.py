@@ -195,9 +195,12 @@ def _run_5_to_6(header: Json, _: Tensors) -> None:
     _backbone_5_to_6(header["recipe"]["backbone"])
 
 
-def _model_5_to_6(header: Json, _: Tensors) -> None:
+def _model_5_to_6(header: Json, tensors: Tensors) -> None:
     _backbone_5_to_6(header["source"] and header["source"]["backbone"])
     header["space"]["inner_dimensions"] = 0
+    header |= {"named_classes": [], "history": []}
+    for part in ("coarse", "fine") if header["method"] == "icon" else ():
+        tensors[f"state/{part}_weights.labels"] = torch.full_like(tensors[f"state/{part}_weights.filled"], -1)
 
 
 def _backbone_5_to_6(identity: Json | None) -> None:

@@ -1,5 +1,6 @@
 """Safetensors files with a JSON header and a checksum: the container of checkpoints and models."""
 
+import contextlib
 import json
 from collections.abc import Mapping
 from pathlib import Path
@@ -47,6 +48,13 @@ def is_model_file(path: Path) -> bool:
 
 def stored_checksum(path: Path) -> str | None:
     return _metadata(path).get("checksum")
+
+
+def stored_header(path: Path) -> Json:
+    """Unchecked, and empty where it cannot be read."""
+    with contextlib.suppress(ValueError, TypeError):
+        return dict(json.loads(_metadata(path).get("header", "")))
+    return {}
 
 
 def checksum_of(header: Json, tensors: Mapping[str, Tensor]) -> str:

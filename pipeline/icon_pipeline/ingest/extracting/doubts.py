@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from icon_core.errors import some
+from icon_core.errors import plural, some
 from icon_pipeline.backbones.base import Backbone
 from icon_pipeline.cache.reader import SPLITS, Cache
 from icon_pipeline.datasets.base import ImageSplit
@@ -23,11 +23,11 @@ def warn_of_images(order: Order, backbone: Backbone) -> int:
     """Returns how many test images are training images too."""
     whole, count = joined(order.dataset), len(order.dataset.train.ids)
     assert whole.contents is not None
-    warn_of_two_labels(whole.contents, whole.labels, whole.ids, "images")
+    warn_of_two_labels(whole.contents, whole.labels, whole.ids, "image")
     _warn_of_unread_parts(whole)
     if backbone.preprocessing.resize == "shortest" and not order.options.fit:
         _warn_of_cropping(whole)
-    return warn_of_copies(whole.contents[:count], whole.contents[count:], whole.ids[count:], "images")
+    return warn_of_copies(whole.contents[:count], whole.contents[count:], whole.ids[count:], "image")
 
 
 def warn_of_equal_features(cache: Cache) -> None:
@@ -35,10 +35,11 @@ def warn_of_equal_features(cache: Cache) -> None:
     keys = np.concatenate([keys_of_rows(rows.features) for rows in splits.values()])
     contents, first = np.concatenate([rows.image_keys() for rows in splits.values()]), positions_of(keys, keys)
     if len(twins := np.flatnonzero(contents != contents[first])):
-        ids = np.concatenate([cache.table(name).column("source_id")[rows.numbers] for name, rows in splits.items()])
+        ids = [one for name, rows in splits.items() for one in cache.ids(name, rows.numbers)]
         note(
-            f"Warning: {len(twins):,} images give the same features as a different file, such as {ids[twins[0]]} and "
-            f"{ids[first[twins[0]]]}. They are one picture, or differ only in what is cropped or not read. See --fit."
+            f"Warning: {plural(len(twins), 'image', 'gives/give')} the same features as a different file, such as "
+            f"{ids[twins[0]]} and {ids[first[twins[0]]]}. "
+            "They are one picture, or differ only in what is cropped or not read. See --fit."
         )
 
 

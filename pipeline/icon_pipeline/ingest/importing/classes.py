@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from icon_core.errors import IconError, some
+from icon_core.errors import IconError, plural, some
 from icon_core.limits import check_limit
 from icon_pipeline.datasets.base import distinct_names, natural_order
 from icon_pipeline.datasets.labels import marks_of_no_label
@@ -72,7 +72,7 @@ def read_classes(arrays: FeatureFile, splits: Mapping[str, str], names_file: Pat
     if listed is not None and (spare := [listed[place] for place in sorted(set(range(count)) - set(positions))]):
         passed_over.append(f"class names with no rows: {some(spare)}")
     if unlabelled := sum(label in missing for label in spelt):
-        passed_over.append(f"{unlabelled:,} rows with no label, or with -1 for one")
+        passed_over.append(f"{plural(unlabelled, 'row')} with no label, or with -1 for one")
     index = {label: position for position, label in enumerate(used)} | dict.fromkeys(missing, -1)
     names = used if listed is None else [listed[position] for position in positions]
     return Classes(

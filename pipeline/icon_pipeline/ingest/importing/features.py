@@ -58,8 +58,8 @@ def import_features(
                 keys[split][-1][list(chunk.left_out)] = content_key(b"")
         _announce(arrays, splits, found, tasks.get("train", ()))
         train_keys, test_keys = (np.concatenate(keys[split]) for split in SPLITS)
-        warn_of_copies(train_keys, test_keys, ids["test"], "rows")
-        warn_of_two_labels(train_keys, labels["train"], ids["train"], "rows")
+        warn_of_copies(train_keys, test_keys, ids["test"], "row")
+        warn_of_two_labels(train_keys, labels["train"], ids["train"], "row")
         settings = CacheSettings(
             dataset=DatasetIdentity(fingerprint=digest(content, *labels.values(), names, embeddings, *tasks.values())),
             backbone=_identity(backbone, weights, image_size, dimensions) if backbone else None,

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from icon_core.errors import IconError, some
+from icon_core.errors import IconError, plural, some
 from icon_core.scenarios.tasks import Indices
 from icon_pipeline.cache.reader import SPLITS, Cache
 from icon_pipeline.datasets.base import ImageDataset, ImageSplit
@@ -100,7 +100,7 @@ class StoredRows:
         is_relabelled = is_known & (self.names[rows] != np.array(dataset.class_names)[whole.labels])
         is_test = np.arange(len(rows)) >= len(dataset.train.ids)
         if moved := int((is_known & (self.is_test[rows] != is_test)).sum()):
-            note(f"Warning: the dataset has moved {moved:,} images between its splits. An earlier model may know them.")
+            note(f"Warning: the dataset has moved {plural(moved, 'image')} between its splits. Tests may flatter.")
         return Changes(
             added=int((~is_known).sum()),
             removed=len(self.ids) - int(is_known.sum()),

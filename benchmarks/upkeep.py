@@ -1,0 +1,76 @@
+"""Corrections, bad batches and classes by name: python upkeep.py cifar100-clip-b16.h5"""
+
+import sys
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import h5py
+import numpy as np
+import torch
+from sklearn.preprocessing import normalize
+
+from icon_pipeline import IconClassifier, run_scenario
+from icon_pipeline.config.reading import ReadingChoices
+from icon_pipeline.ingest.importing.features import import_features
+from icon_pipeline.operations.bad_batches import doubts_about
+from icon_pipeline.operations.learning import learn
+from icon_pipeline.operations.lessons import Labelled, Lesson
+
+KEYS = "train/features", "train/labels", "test/features", "test/labels", "text_embeddings"
+SEEDS, BATCH = range(3), 24
+
+
+def cache_of(data, path):
+    np.savez(path.with_suffix(".npz"), **data, text_aligned=True)
+    return import_features(path.with_suffix(".npz"), path)
+
+
+def corrections(data, random, folder, tasks):
+    """Every second row of ten classes has the label of one of ten others."""
+    labels, pairs = data["train/labels"].copy(), random.permutation(100)[:20].reshape(10, 2)
+    for label, given in pairs:
+        labels[np.flatnonzero(data["train/labels"] == label)[::2]] = given
+    right, wrong = cache_of(data, folder / "right"), cache_of(data | {"train/labels": labels}, folder / "wrong")
+    for name, cache in {"wrong labels": wrong, "fresh": right, "another seed": right}.items():
+        run_scenario(cache, tasks=tasks, seed=int(random.integers(2**31)), out=folder / name)
+    labelled = Labelled(None, right.path, None, ReadingChoices(), None, None, False)
+    learn(folder / "wrong labels", torch.device("cpu"), labelled, folder / "synced", None, 1, sync=True)
+    names = "wrong labels", "synced", "another seed", "fresh"
+    answers = {name: IconClassifier.load(folder / name).predict(data["test/features"]) for name in names}
+    for name, found in answers.items():
+        yield f"tasks={tasks}, {name}: accuracy", found == data["test/labels"]
+        yield f"tasks={tasks}, {name}: answers as the fresh model does", found == answers["fresh"]
+
+
+def growth(data, random, folder):
+    order, texts = random.permutation(100), dict(enumerate(data["text_embeddings"]))
+    known, rows, labels = np.isin(data["train/labels"], order[:60]), data["test/features"], data["test/labels"]
+    model = IconClassifier().fit(data["train/features"][known], data["train/labels"][known], texts=texts)
+
+    def is_doubted(truth, name):
+        batch = torch.from_numpy(rows[labels == truth][:BATCH])
+        lesson = Lesson(batch, np.zeros(BATCH, np.int64), [str(name)], ids=[""] * BATCH)
+        return bool(doubts_about(model._model, lesson, np.arange(BATCH)))
+
+    yield "warns of a known class under another's label", list(map(is_doubted, order[:60], np.roll(order[:60], 1)))
+    yield "warns of a known class under a new name", [is_doubted(label, "new") for label in order[:60]]
+    yield "warns of a right batch of a known class", [is_doubted(label, label) for label in order[:60]]
+    yield "warns of a right batch of a new class", [is_doubted(label, label) for label in order[60:]]
+    by_name = model.partial_fit([], [], texts=texts).predict(rows)
+    for name, found in {"zero-shot": (rows @ normalize(data["text_embeddings"]).T).argmax(1), "icon": by_name}.items():
+        yield f"60 learned and 40 named, {name}: all", found == labels
+        yield f"60 learned and 40 named, {name}: the named", (found == labels)[np.isin(labels, order[60:])]
+
+
+if __name__ == "__main__":
+    with h5py.File(sys.argv[1]) as file:
+        arrays = {key: file[key][:] for key in KEYS}
+    for part in (partial(corrections, tasks=1), partial(corrections, tasks=10), growth):
+        figures: dict[str, list[float]] = {}
+        for seed in SEEDS:
+            with tempfile.TemporaryDirectory() as scratch:
+                for title, hits in part(arrays, np.random.default_rng(seed), Path(scratch)):
+                    figures.setdefault(title, []).append(100 * np.mean(hits))
+        for title, values in figures.items():
+            print(f"{title:<60}{np.mean(values):6.1f}   ({', '.join(f'{value:.1f}' for value in values)})", flush=True)
