@@ -126,7 +126,7 @@ def contents_of(dataset):
         mean = np.asarray(read_image(image)).mean((0, 1))
         return min(COLOURS, key=lambda name: np.abs(mean - COLOURS[name]).sum())
 
-    rows = [row for split in dataset.splits.values() for row in zip(split.labels, split.images, strict=True)]
+    rows = [row for split in (dataset.train, dataset.test) for row in zip(split.labels, split.images, strict=True)]
     pairs = {(dataset.class_names[label], colour_of(image)) for label, image in rows}
     return pairs, len(dataset.train.ids), len(dataset.test.ids)
 

@@ -29,6 +29,9 @@ JSON_COMMANDS = [
     "export surface-run --out surface.icon",
     "predict surface.icon photos/red",
     "learn surface.icon --dataset photos --out surface.icon",
+    "evaluate surface.icon --cache cache.zarr --against surface-run",
+    "info surface.icon",
+    "review cache.zarr --out surface-review.html",
 ]
 
 

@@ -64,6 +64,18 @@ def write_methods(features):
     return expected
 
 
+def write_joined():
+    shutil.copytree("photos/green", "pile")
+    for file in Path("pile").iterdir():
+        file.write_bytes(file.read_bytes() + b"\0")
+    Path("corrections.csv").write_text(f"path,label\n{min(Path('pile').iterdir())},lime")
+    icon(f"{surface.EXTRACT} --inner --unlabelled pile --corrections corrections.csv --out joined.zarr")
+    icon(f"train --cache joined.zarr --tasks 2 {assignments('icon')} --out it")
+    icon("learn it --name pink --out joined.icon")
+    shutil.rmtree("it")
+    return {"info": icon("info joined.icon"), "predictions": icon("predict joined.icon photos/blue pile --top-k 9")}
+
+
 def write_files():
     icon(f"{surface.EXTRACT} --out cache.zarr --views 1 --shifts rotation")
     cache = open_cache("cache.zarr")
@@ -86,6 +98,7 @@ def write_files():
     icon("train --cache reworded.zarr --method zero-shot --tasks 2 --out before-rewording")
     expected["before_rewording"] = icon("evaluate before-rewording")
     icon(f"{surface.EXTRACT} --out reworded.zarr --prompt {{}}")
+    expected["joined"] = write_joined()
     Path("expected.json").write_text(json.dumps(expected))
 
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(shutil.copytree(".", Path(scratch, "copy"))):

@@ -88,7 +88,7 @@ def test_a_manifest_reads_the_same_however_it_was_saved(label, delimiter, encodi
         ("name,kind\nTom,cat", "no header"),
         ("path,label", "no rows"),
         ("path,label,Label\n1.png,a,b", "more than one column"),
-        ("path,label\n1.png,", "no labelled row"),
+        ("path,label\nnone.png,", "no labelled row"),
         ("path,label\n1.png,cat\n,dog", "line 3: the path is empty"),
         ("path,label\n1.png,cat,black", "line 2: more cells"),
         ('path,label\n1.png,"cat\n2.png,dog\n', "open quote"),

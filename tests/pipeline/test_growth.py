@@ -158,7 +158,7 @@ def test_damaged_rows_and_views_are_made_again(icon, extract, photos):
 def test_an_image_that_the_dataset_moves_across_is_warned_of_and_lost_ids_are_named(icon, extract, photos):
     icon(*extract)
     (photos / "train/red/007.png").rename(photos / "test/red/007.png")
-    assert icon.json(*extract)["rows_written"] == 0 and "moved 1 images between its splits" in icon.err
+    assert icon.json(*extract)["rows_written"] == 0 and "moved 1 image between its splits" in icon.err
     flip_a_bit(Path("photos.zarr/train/source_id/c/0"))
     (photos / "test/red/007.png").unlink()
     assert "Restore it from a copy" in icon.fails(*extract)

@@ -67,14 +67,14 @@ def test_one_file_in_two_classes_is_named(icon, extract, make_cache):
 
 
 @pytest.mark.parametrize("missing", ["", "-1", "-1.0"])
-def test_missing_labels_are_passed_over_and_counted(missing):
+def test_missing_labels_join_the_pile(missing):
     table = manifest(
         lambda name, place: NAMES.index(name) if place else missing,
         split=lambda _, place: ["", "test", "train", "train", "train"][place],
     )
     dataset = read_dataset(table)
     assert (dataset.class_names, len(dataset.train.ids), len(dataset.test.ids)) == (list("0123"), 12, 4)
-    assert dataset.understood.passed_over == ["4 rows of m.csv with no label"]
+    assert (len(dataset.unlabelled.ids), dataset.understood.passed_over) == (4, [])
 
 
 def test_minus_one_is_a_class_beside_plus_one_and_no_label_beside_zero():
@@ -90,13 +90,13 @@ def test_a_word_for_no_label_stays_a_class_with_a_warning(icon, word):
 
 
 @pytest.mark.parametrize("missing", [-1, np.nan, ""])
-def test_imported_rows_with_no_label_are_left_out_and_keep_the_others_in_place(icon, make_cache, missing):
+def test_imported_rows_with_no_label_join_the_pile(icon, make_cache, missing):
     arrays = blobs()
     arrays |= {"val/features": arrays["test/features"], "val/labels": arrays["test/labels"]}
     arrays |= {"train/labels": [missing, *arrays["train/labels"][1:].tolist()], "test/labels": [missing] * 90}
     cache = open_cache(make_cache(arrays))
-    assert "1 rows with no label" in icon.err and cache.class_names == list("012345")
-    assert cache.load("train").numbers.tolist() == list(range(1, 240)) and len(cache.load("test").labels) == 90
+    assert "239 train, 90 test, 91 unlabelled" in icon.err and cache.class_names == list("012345")
+    assert cache.load("unlabelled").paths[:2] == ["train/0", "test/0"] and cache.load("test").paths[0] == "val/0"
 
 
 def test_labels_in_parquet_features_may_be_missing_or_lists(icon):

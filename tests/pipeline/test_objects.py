@@ -49,14 +49,14 @@ def test_a_dataset_object_gives_what_its_folder_does(icon, extract, clip, kind):
 
 @pytest.mark.parametrize("missing", [None, -1])
 @pytest.mark.parametrize("form", [None, "numpy"])
-def test_missing_labels_are_passed_over(photos, missing, form):
+def test_missing_labels_join_the_pile(photos, missing, form):
     splits = {
         "train": on_the_hub("train", lambda label, row: label if row % 8 else missing),
         "validation": on_the_hub("test"),
         "test": on_the_hub("train", lambda *_: missing),
     }
     dataset = read(hugging_face.DatasetDict(splits).with_format(form))
-    assert contents_of(dataset) == (RIGHT, 28, 12) and "36 images with no label" in dataset.understood.passed_over[0]
+    assert contents_of(dataset) == (RIGHT, 28, 12) and len(dataset.unlabelled.ids) == 36
 
 
 def test_a_list_of_labels_is_one_label_or_none_or_is_refused(photos):

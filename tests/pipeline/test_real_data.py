@@ -56,5 +56,4 @@ def test_forty_classes_by_name_beside_sixty_learned(imported):
     model = IconClassifier().fit(train.features[learned], train.labels[learned], texts=texts)
     hits = model.partial_fit([], [], texts=texts).predict(test.features) == test.labels
     gains = 100.0 * hits - 100 * ((test.features @ normalize(cache.text_embeddings).T).argmax(1) == test.labels)
-    print(gains.mean(), gains[is_named].mean())
     assert gains.mean() >= 3 and gains[is_named].mean() >= -3

@@ -43,7 +43,7 @@ def test_hugging_faces_parquet_in_shards_with_an_unlabelled_test_split():
         table = pyarrow.table({"image": images, "label": labels}, metadata=metadata)
         pyarrow.parquet.write_table(table, f"repo/data/{shard}.parquet", row_group_size=3)
     dataset = read_dataset("repo")
-    assert contents_of(dataset) == (RIGHT, 16, 8) and "test-00000" in str(dataset.understood.passed_over)
+    assert contents_of(dataset) == (RIGHT, 16, 8) and len(dataset.unlabelled.ids) == 8
 
 
 def test_roboflows_one_column_for_each_class():

@@ -152,8 +152,8 @@ def test_a_history(icon, model):
     history = icon.json("info", "shelf/next.icon")["history"]
     assert [(step["command"], step["images"], sorted(step["classes"]), step["earlier_model"]) for step in history] == [
         ("train", 32, sorted(COLOURS), None),
-        ("learn", 3, ["pink"], None),  # which is kept in another folder
-        ("edit", 0, ["pink"], "model.icon"),
+        ("learn", 3, ["rose"], None),  # which is kept in another folder
+        ("edit", 0, ["rose"], "model.icon"),
         ("merge", 32, sorted(COLOURS), "shelf/next.replaced-1.icon"),
     ]
     times = [datetime.fromisoformat(step["time"]) for step in history]

@@ -21,12 +21,13 @@ from icon_pipeline.runs.training import Trainer
 AnyPath = str | os.PathLike[str]
 
 
-def extract(dataset: Any, out: AnyPath | None = None, **options: Any) -> Cache:
+def extract(dataset: Any = None, out: AnyPath | None = None, **options: Any) -> Cache:
     """Runs a backbone over a dataset and caches the features, as `icon extract` does. Repeat it to resume or update.
 
     Args:
         dataset: What `--dataset` takes: a name, a folder, a manifest or an archive. Or an object: a
             PyTorch or Hugging Face dataset, a list of (image, label), or a dict of those under `train` and `test`.
+            With `unlabelled` or `corrections`, it may be left out.
         out: The cache's folder. By default `data/NAME.zarr`.
         **options: The command's flags, with underscores: `backbone="timm:resnet18.a1_in1k"`, `per_class=10`,
             `fast=True`. `prompts` stands for both `--prompt` and `--prompts`: one template, a list of them, or
@@ -49,10 +50,10 @@ def extract(dataset: Any, out: AnyPath | None = None, **options: Any) -> Cache:
         if strangers := sorted(options.keys() & {"weights", "image_size"}):
             raise IconError(f"{strangers[0]} is for a backbone that is named by a SPEC, not for a module.")
     chosen = extract_options(options)
-    images: str | ImageDataset
+    images: str | ImageDataset | None = None
     if isinstance(dataset, str | os.PathLike):
         images = os.fspath(dataset)
-    else:
+    elif dataset is not None:
         images = with_names(read_object(dataset, chosen.test_share, chosen.seed, chosen.reading), chosen.class_names)
     return extraction.extract_features(images, Path(out) if out else None, chosen, module).cache
 

@@ -1,5 +1,6 @@
 """Reading a cache."""
 
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -18,7 +19,7 @@ from icon_pipeline.storage.digests import digest, keys_of_rows, positions_of
 from icon_pipeline.storage.json_files import Json, read_json
 from icon_pipeline.storage.migrations import CACHE, Tensors
 
-SPLITS = ("train", "test")
+SPLITS, PILE = ("train", "test"), "unlabelled"
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ class Rows:
 
     Attributes:
         features: Float16, (rows, dimensions).
-        labels: Int64, (rows,): positions in the cache's `class_names`.
+        labels: Int64, (rows,): positions in the cache's `class_names`, or -1 for unlabelled rows.
         numbers: Int64, (rows,): positions in the stored arrays.
         paths: Each row's image file. Where the images are no files, the name that the dataset has for it.
     """
@@ -120,6 +121,11 @@ class Cache(Group):
         """As `icon info --json` prints them."""
         return self.header.settings.as_json()
 
+    @property
+    def splits(self) -> tuple[str, ...]:
+        """Those that it stores."""
+        return (*SPLITS, PILE) if (self.path / PILE).exists() else SPLITS
+
     def views(self, split: str | None = None) -> list[str]:
         """The names of the groups of views, such as `views/test-rotation`."""
         found = (self.path / "views").glob(f"{split or '[a-z]*'}-*/zarr.json")
@@ -129,7 +135,9 @@ class Cache(Group):
         return Table(self.path / name)
 
     def load(self, name: str) -> Rows:
-        """The verified rows of `train`, `test` or a group of views."""
+        """The verified rows of `train`, `test`, `unlabelled` or a group of views."""
+        if name == PILE and PILE not in self.splits:
+            return Rows(np.zeros((0, self.dimensions), np.float16), np.zeros(0, np.int64), np.zeros(0, np.int64))
         table = self.table(name)
         features, kept = table.read()
         factor_names = table.attributes.get("factor_names", [])
@@ -157,7 +165,7 @@ class Cache(Group):
         if folder is None:
             return ids
         top = (self.path / folder).resolve()
-        return [str(top / one) for one in ids]
+        return [os.path.normpath(top / one) for one in ids]
 
     def fingerprint(self, names: Sequence[str] = SPLITS) -> str:
         """Changes when the named tables' content does, and not when views are added."""
@@ -179,13 +187,13 @@ class Cache(Group):
         """With `verify`, every stored value is read and checked."""
         damaged = self.damaged_columns() if verify else []
         tables, left_out = {}, []
-        for name in (*SPLITS, *self.views()):
+        for name in (*self.splits, *self.views()):
             table = self.table(name)
             broken = table.damaged_columns() if verify else []
             damaged += [f"{name}/{column}" for column in broken]
             damaged += [f"{name} chunk {chunk}" for chunk in (table.damaged() if verify else [])]
             skipped = table.left_out()
-            if skipped and name in SPLITS and "source_id" not in broken:
+            if skipped and name in self.splits and "source_id" not in broken:
                 ids = table.column("source_id")
                 left_out += [LeftOut(split=name, id=str(ids[row]), reason=why) for row, why in skipped.items()]
             tables[name] = TableSummary(

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from icon_pipeline.cache.earlier import record_state
 from icon_pipeline.cache.group import Columns
-from icon_pipeline.cache.reader import SPLITS, Cache
+from icon_pipeline.cache.reader import Cache
 from icon_pipeline.cache.table import Table
 from icon_pipeline.cache.writer import CLASS_COLUMNS, Layout, update_columns, write_empty_cache, write_root
 from icon_pipeline.schema.caches import CacheHeader
@@ -40,7 +40,7 @@ def replace_classes(old: Cache, header: CacheHeader, classes: Columns) -> Cache:
 def replace_cache(old: Cache, header: CacheHeader, classes: Columns, splits: Mapping[str, FilledSplit]) -> Cache:
     layouts = {name: split.layout for name, split in splits.items()}
     columns = {**classes, **update_columns(old.backbone_update)}
-    with _successor_of(old, (*ROOT_MEMBERS, *SPLITS, "views", GROWTH)) as scratch:
+    with _successor_of(old, (*ROOT_MEMBERS, *old.splits, "views", GROWTH)) as scratch:
         write_empty_cache(scratch, header, columns, layouts, old.table("train").chunk_rows)
         for name, split in splits.items():
             table = Table(scratch / name)

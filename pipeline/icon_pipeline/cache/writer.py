@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from icon_core.errors import IconError
 from icon_pipeline.cache.group import Columns, Group, text_column
-from icon_pipeline.cache.reader import SPLITS, Cache, is_cache
+from icon_pipeline.cache.reader import Cache, is_cache
 from icon_pipeline.cache.table import Table
 from icon_pipeline.schema.caches import CacheHeader, CacheSettings
 from icon_pipeline.schema.frozen import differences
@@ -125,7 +125,7 @@ def prepare_table(cache: Cache, name: str, layout: Layout, chunk_rows: int) -> l
 
 def publish_left_out(cache: Cache) -> None:
     """Copies the markers' list into the attributes, for those who read the cache with plain Zarr."""
-    for name in SPLITS:
+    for name in cache.splits:
         table = cache.table(name)
         left_out = {str(row): reason for row, reason in table.left_out().items()}
         if left_out != table.attributes.get("left_out", {}):

@@ -9,12 +9,12 @@ from typing import Annotated, Any
 import typer
 
 from icon_core.errors import IconError
-from icon_pipeline.commands import caches, demo, experiments, models, runs
+from icon_pipeline.commands import caches, demo, experiments, models, reviews, runs
 from icon_pipeline.environment.terminal import note
 
 USER_ERROR, INTERRUPTED = 2, 130
 GROUPS: dict[str, tuple[Callable[..., None], ...]] = {
-    "Features": (caches.extract, caches.import_, caches.info),
+    "Features": (caches.extract, caches.import_, caches.info, reviews.review),
     "Runs": (runs.train, runs.evaluate, runs.report, runs.stabilize, demo.demo),
     "Experiments": (experiments.compare, experiments.sweep, experiments.synthetic),
     "Models": (models.predict, models.learn, models.edit, models.merge, models.export),

@@ -18,7 +18,7 @@ NAMED_DATASETS = "cifar100, imagenet100, imagenet-r, imagenet-a, cub200 or digit
 @with_extract_options
 def extract(
     values: Values,
-    dataset: Annotated[str, Option(help=f"A folder, a manifest, an archive, or {NAMED_DATASETS}.")],
+    dataset: Annotated[str | None, Option(help=f"A folder, a manifest, an archive, or {NAMED_DATASETS}.")] = None,
     out: CacheOut = None,
     prompt: Annotated[list[str] | None, Option(help="A template such as 'a photo of a {}.'. Repeatable.")] = None,
     prompts: Annotated[Path | None, Option(help="A file with one template on each line.")] = None,

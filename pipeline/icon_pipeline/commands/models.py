@@ -67,7 +67,7 @@ def learn(
     sync: Annotated[
         bool, Option("--sync", help="Make each class of the cache hold exactly its images there, and no others.")
     ] = False,
-    name: Annotated[list[str] | None, Option(metavar="NAME…", help="Add classes by their names alone.")] = None,
+    name: Annotated[list[str] | None, Option(metavar="NAME...", help="Add classes by their names alone.")] = None,
     more_names: Annotated[list[str] | None, Argument(hidden=True, metavar="")] = None,
     classes: flags.Classes = None,
     tasks: Annotated[int, Option(help="Learn the classes in this many steps.")] = 1,

@@ -48,9 +48,11 @@ def show_facts(facts: dict[str, str]) -> None:
 
 
 def show_headline(results: "Results") -> None:
-    from icon_pipeline.report.summaries import headline, meaning_of_avg
+    from icon_pipeline.report.summaries import headline, meaning_of_avg, number
 
     figures = [f"{name} {value}" for name, value in headline(results).items()]
+    if len(results.accuracy_matrix) > 1:
+        figures.insert(2, f"Last {number(results.last_accuracy)}")  # as papers give it, beside Avg
     say(*("   ".join(line) for line in (figures[:1], figures[1:-2], figures[-2:]) if line))
     explain(*meaning_of_avg(results), *results.caveats)
 

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -37,6 +37,10 @@ class ExtractOptions(Frozen):
         Texts, Flag("A table's column, as label=NAME or group=NAME. Repeatable.", typed_as=Repeatable)
     ] = ()
     class_names: Annotated[Path | None, Flag("A file with a name for each label: in order, or beside it.")] = None
+    unlabelled: Annotated[Path | None, Flag("A folder of images without labels, for icon review.")] = None
+    corrections: Annotated[
+        Path | None, Flag("The CSV from icon review's page. With --out, nothing else is needed.")
+    ] = None
     domains: Annotated[bool, Flag("Read <domain>/<class>/ folders, each domain as a task.")] = False
     class_list: Annotated[str, Flag("For imagenet100: first100, pycil or cmc.")] = "first100"
     per_class: Annotated[int | None, Positive, Flag("Only the first N images of each class in each split.")] = None
@@ -89,7 +93,8 @@ class ExtractOptions(Frozen):
 
     @property
     def reading(self) -> ReadingChoices:
-        return ReadingChoices.of(self.layout, self.column, self.class_names, self.domains)
+        choices = ReadingChoices.of(self.layout, self.column, self.class_names, self.domains)
+        return replace(choices, pile=self.unlabelled and Path(os.path.realpath(self.unlabelled)))
 
     @property
     def wants_a_clusters_gpus(self) -> bool:

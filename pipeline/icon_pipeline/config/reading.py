@@ -17,6 +17,7 @@ class ReadingChoices:
     columns: Mapping[str, str] = field(default_factory=dict)  # from a role to a column's name, or to none
     domains: bool = False
     class_names: Path | None = None
+    pile: Path | None = None  # a folder of unlabelled images, with its links resolved. Inside a dataset it is no class
 
     @classmethod
     def of(cls, layout: str, columns: Iterable[str], class_names: Path | None, domains: bool = False) -> Self:

@@ -31,6 +31,11 @@ class ImageSplit:
     drawn_from: "tuple[ImageSplit, NDArray[np.bool_]] | None" = None  # of a test split that `cut` made: all, and which
     groups: list[str] | None = None  # rows of one group, such as a patient, stay on one side of a drawn split
 
+    @classmethod
+    def without_labels(cls, pile: Sequence[tuple[RawImage, str]] = ()) -> "ImageSplit":
+        """From images and their ids."""
+        return cls([image for image, _ in pile], [name for _, name in pile], np.full(len(pile), -1, dtype=np.int64))
+
     def take(self, rows: NDArray[np.int64]) -> "ImageSplit":
         return ImageSplit(
             [self.images[row] for row in rows],
@@ -55,6 +60,8 @@ class ImageSplit:
 
     def folder(self) -> Path | None:
         """The one that the ids are paths under, if they are."""
+        if not self.ids:
+            return None
         image, parts = self.images[0], PurePosixPath(self.ids[0]).parts
         is_under = isinstance(image, str) and Path(image).parts[-len(parts) :] == parts
         return Path(*Path(str(image)).parts[: -len(parts)]) if is_under else None
@@ -99,17 +106,51 @@ class ImageDataset:
     test: ImageSplit
     exemplars: int | None = None  # the memory size that the benchmark's protocol sets
     understood: Understood = field(default_factory=Understood)
+    unlabelled: ImageSplit = field(default_factory=ImageSplit.without_labels)
+    folder: Path | None = None  # that the ids are paths under, where the training images do not show it
+
+    @classmethod
+    def of_a_pile(cls, name: str, pile: ImageSplit) -> "ImageDataset":
+        nothing = ImageSplit.without_labels()
+        return cls(name, [], nothing, nothing, None, Understood("images without labels"), pile, pile.folder())
 
     @property
     def splits(self) -> dict[str, ImageSplit]:
-        return {"train": self.train, "test": self.test}
+        return {"train": self.train, "test": self.test} | (
+            {"unlabelled": self.unlabelled} if self.unlabelled.ids else {}
+        )
+
+    @property
+    def examples(self) -> ImageSplit:
+        """Where a backbone is checked or taught: the training images, or without any the unlabelled ones."""
+        return self.train if self.train.ids else self.unlabelled
+
+    def with_contents(self) -> "ImageDataset":
+        train, test, pile = (split.with_contents() for split in (self.train, self.test, self.unlabelled))
+        return replace(self, train=train, test=test, unlabelled=pile)
+
+    def joined(self) -> ImageSplit:
+        """All splits in turn. A row without a task gets the last one, and a factor that it lacks is NaN."""
+        splits, tasks = self.splits.values(), self.train.tasks
+        assert all(split.contents is not None for split in splits)
+        return ImageSplit(
+            [image for split in splits for image in split.images],
+            [name for split in splits for name in split.ids],
+            np.concatenate([split.labels for split in splits]),
+            tasks and [task for split in splits for task in split.tasks or tasks[-1:] * len(split.ids)],
+            {
+                name: np.concatenate([split.factors.get(name, np.full(len(split.ids), np.nan)) for split in splits])
+                for name in self.train.factors
+            },
+            np.concatenate([np.asarray(split.contents, np.int64) for split in splits]),
+        )
 
     def first(self, per_class: int) -> "ImageDataset":
-        train, test = (split.take(first_rows(split.labels, per_class)) for split in self.splits.values())
+        train, test = (split.take(first_rows(split.labels, per_class)) for split in (self.train, self.test))
         return replace(self, train=train, test=test)
 
     def fingerprint(self) -> str:
-        return digest(self.class_names, self.train.fingerprint(), self.test.fingerprint())
+        return digest(self.class_names, *(split.fingerprint() for split in self.splits.values()))
 
 
 def first_rows(labels: NDArray[np.int64], per_class: int | None) -> NDArray[np.int64]:

@@ -39,7 +39,7 @@ def doubts_about_classes(names: Sequence[str]) -> list[str]:
     if blank := [repr(name) for name in names if re.sub(r"[\s_]|(?<=\w)-", "", name.lower()) in NO_LABEL]:
         doubts.append(
             f"{some(blank)} will be learned as a class, and often means that there is no label. "
-            "If so, empty those labels, or move that folder away."
+            "If so, empty those labels, or give that folder as --unlabelled."
         )
     known = {_bare(name) for name in names}
     if joined := [repr(name) for name in names if _joins_others(name, known)]:

@@ -34,13 +34,14 @@ class Listing:
     groups: list[str] | None = None
     doubts_if_drawn: list[str] = field(default_factory=list)
     says_all_is_train: bool = False  # so that no test split is drawn
+    pile: list[tuple[RawImage, str]] = field(default_factory=list)  # the images that have no label, with their ids
 
     @classmethod
     def joined(cls, parts: Sequence["Listing"]) -> "Listing":
         """Tasks, groups and factors stay if every part has them."""
         whole = cls("; ".join(dict.fromkeys(part.layout for part in parts)), [], [], [], [])
         for part in parts:
-            for name in (*BY_ROW, "split_source", "tables", "passed_over", "doubts", "doubts_if_drawn"):
+            for name in (*BY_ROW, "split_source", "tables", "passed_over", "doubts", "doubts_if_drawn", "pile"):
                 getattr(whole, name).extend(getattr(part, name))
         whole.says_all_is_train = all(part.says_all_is_train for part in parts)
         if all(part.groups is not None for part in parts):
@@ -62,7 +63,10 @@ class Listing:
 
     def dataset(self, name: str, request: DatasetRequest, sorts_labels: bool = False) -> ImageDataset:
         """Tests on the test rows, or else the validation rows, or else a drawn share. A table's labels are sorted."""
-        self._pass_over_unlabelled(request.name)
+        self._set_aside_unlabelled()
+        pile = ImageSplit.without_labels(self.pile)
+        if not self.labels:
+            return ImageDataset.of_a_pile(name, pile)
         labels = with_one_spelling(self.labels) if self.tables else self.labels
         if respelt := sorted(set(self.labels) - set(labels)):
             self.doubts.append(f"These labels are taken for other spellings of a number: {some(respelt)}.")
@@ -91,15 +95,13 @@ class Listing:
         if not len(held):
             (train, test), source = self._drawn(train, request), ""
         passed_over, doubts = (list(dict.fromkeys(texts)) for texts in (self.passed_over, self.doubts))
-        return ImageDataset(name, names, train, test, understood=Understood(self.layout, source, passed_over, doubts))
+        return ImageDataset(name, names, train, test, None, Understood(self.layout, source, passed_over, doubts), pile)
 
-    def _pass_over_unlabelled(self, subject: str) -> None:
+    def _set_aside_unlabelled(self) -> None:
         marks = marks_of_no_label(self.labels)
-        if not (rows := [row for row, label in enumerate(self.labels) if label not in marks]):
-            raise IconError(f"{subject} has no labelled image.")
-        if unlabelled := len(self.labels) - len(rows):
-            self.passed_over.append(f"{plural(unlabelled, 'image')} with no label, or with -1 for one")
-            self.keep(rows)
+        if pile := [(self.images[row], self.ids[row]) for row, label in enumerate(self.labels) if label in marks]:
+            self.pile += pile
+            self.keep([row for row, label in enumerate(self.labels) if label not in marks])
 
     def _drawn(self, rows: ImageSplit, request: DatasetRequest) -> tuple[ImageSplit, ImageSplit]:
         if self.says_all_is_train and request.test_share:

@@ -1,6 +1,7 @@
 """What people call splits, and the ways in which they spell one label."""
 
 import re
+import unicodedata
 from collections.abc import Iterable, Sequence
 
 SPLIT_WORDS = {
@@ -45,6 +46,13 @@ def split_of_path(parts: Iterable[str]) -> str | None:
 def whole_number(label: str) -> int | None:
     match = WHOLE_NUMBER.fullmatch(label)
     return int(match[1]) if match else None
+
+
+def plainly(name: str) -> str:
+    """Equal for names that differ only in case, in spaces, or in how they write a number."""
+    if (number := whole_number(name)) is not None:
+        return str(number)
+    return "".join(unicodedata.normalize("NFC", name).casefold().replace("_", " ").split())
 
 
 def with_one_spelling(labels: Sequence[str]) -> list[str]:

@@ -25,10 +25,14 @@ def announce(dataset: ImageDataset, seed: int = 0, per_class: int | None = None)
         source = f"drawn at random {how}, with seed {seed}, since the data has none"
     else:
         source = understood.split_source
-    counts = {name: len(first_rows(split.labels, per_class)) for name, split in dataset.splits.items()}
+    counts = {
+        "train": len(first_rows(train.labels, per_class)),
+        "test": len(first_rows(dataset.test.labels, per_class)),
+    }
     if beyond := len(train.ids) + len(dataset.test.ids) - sum(counts.values()):
         passed_over = [*understood.passed_over, f"{plural(beyond, 'image')}, by --per-class"]
         understood = replace(understood, passed_over=passed_over)
+    counts |= {"unlabelled": len(dataset.unlabelled.ids)} if dataset.unlabelled.ids else {}
     tasks = list(dict.fromkeys(train.tasks or ()))
     more = {"Tasks": tasks, "Factors": list(train.factors), "Named": understood.renamed}
     announce_parts(replace(understood, split_source=source), dataset.class_names, counts, more)

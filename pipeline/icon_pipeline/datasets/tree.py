@@ -57,6 +57,13 @@ class Folder:
         for folder in self.subfolders:
             yield from folder.walk()
 
+    def without(self, folder: Path | None) -> "Folder":
+        """Less that subfolder, at any depth."""
+        if folder is None:
+            return self
+        kept = (entry for entry in self.entries if isinstance(entry, str) or entry.real != folder)
+        return replace(self, entries=[one if isinstance(one, str) else one.without(folder) for one in kept])
+
     def without_links_into(self, top: Path) -> "Folder":
         """Such a link would give images that are found anyway a second label."""
 

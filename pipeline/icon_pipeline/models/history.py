@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -14,6 +14,11 @@ from icon_pipeline.storage.tensor_files import stored_checksum
 def step_now(command: str, images: int = 0, classes: Iterable[str] = ()) -> StoredStep:
     time = datetime.now(UTC).isoformat(timespec="seconds")
     return StoredStep(time=time, command=command, images=images, classes=list(classes))
+
+
+def with_names(step: StoredStep, changes: Mapping[str, str | None]) -> StoredStep:
+    """Each class under its new name. That of a forgotten one must not stay in the file."""
+    return step.changed(classes=[changes.get(name, name) or "(forgotten)" for name in step.classes])
 
 
 def with_earlier(step: StoredStep, earlier: Path, model: Path) -> StoredStep:

@@ -12,7 +12,7 @@ from icon_core.errors import IconError, plural, unknown
 from icon_core.limits import check_limit
 from icon_pipeline.datasets.tree import EXTENSIONS
 from icon_pipeline.environment.terminal import note
-from icon_pipeline.models.history import step_now
+from icon_pipeline.models.history import step_now, with_names
 from icon_pipeline.models.model import Model
 from icon_pipeline.operations.lessons import conflicts_with, texts_fit
 from icon_pipeline.operations.names import canonical, warn_of_lookalikes
@@ -42,7 +42,8 @@ def edit(source: Path, renames: Sequence[str], forget: Sequence[str], out: Path)
             raise IconError("At least one class must stay.")
         if forget:
             model.lessons = []  # or one of them could not be learned again
-        return _changed(model, out, save(model, step_now("edit", classes=changes)))
+        model.history = tuple(with_names(step, changes) for step in model.history)
+        return _changed(model, out, save(model, with_names(step_now("edit", classes=changes), changes)))
 
 
 def merge(sources: Sequence[Path], device: torch.device, out: Path) -> Changed:

@@ -23,6 +23,7 @@ from icon_pipeline.models.ledger import Ledger
 from icon_pipeline.models.model import Model
 from icon_pipeline.operations.images import backbone_of, encode_images, encoder_of, image_tower_of
 from icon_pipeline.operations.names import canonical, places_of
+from icon_pipeline.runs.benchmarks import require_classes
 from icon_pipeline.schema.features import FeatureSource, TextSettings
 from icon_pipeline.schema.sameness import conflicts
 from icon_pipeline.storage.digests import keys_of_rows
@@ -120,6 +121,7 @@ def cache_for(model: Model, path: Path) -> Cache:
 
 def lesson_in(path: Path, split: str, model: Model) -> Lesson:
     cache = cache_for(model, path)
+    require_classes(cache)
     rows, texts = cache.load(split), cache.text_embeddings
     return Lesson(
         torch.from_numpy(rows.features),

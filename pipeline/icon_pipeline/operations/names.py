@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Iterable
 from pathlib import Path
 
-from icon_pipeline.datasets.naming import whole_number
+from icon_pipeline.datasets.naming import plainly
 from icon_pipeline.environment.terminal import note
 
 
@@ -19,13 +19,8 @@ def places_of(names: Iterable[str]) -> dict[str, int]:
 
 
 def warn_of_lookalikes(known: Iterable[str], new: Iterable[str], model: Path) -> None:
-    def plain(name: str) -> str:
-        if (number := whole_number(name)) is not None:
-            return str(number)
-        return "".join(canonical(name).casefold().replace("_", " ").split())
-
-    seen = {plain(name): name for name in known}
+    seen = {plainly(name): name for name in known}
     for name in new:
-        if (other := seen.setdefault(plain(name), name)) != name:
+        if (other := seen.setdefault(plainly(name), name)) != name:
             command = shlex.join(["icon", "edit", str(model), f"--rename={name}={other}", "--out", str(model)])
             note(f"Warning: {name!r} is a new class beside {other!r}. If they are one, join them: {command}")

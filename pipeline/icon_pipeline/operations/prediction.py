@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 
 from icon_core.errors import IconError, some
-from icon_pipeline.cache.reader import SPLITS, Cache, Rows
+from icon_pipeline.cache.reader import Cache, Rows
 from icon_pipeline.datasets.images import as_text, content_key
 from icon_pipeline.datasets.tree import find_images
 from icon_pipeline.environment.terminal import note
@@ -50,7 +50,7 @@ def predict(
 
 
 def _all_rows(cache: Cache) -> list[Rows]:
-    return [cache.load(split) for split in SPLITS]
+    return [cache.load(split) for split in cache.splits]
 
 
 def _files_at(paths: Sequence[Path]) -> list[str]:

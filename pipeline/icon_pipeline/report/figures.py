@@ -88,7 +88,13 @@ def accuracy_by_step(curves: Mapping[str, Curve]) -> Figure:
         values, steps = orders.mean(0), classes_seen if by_class else range(1, len(classes_seen) + 1)
         colour, marker, size = colours(index % 10), "osd^"[index // 10 % 4], 3.5 if len(values) < 25 else 2
         dashes = "--" if is_bound else "-"
-        style = {"ls": dashes, "color": colour, "marker": marker, "markersize": size, "zorder": 50 - index}
+        style: dict[str, Any] = {
+            "ls": dashes,
+            "color": colour,
+            "marker": marker,
+            "markersize": size,
+            "zorder": 50 - index,
+        }
         lines += axes.plot(steps, values, clip_on=False, **style)
         if len(orders) > 1 and len(curves) <= MOST_BANDS:
             spread = orders.std(0, ddof=1)

@@ -16,7 +16,7 @@ def require_free(page: Path) -> None:
     if page.is_file():
         with page.open("rb") as file:
             if SIGNATURE not in file.read(500):
-                raise IconError(f"{page} exists and is not an icon report. Choose another --out.")
+                raise IconError(f"{page} exists and is not an icon report or review. Choose another --out.")
 
 
 def data_url(content: bytes, kind: str = "jpeg") -> str:

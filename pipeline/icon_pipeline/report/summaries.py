@@ -40,7 +40,7 @@ def meaning_of_avg(results: Results) -> list[str]:
         return []
     return [
         f"Avg is the mean of the accuracies after each of the {tasks} tasks, on what had been learned by then. "
-        "The last of them is the final accuracy, which papers call Last."
+        "Last is the last of them, the final accuracy."
     ]
 
 

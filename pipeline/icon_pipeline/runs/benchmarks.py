@@ -33,6 +33,13 @@ def splits_read(config: ScenarioConfig) -> tuple[str, ...]:
     return ("train",) if config.validation else SPLITS
 
 
+def require_classes(cache: Cache) -> None:
+    if not cache.class_names:
+        raise IconError(
+            f"{cache.path} has no labelled image yet. icon review {cache.path} --pick 50 helps to label some."
+        )
+
+
 def feature_space(cache: Cache) -> FeatureSpace:
     text_dimensions = 0 if cache.text_embeddings is None else cache.text_embeddings.shape[1]
     return FeatureSpace(cache.dimensions, text_dimensions, cache.text_aligned, cache.inner_dimensions)
@@ -41,6 +48,7 @@ def feature_space(cache: Cache) -> FeatureSpace:
 def load_benchmark(cache: Cache, config: ScenarioConfig, device: torch.device) -> CachedBenchmark:
     """With `validation` set, the rows to test on are cut from the training split, and the test split stays shut."""
     train = cache.load("train")
+    require_classes(cache)
     test = train if config.validation else cache.load("test")
     train_labels, test_labels = train.labels, test.labels
     if config.validation:

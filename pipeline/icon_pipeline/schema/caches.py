@@ -39,6 +39,7 @@ class CacheHeader(Frozen):
     adaptation: Adaptation | None = None
     drawn_split: DrawnSplit | None = None
     images_folder: str | None = None  # which the rows' ids are under, relative to the cache
+    unlabelled_folder: str | None = None  # that of `--unlabelled`, likewise
 
 
 class Changes(Frozen):

@@ -188,7 +188,7 @@ def _settings_4_to_5(method: str, settings: Json) -> None:
 
 def _cache_5_to_6(header: Json, _: Tensors) -> None:
     _backbone_5_to_6(header["settings"]["backbone"])
-    header["inner_dimensions"] = 0
+    header |= {"inner_dimensions": 0, "unlabelled_folder": None}
 
 
 def _run_5_to_6(header: Json, _: Tensors) -> None:

@@ -3,8 +3,9 @@
 import re
 import shlex
 from collections.abc import Mapping
+from dataclasses import replace
 
-from icon_core.errors import plural, some
+from icon_core.errors import some
 from icon_pipeline.datasets.labels import SEVERAL, items_of, marks_of_no_label
 from icon_pipeline.datasets.naming import SPLIT_WORDS, are_several_splits, split_called, words_of
 from icon_pipeline.datasets.tables.sheet import NoManifest, Sheet, column_for, key_of_column
@@ -101,10 +102,9 @@ def _one_hot_labels(sheet: Sheet, columns: list[str]) -> list[str]:
 
 
 def _keep_labelled(sheet: Sheet, is_labelled: list[bool]) -> None:
-    if not any(is_labelled):
-        raise NoManifest(f"{sheet.path} has no labelled row.")
-    if unlabelled := is_labelled.count(False):
-        sheet.remarks.append(f"{plural(unlabelled, 'row')} of {sheet.path.name} with no label")
+    if not all(is_labelled):
+        sheet.unlabelled = replace(sheet)
+        sheet.unlabelled.keep([row for row, kept in enumerate(is_labelled) if not kept])
         sheet.keep([row for row, kept in enumerate(is_labelled) if kept])
 
 

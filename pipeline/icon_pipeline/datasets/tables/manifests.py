@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from unicodedata import normalize
 
-from icon_core.errors import IconError, some
+from icon_core.errors import IconError, plural, some
 from icon_pipeline.datasets.images import RawImage, as_text
 from icon_pipeline.datasets.listing import Listing
 from icon_pipeline.datasets.naming import are_several_splits, split_called, split_in, split_of_path, whole_number
@@ -27,6 +27,14 @@ TABLES = (".csv", ".tsv", ".txt", ".jsonl", ".parquet")
 SPREADSHEETS = (".xlsx", ".xls", ".xlsm", ".ods", ".numbers")
 MOST_TEXT_TABLES = 20  # more are notes on single images
 
+Pile = list[tuple[RawImage, str]]
+
+
+class NoLabelledRow(NoManifest):
+    def __init__(self, message: str, pile: Pile) -> None:
+        super().__init__(message)
+        self.pile = pile
+
 
 def read_table(path: Path, base: Path, top: Path, chosen: Mapping[str, str], split: str | None = None) -> Listing:
     """Its paths are relative to `base`, and the ids to `top`. `split` is the one that its name or its folder gives."""
@@ -44,7 +52,9 @@ def read_table(path: Path, base: Path, top: Path, chosen: Mapping[str, str], spl
     splitting = split_column(sheet, [name for name in others if name != label and (label or name != "train")], chosen)
     others, listed = [name for name in others if name != splitting], len(sheet.rows)
     label_columns, labels = read_labels(sheet, others, chosen)
-    others = [name for name in others if name not in label_columns]
+    others, pile = [name for name in others if name not in label_columns], _pile_of(sheet, paths, base, top, split)
+    if not labels:
+        raise NoLabelledRow(f"{path} has no labelled row.", pile)
 
     splits, split_source = [split or "train"] * len(labels), [os.path.relpath(path, top)] * (split in ("test", "val"))
     if splitting:
@@ -52,12 +62,7 @@ def read_table(path: Path, base: Path, top: Path, chosen: Mapping[str, str], spl
     elif paths and not split and "split" not in chosen and (by_folder := _splits_in_paths(sheet.cells(paths))):
         splits, split_source = by_folder, ["the folders in the paths"]
 
-    images: list[RawImage]
-    if sheet.embedded is None:
-        files = locate(sheet, sheet.filled(str(paths), "path"), splits, base, top)
-        images, ids = list(files), _ids(sheet.cells(str(paths)), files, top)
-    else:
-        images, ids = sheet.embedded, [f"{as_text(os.path.relpath(path, top))}/{row}" for row in sheet.lines]
+    images, ids = _images_of(sheet, paths, splits, base, top)
     numbers = {name.lower(): sheet.numbers(name) for name in others}
     source = "one column for each class" if len(label_columns) > 1 else f"the column {label_columns[0]!r}"
     return Listing(
@@ -74,18 +79,43 @@ def read_table(path: Path, base: Path, top: Path, chosen: Mapping[str, str], spl
         groups=read_groups(sheet, groups) if groups else None,
         doubts_if_drawn=[] if "group" in chosen else doubts_about_groups(sheet, others),
         says_all_is_train=bool(splitting) and len(labels) == listed and set(splits) == {"train"},
+        pile=pile,
     )
+
+
+def _images_of(
+    sheet: Sheet, paths: str | None, splits: list[str], base: Path, top: Path
+) -> tuple[list[RawImage], list[str]]:
+    """With their ids."""
+    if sheet.embedded is not None:
+        return sheet.embedded, [f"{as_text(os.path.relpath(sheet.path, top))}/{row}" for row in sheet.lines]
+    files = locate(sheet, sheet.filled(str(paths), "path"), splits, base, top)
+    return list(files), _ids(sheet.cells(str(paths)), files, top)
+
+
+def _pile_of(sheet: Sheet, paths: str | None, base: Path, top: Path, split: str | None) -> Pile:
+    """A fault in the rows without a label does not stop the others."""
+    if (rest := sheet.unlabelled) is None:
+        return []
+    if paths:
+        rest.keep([row for row, cell in enumerate(rest.cells(paths)) if cell])
+    try:
+        return list(zip(*_images_of(rest, paths, [split or "train"] * len(rest.rows), base, top), strict=True))
+    except IconError as error:
+        sheet.remarks.append(f"{plural(len(rest.rows), 'row')} with no label: {error}")
+        return []
 
 
 def read_tables_in(folder: Folder, top: Path, chosen: Mapping[str, str], split: str | None = None) -> Listing:
     """The tables that label a folder's images. `split` is the folder's, if it is one."""
-    listings, reasons = {}, []
+    listings, reasons, pile = {}, [], Pile()
     for path in tables_in(folder):
         role = split or split_of_path(path.relative_to(folder.path).parts)
         try:
             listings[path] = role, read_table(path, path.parent, folder.path, chosen, role)
         except NoManifest as error:
             reasons += [str(error)] if path.suffix.lower() != ".txt" else []
+            pile += error.pile if isinstance(error, NoLabelledRow) else []
     if any(role == "train" for role, _ in listings.values()):
         listings = {path: found for path, found in listings.items() if found[0]}
     if not listings:
@@ -98,6 +128,7 @@ def read_tables_in(folder: Folder, top: Path, chosen: Mapping[str, str], split: 
     if "test" in whole.splits:
         whole.split_source = [text for _, one in listings.values() if "test" in one.splits for text in one.split_source]
     prefix = "" if folder.path == top else as_text(folder.path.relative_to(top).as_posix()) + "/"
+    whole.pile = [(image, prefix + name) for image, name in whole.pile + pile]
     whole.ids, whole.split_source = ([prefix + name for name in names] for names in (whole.ids, whole.split_source))
     return whole
 

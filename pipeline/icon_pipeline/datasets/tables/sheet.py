@@ -54,6 +54,7 @@ class Sheet:
     kind: str
     embedded: list[RawImage] | None = None  # where the images are in the file itself
     remarks: list[str] = field(default_factory=list)
+    unlabelled: "Sheet | None" = None  # the rows that have left it for lack of a label
 
     def __post_init__(self) -> None:
         keys = [" ".join(name.casefold().split()) for name in self.header]

@@ -7,7 +7,7 @@ import torch
 from icon_pipeline.backbones.base import Backbone
 from icon_pipeline.backbones.inner import inner_blocks
 from icon_pipeline.cache.group import Columns
-from icon_pipeline.cache.reader import SPLITS, Cache
+from icon_pipeline.cache.reader import Cache
 from icon_pipeline.cache.writer import create_cache, update_columns
 from icon_pipeline.encoding import fidelity
 from icon_pipeline.encoding.encoder import Encoder
@@ -28,7 +28,7 @@ QUANTISE_FROM_ROWS = 2_000
 
 
 def begin_cache(out: Path, order: Order, backbone: Backbone) -> tuple[Cache, Encoder]:
-    options, train, precision = order.options, order.dataset.train, _precision_to_try(order)
+    options, train, precision = order.options, order.dataset.examples, _precision_to_try(order)
     note(f"Running {backbone.spec} in {precision} on {device_name(order.device)}.")
     inner = inner_blocks(backbone) if options.inner else ()  # which refuses before the long work
     classes = new_class_columns(backbone, order.text, order.dataset.class_names)
@@ -53,7 +53,7 @@ def begin_cache(out: Path, order: Order, backbone: Backbone) -> tuple[Cache, Enc
         batch_size=options.batch_size or min(encoder.batch_size, options.chunk_size),
     )
     columns = {**classes, **update_columns(tuned.update)}
-    layouts = {name: order.plans[name].layout for name in SPLITS}
+    layouts = {name: order.plans[name].layout for name in order.dataset.splits}
     return create_cache(out, order.with_its_dataset(header, out), columns, layouts, options.chunk_size), encoder
 
 
@@ -69,12 +69,14 @@ def _precision_to_try(order: Order) -> str:
 
 def _tuned(backbone: Backbone, order: Order, classes: Columns, precision: str, out: Path) -> Backbone:
     options, first_task = order.options, order.first_task
-    texts = torch.from_numpy(classes["text_embeddings"]) if order.text and order.text.aligned else None
+    texts = None
+    if order.text and order.text.aligned and "text_embeddings" in classes:
+        texts = torch.from_numpy(classes["text_embeddings"])
     asked = options.tuning, options.seed, order.rows, repr(first_task and first_task.record)
     workbench = Workbench(
-        out, digest(order.settings(backbone, precision).as_json(), asked, order.dataset.train.contents)
+        out, digest(order.settings(backbone, precision).as_json(), asked, order.dataset.examples.contents)
     )
-    job = TuningJob(order.dataset.train, texts, order.rows, options, Tuner(order.device, precision, workbench))
+    job = TuningJob(order.dataset.examples, texts, order.rows, options, Tuner(order.device, precision, workbench))
     return tune(backbone, job, first_task)
 
 
@@ -83,7 +85,7 @@ def _checked_encoder(backbone: Backbone, order: Order, precision: str) -> tuple[
     when = "never" if options.ray else compiling(options, order.device, order.rows)
     encoder = Encoder(backbone, order.device, precision, options.merge_tokens, when)
     try:
-        return encoder, fidelity.checked_fidelity(encoder, order.dataset.train, options.min_fidelity)
+        return encoder, fidelity.checked_fidelity(encoder, order.dataset.examples, options.min_fidelity)
     except fidelity.Unfaithful:
         if precision == order.precision:
             raise

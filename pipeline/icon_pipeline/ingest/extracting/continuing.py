@@ -9,6 +9,7 @@ from icon_pipeline.backbones.base import Backbone
 from icon_pipeline.backbones.inner import inner_blocks
 from icon_pipeline.cache.reader import Cache
 from icon_pipeline.cache.writer import refuse_changes, require_same
+from icon_pipeline.datasets.corrections import NO_LABEL
 from icon_pipeline.encoding.pixels import decode
 from icon_pipeline.encoding.precision import FLOATING
 from icon_pipeline.environment.terminal import note
@@ -48,15 +49,17 @@ def checked_backbone(cache: Cache, order: Order, backbone: Backbone) -> Backbone
 def follow_dataset(cache: Cache, order: Order, filler: Filler) -> UpToDate:
     if is_unchanged(cache, order.dataset, order.identity.fingerprint):
         return UpToDate(cache, order)
+    if not order.uncorrected.class_names:
+        _require_only_a_pile(cache, order)
     stored = StoredRows(cache, order.dataset)
-    order = Order(stored.with_splits_kept(order.given), order.options, order.text)
+    order = Order(stored.with_splits_kept(order.given), order.options, order.text, order.corrections)
     dataset, header = order.dataset, order.with_its_dataset(cache.header, cache.path)
     if is_unchanged(cache, dataset, order.identity.fingerprint):
         if order.drawn_split and not cache.header.drawn_split:
             refuse_changes(cache.path, ["test_share or seed"])
         return UpToDate(cache, order)
     changes = stored.changes(dataset)
-    if changes.removed + changes.edited == len(stored.ids):
+    if not stored.has_any_of(order.uncorrected):
         raise IconError(
             f"{cache.path} holds another dataset: no image is the same. Choose another --out, or delete it."
         )
@@ -66,6 +69,14 @@ def follow_dataset(cache: Cache, order: Order, filler: Filler) -> UpToDate:
         return UpToDate(rename_classes(cache, dataset.class_names, header, filler.backbone), order, 0, changes)
     updated, encoded = update_cache(cache, stored, dataset, header, filler)
     return UpToDate(updated, order, encoded, changes)
+
+
+def _require_only_a_pile(cache: Cache, order: Order) -> None:
+    """Without its dataset, a cache would lose every image that has its label from there."""
+    from_the_pile = [subject.content for subject in order.corrections if subject.label == NO_LABEL]
+    table = cache.table("train")
+    if table.rows and not (table.has("content") and np.isin(table.column("content"), from_the_pile).all()):
+        raise IconError(f"{cache.path} holds a dataset's labelled images too. Give that --dataset as well.")
 
 
 def retry_left_out(now: UpToDate, filler: Filler) -> UpToDate:

@@ -6,13 +6,12 @@ import numpy as np
 
 from icon_core.errors import plural, some
 from icon_pipeline.backbones.base import Backbone
-from icon_pipeline.cache.reader import SPLITS, Cache
+from icon_pipeline.cache.reader import Cache
 from icon_pipeline.datasets.base import ImageSplit
 from icon_pipeline.datasets.glances import glance_at
 from icon_pipeline.datasets.summary import warn_of_copies, warn_of_two_labels
 from icon_pipeline.environment.terminal import note
 from icon_pipeline.ingest.extracting.order import Order
-from icon_pipeline.ingest.updating.changes import joined
 from icon_pipeline.storage.digests import keys_of_rows, positions_of
 
 IMAGES_SAMPLED = 256
@@ -21,17 +20,17 @@ OBLONG, MANY = 2, 0.2  # the long side over the short one, and the share of the 
 
 def warn_of_images(order: Order, backbone: Backbone) -> int:
     """Returns how many test images are training images too."""
-    whole, count = joined(order.dataset), len(order.dataset.train.ids)
-    assert whole.contents is not None
+    whole, train, test = order.dataset.joined(), order.dataset.train, order.dataset.test
+    assert whole.contents is not None and train.contents is not None and test.contents is not None
     warn_of_two_labels(whole.contents, whole.labels, whole.ids, "image")
     _warn_of_unread_parts(whole)
     if backbone.preprocessing.resize == "shortest" and not order.options.fit:
         _warn_of_cropping(whole)
-    return warn_of_copies(whole.contents[:count], whole.contents[count:], whole.ids[count:], "image")
+    return warn_of_copies(train.contents, test.contents, test.ids, "image")
 
 
 def warn_of_equal_features(cache: Cache) -> None:
-    splits = {name: cache.load(name) for name in SPLITS}
+    splits = {name: cache.load(name) for name in cache.splits}
     keys = np.concatenate([keys_of_rows(rows.features) for rows in splits.values()])
     contents, first = np.concatenate([rows.image_keys() for rows in splits.values()]), positions_of(keys, keys)
     if len(twins := np.flatnonzero(contents != contents[first])):

@@ -10,7 +10,9 @@ import torch
 from icon_pipeline.backbones.base import Backbone
 from icon_pipeline.config.extraction import ExtractOptions
 from icon_pipeline.datasets.base import ImageDataset
+from icon_pipeline.datasets.corrections import Corrections, corrected
 from icon_pipeline.datasets.images import as_text
+from icon_pipeline.datasets.piles import without_labelled_copies
 from icon_pipeline.encoding.precision import choose_precision
 from icon_pipeline.environment.devices import choose_device
 from icon_pipeline.ingest.filling.plans import split_plans, view_plans
@@ -31,8 +33,10 @@ def device_and_precision(options: ExtractOptions) -> tuple[torch.device, str]:
 class Order:
     """The images, with a digest of each, and the tables that they are to fill."""
 
-    def __init__(self, given: ImageDataset, options: ExtractOptions, text: TextSettings | None) -> None:
-        self.options, self.text, self.drawn_split = options, text, None
+    def __init__(
+        self, given: ImageDataset, options: ExtractOptions, text: TextSettings | None, corrections: Corrections
+    ) -> None:
+        self.options, self.text, self.corrections, self.drawn_split = options, text, corrections, None
         self.device, self.precision = device_and_precision(options)
         if given.test.drawn_from:
             group = options.reading.columns.get("group") if given.train.groups else None
@@ -40,9 +44,10 @@ class Order:
             whole, held = given.test.drawn_from
             train, test = whole.with_contents().divided(held)
             given = replace(given, train=train, test=test)
-        self.given = given  # before `--per-class`
-        dataset = given.first(options.per_class) if options.per_class else given
-        self.dataset = replace(dataset, train=dataset.train.with_contents(), test=dataset.test.with_contents())
+        self.given = given if options.per_class else given.with_contents()  # before `--per-class`
+        dataset = given.first(options.per_class).with_contents() if options.per_class else self.given
+        self.uncorrected = without_labelled_copies(dataset)
+        self.dataset = corrected(self.uncorrected, corrections)[0]
         self.identity = DatasetIdentity(fingerprint=self.dataset.fingerprint(), per_class=options.per_class)
 
         self.first_task = first_task(self.dataset, options) if needs_labels(options) else None
@@ -60,12 +65,16 @@ class Order:
         )
 
     def with_its_dataset(self, header: CacheHeader, out: Path) -> CacheHeader:
-        folder, relative = self.dataset.train.folder(), None
-        with contextlib.suppress(ValueError):  # another drive has no relative path
-            relative = folder and as_text(os.path.relpath(folder.resolve(), out.resolve()))
         return header.changed(
             settings=header.settings.changed(dataset=self.identity),
             classes=len(self.dataset.class_names),
             drawn_split=self.drawn_split,
-            images_folder=relative,
+            images_folder=_from_cache(self.dataset.folder or self.dataset.train.folder(), out),
+            unlabelled_folder=_from_cache(self.options.unlabelled, out),
         )
+
+
+def _from_cache(folder: Path | None, cache: Path) -> str | None:
+    with contextlib.suppress(ValueError):  # another drive has no relative path
+        return as_text(os.path.relpath(folder.resolve(), cache.resolve())) if folder else None
+    return None

@@ -8,7 +8,7 @@ import torch
 
 from icon_core.errors import IconError, some
 from icon_pipeline.backbones.base import Backbone
-from icon_pipeline.cache.reader import SPLITS, Cache
+from icon_pipeline.cache.reader import Cache
 from icon_pipeline.cache.table import Table
 from icon_pipeline.cache.writer import prepare_table
 from icon_pipeline.config.extraction import ExtractOptions
@@ -52,7 +52,9 @@ class Filler:
             else:
                 encoder = self._encoder_for(cache, rows)
                 if encoder.device.type == "cpu":
-                    has_just_begun = rows >= SHARE_LEFT_AT_THE_START * sum(cache.table(name).rows for name in SPLITS)
+                    has_just_begun = rows >= SHARE_LEFT_AT_THE_START * sum(
+                        cache.table(name).rows for name in cache.splits
+                    )
                     advance = with_forecast(advance, rows, encoder, plans.get("train") if has_just_begun else None)
                 written = _write_here(jobs, encoder, tables, cache.dimensions, advance)
             for stored in written:

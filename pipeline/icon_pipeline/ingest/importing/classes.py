@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from icon_core.errors import IconError, plural, some
+from icon_core.errors import IconError, some
 from icon_core.limits import check_limit
 from icon_pipeline.datasets.base import distinct_names, natural_order
 from icon_pipeline.datasets.labels import marks_of_no_label
@@ -30,9 +30,12 @@ def read_classes(arrays: FeatureFile, splits: Mapping[str, str], names_file: Pat
     stored = {split: stored_labels(arrays, own) for split, own in splits.items()}
     spelt = with_one_spelling([str(label) for values in stored.values() for label in values])
     missing = _marks_of_no_label(arrays, spelt)
-    labels = {"train": spelt[: len(stored["train"])], "test": spelt[len(stored["train"]) :]}
+    trained = len(stored.get("train", ()))
+    labels = {"train": spelt[:trained], "test": spelt[trained:]}
     if not (used := sorted(set(labels["train"]) - missing, key=natural_order)):
-        raise IconError(f"{arrays.path} has no labelled training row.")
+        if labels["test"]:
+            raise IconError(f"{arrays.path} has no labelled training row.")
+        return Classes({split: np.full(len(own), -1) for split, own in labels.items()}, [], None, [], [])
     check_limit("classes", len(used), str(arrays.path))
     if strangers := sorted(set(labels["test"]) - set(used) - missing, key=natural_order):
         raise IconError(f"{arrays.path} has test labels with no training rows: {some(strangers)}.")
@@ -71,8 +74,6 @@ def read_classes(arrays: FeatureFile, splits: Mapping[str, str], names_file: Pat
         )
     if listed is not None and (spare := [listed[place] for place in sorted(set(range(count)) - set(positions))]):
         passed_over.append(f"class names with no rows: {some(spare)}")
-    if unlabelled := sum(label in missing for label in spelt):
-        passed_over.append(f"{plural(unlabelled, 'row')} with no label, or with -1 for one")
     index = {label: position for position, label in enumerate(used)} | dict.fromkeys(missing, -1)
     names = used if listed is None else [listed[position] for position in positions]
     return Classes(

@@ -1,6 +1,7 @@
 """From a file of features to a cache."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
@@ -9,19 +10,18 @@ from numpy.typing import NDArray
 from icon_core.errors import IconError, some
 from icon_core.limits import check_limit
 from icon_pipeline.cache import writer
-from icon_pipeline.cache.reader import SPLITS, Cache
+from icon_pipeline.cache.reader import PILE, SPLITS, Cache
 from icon_pipeline.datasets.base import Understood
 from icon_pipeline.datasets.images import content_key
 from icon_pipeline.datasets.summary import announce_parts, warn_of_copies, warn_of_two_labels
 from icon_pipeline.ingest.importing.classes import Classes, read_classes, stored_labels
 from icon_pipeline.ingest.importing.files import FeatureFile, open_feature_file, texts
+from icon_pipeline.ingest.importing.rows import CHUNK_ROWS, Selection, selections
 from icon_pipeline.schema.caches import CacheHeader, CacheSettings, DatasetIdentity
-from icon_pipeline.schema.chunks import Chunk, begins_with_a_part, unstorable_rows
+from icon_pipeline.schema.chunks import begins_with_a_part
 from icon_pipeline.schema.features import BackboneIdentity, TextSettings
 from icon_pipeline.storage.digests import digest, keys_of_rows
 from icon_pipeline.storage.ownership import sole_writer
-
-CHUNK_ROWS = 4096
 
 
 def import_features(
@@ -36,18 +36,17 @@ def import_features(
     if not backbone and (weights or image_size):
         raise IconError("--weights and --image-size describe a backbone. Name it with --backbone.")
     with open_feature_file(file) as arrays:
-        splits, dimensions = _splits_in(arrays)
+        splits, piles, dimensions = _splits_in(arrays)
         found, tasks = read_classes(arrays, splits, class_names), _read_tasks(arrays, splits)
-        labels, names, embeddings = found.labels, found.names, found.embeddings
-        ids = {split: [f"{splits[split]}/{row}" for row in range(len(labels[split]))] for split in SPLITS}
-        layouts = {split: writer.Layout.of_split(labels[split], ids[split], tasks.get(split)) for split in SPLITS}
+        names, embeddings, chosen = found.names, found.embeddings, selections(arrays, splits, found.labels, piles)
+        layouts = _layouts(chosen, found.labels, tasks)
 
         # Every row is checked before anything is written.
-        content, keys = [], {split: [np.zeros(0, np.int64)] for split in SPLITS}
+        content, keys = [], {split: [np.zeros(0, np.int64)] for split in chosen}
         aligned = arrays.flag("text_aligned") and embeddings is not None
         own_width = embeddings.shape[1] if aligned and embeddings is not None else dimensions
-        for split, own in splits.items():
-            for chunk in _chunks(arrays, own, labels[split], skip_bad_rows):
+        for split, selection in chosen.items():
+            for chunk in selection.chunks(arrays, split, skip_bad_rows):
                 if own_width != dimensions and not begins_with_a_part(chunk.features, own_width):
                     raise IconError(
                         f"{file} calls its texts aligned, but they have {own_width} dimensions and the features "
@@ -56,10 +55,11 @@ def import_features(
                 content.append(digest(chunk.features))
                 keys[split].append(keys_of_rows(chunk.features))
                 keys[split][-1][list(chunk.left_out)] = content_key(b"")
-        _announce(arrays, splits, found, tasks.get("train", ()))
+        _announce(arrays, splits, found, layouts, tasks.get("train", ()))
         train_keys, test_keys = (np.concatenate(keys[split]) for split in SPLITS)
-        warn_of_copies(train_keys, test_keys, ids["test"], "row")
-        warn_of_two_labels(train_keys, labels["train"], ids["train"], "row")
+        warn_of_copies(train_keys, test_keys, chosen["test"].ids, "row")
+        warn_of_two_labels(train_keys, layouts["train"].columns["labels"], chosen["train"].ids, "row")
+        labels = found.labels
         settings = CacheSettings(
             dataset=DatasetIdentity(fingerprint=digest(content, *labels.values(), names, embeddings, *tasks.values())),
             backbone=_identity(backbone, weights, image_size, dimensions) if backbone else None,
@@ -80,20 +80,34 @@ def import_features(
             cache = writer.existing_cache(out) or writer.create_cache(out, header, classes, layouts, CHUNK_ROWS)
             writer.require_same(cache, settings)
             cache.repair_columns(classes)
-            for split in SPLITS:
+            for split, selection in chosen.items():
                 if pending := set(writer.prepare_table(cache, split, layouts[split], CHUNK_ROWS)):
                     table = cache.table(split)
-                    for chunk in _chunks(arrays, splits[split], labels[split], skip_bad_rows):
+                    for chunk in selection.chunks(arrays, split, skip_bad_rows):
                         if chunk.index in pending:
                             table.write_chunk(chunk)
             writer.publish_left_out(cache)
     return cache
 
 
-def _check_shapes(arrays: FeatureFile, splits: list[str]) -> int:
+def _layouts(
+    chosen: Mapping[str, Selection], labels: Mapping[str, NDArray[np.int64]], tasks: Mapping[str, list[str]]
+) -> dict[str, writer.Layout]:
+    layouts = {}
+    for split in SPLITS:
+        is_labelled = labels[split] >= 0
+        own = list(compress(tasks[split], is_labelled)) if split in tasks else None
+        layouts[split] = writer.Layout.of_split(labels[split][is_labelled], chosen[split].ids, own)
+    if PILE in chosen:
+        layouts[PILE] = writer.Layout.of_split(np.full(len(ids := chosen[PILE].ids), -1), ids)
+    return layouts
+
+
+def _check_shapes(arrays: FeatureFile, splits: list[str], piles: Sequence[str] = ()) -> int:
     widths = set()
-    for split in splits:
-        shape, label_shape = arrays.shape(f"{split}/features"), arrays.shape(f"{split}/labels")
+    for split in (*splits, *piles):
+        shape = arrays.shape(f"{split}/features")
+        label_shape = arrays.shape(f"{split}/labels") if split in splits else shape[:1]
         subject = f"{split}/features in {arrays.path}"
         if len(shape) != 2 or shape[1] < 2 or (split == "train" and not shape[0]):
             raise IconError(f"{subject} has shape {shape}; it must be (rows, two or more dimensions).")
@@ -111,20 +125,29 @@ def _check_shapes(arrays: FeatureFile, splits: list[str]) -> int:
     return widths.pop()
 
 
-def _splits_in(arrays: FeatureFile) -> tuple[dict[str, str], int]:
-    """From the cache's names to the file's, and the dimensions. Without labelled test rows, validation rows serve."""
+def _splits_in(arrays: FeatureFile) -> tuple[dict[str, str], list[str], int]:
+    """From the cache's names to the file's, the file's splits that have no label at all, and the dimensions.
+
+    Without labelled test rows, validation rows serve.
+    """
+    splits, piles = {"train": "train"}, []
     for split in ("test", "val"):
         if f"{split}/labels" in arrays:
-            dimensions = _check_shapes(arrays, ["train", split])
-            if set(stored_labels(arrays, split)) - {"", -1}:
-                return {"train": "train", "test": split}, dimensions
-    return {"train": "train"}, _check_shapes(arrays, ["train"])
+            if "test" in splits:
+                break
+            _check_shapes(arrays, ["train", split])
+            splits |= {"test": split} if set(stored_labels(arrays, split)) - {"", -1} else {}
+        if f"{split}/features" in arrays and split not in splits.values():
+            piles.append(split)
+    if f"{PILE}/features" in arrays:
+        splits, piles = splits if "train/features" in arrays else {}, [*piles, PILE]
+    return splits, piles, _check_shapes(arrays, list(splits.values()), piles)
 
 
 def _read_tasks(arrays: FeatureFile, splits: Mapping[str, str]) -> dict[str, list[str]]:
     """From an array for each split, or one for the training rows followed by the test rows."""
     rows = {split: arrays.shape(f"{own}/features")[0] for split, own in splits.items()}
-    if all(f"{own}/task" in arrays for own in splits.values()):
+    if splits and all(f"{own}/task" in arrays for own in splits.values()):
         tasks = {split: texts(arrays.read(f"{own}/task").reshape(-1)) for split, own in splits.items()}
     elif "task" in arrays and arrays.shape("task") == (sum(rows.values()),):
         both = texts(arrays.read("task"))
@@ -137,30 +160,18 @@ def _read_tasks(arrays: FeatureFile, splits: Mapping[str, str]) -> dict[str, lis
     return {"test": []} | tasks
 
 
-def _announce(arrays: FeatureFile, splits: Mapping[str, str], classes: Classes, tasks: Sequence[str]) -> None:
+def _announce(
+    arrays: FeatureFile,
+    splits: Mapping[str, str],
+    classes: Classes,
+    layouts: Mapping[str, writer.Layout],
+    tasks: Sequence[str],
+) -> None:
     unread = [f"arrays: {some(arrays.unread, 8)}"] if arrays.unread else []
     source = arrays.key(f"{splits['test']}/features") if "test" in splits else "none"
     understood = Understood(f"features in {arrays.kind}", source, classes.passed_over + unread, classes.doubts)
-    counts = {split: int((labels >= 0).sum()) for split, labels in classes.labels.items()}
+    counts = {split: len(layout.columns["labels"]) for split, layout in layouts.items()}
     announce_parts(understood, classes.names, counts, {"Tasks": list(dict.fromkeys(tasks))})
-
-
-def _chunks(arrays: FeatureFile, split: str, labels: NDArray[np.int64], skip_bad_rows: bool) -> Iterator[Chunk]:
-    for index, block in enumerate(arrays.blocks(f"{split}/features", CHUNK_ROWS)):
-        if block.dtype.kind not in "fiub":
-            raise IconError(f"{split}/features in {arrays.path} holds {block.dtype}, not real numbers.")
-        unlabelled = dict.fromkeys(np.flatnonzero(labels[index * CHUNK_ROWS :][: len(block)] < 0).tolist(), "no label")
-        faults = {row: fault for row, fault in unstorable_rows(block).items() if row not in unlabelled}
-        if faults and not skip_bad_rows:
-            row, fault = next(iter(faults.items()))
-            raise IconError(
-                f"Row {index * CHUNK_ROWS + row} of {split}/features in {arrays.path} {fault}. "
-                "Mend the features, or leave such rows out with --skip-bad-rows."
-            )
-        with np.errstate(over="ignore"):
-            features = block.astype(np.float16)
-        features[[*faults, *unlabelled]] = np.nan
-        yield Chunk(split, index, features, faults | unlabelled)
 
 
 def _identity(spec: str, weights: Path | None, image_size: int | None, dimensions: int) -> BackboneIdentity:

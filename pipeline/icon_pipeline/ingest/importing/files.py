@@ -17,6 +17,7 @@ from icon_pipeline.ingest.importing.tables import ROLES, arrays_in_parquet, arra
 from icon_pipeline.storage.pointers import refuse_pointer
 
 BY_CLASS = ("class_names", "text_embeddings", "text_aligned")
+SPLITS = SPLIT_WORDS | dict.fromkeys(("unlabelled", "unlabeled"), "unlabelled")
 
 
 class FeatureFile:
@@ -125,6 +126,6 @@ def _usual_name(key: str) -> str:
     if (flat := key.replace("/", "_")) in BY_CLASS:
         return flat
     words = words_of(key)
-    splits, roles = [SPLIT_WORDS[w] for w in words if w in SPLIT_WORDS], [ROLES[w] for w in words if w in ROLES]
+    splits, roles = [SPLITS[w] for w in words if w in SPLITS], [ROLES[w] for w in words if w in ROLES]
     is_plain = len(roles) == 1 and len(splits) == len(words) - 1 <= 1 and not any(map(str.isdecimal, key))
     return "/".join(splits + roles) if is_plain else key

@@ -18,13 +18,15 @@ SAME_TEXT_COSINE = 0.9999  # another processor's rounding stays far above it
 
 
 def new_class_columns(backbone: Backbone, settings: TextSettings | None, names: list[str]) -> Columns:
-    return class_columns(names, embed_classes(backbone, settings, names) if settings else None)
+    return class_columns(names, embed_classes(backbone, settings, names) if settings and names else None)
 
 
 def continued_class_columns(cache: Cache, backbone: Backbone, names: list[str]) -> Columns:
     """Only the classes that the cache lacks are embedded."""
     settings, texts = cache.header.settings.text, None
-    if settings and cache.text_embeddings is not None:
+    if cache.text_embeddings is None:
+        return new_class_columns(backbone, settings, names)
+    if settings and names:
         earlier = positions_of(np.array(names), np.array(cache.class_names))
         texts = cache.text_embeddings[earlier]
         if new := [names[label] for label in np.flatnonzero(earlier < 0)]:
@@ -37,7 +39,12 @@ def why_outdated(cache: Cache, backbone: Backbone, wanted: TextSettings | None) 
     stored = cache.header.settings.text
     if changed := differences(stored.as_json() if stored else {}, wanted.as_json() if wanted else {}):
         return "; ".join(changed)
-    if wanted and not cache.damaged_columns() and (name := _miswritten_class(cache, backbone, wanted)):
+    if (
+        wanted
+        and not cache.damaged_columns()
+        and cache.class_names
+        and (name := _miswritten_class(cache, backbone, wanted))
+    ):
         return f"an earlier release gave the text encoder {name!r} in a form that it cannot read"
     return None
 

@@ -1,0 +1,1 @@
+"""Finding wrong labels, near-copies, and what to label next, in time and memory that grow with the rows."""

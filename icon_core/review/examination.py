@@ -1,0 +1,152 @@
+"""All of a review, from features."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from icon_core.classifier import Classifier
+from icon_core.learner import ROWS_SCORED_AT_ONCE, plain_torch, seeded
+from icon_core.methods.icon.head_weights import COARSE_PRIORS, Prior
+from icon_core.methods.icon.novelty import familiarity
+from icon_core.methods.icon.state import IconState
+from icon_core.review.cross_scoring import Folds
+from icon_core.review.neighbours import class_spread, copy_groups, nearest
+from icon_core.review.pile import Pile, whitened
+from icon_core.review.wrong_labels import Doubts, Rivalries
+
+WORTH_A_LOOK = 0.25  # the chance that a label is wrong
+FEWEST_FOR_A_SCALE = 10
+# From a flat start, the fit can explain wrong labels away as classes that overlap. Texts must earn their say.
+SHARP_PRIOR, TEXT_PRIOR = Prior(0.5, 0.3, least=0.01), Prior(0.0, 0.35, least=0)
+MODEL_PRIOR = Prior(1.0, 0.2, least=0.1)
+
+
+@dataclass(frozen=True)
+class Known:
+    """A model whose classes count as known."""
+
+    classifier: Classifier
+    classes: Tensor  # the place of each of its own among all classes
+    has_seen: Tensor  # (all rows,)
+
+
+@dataclass(frozen=True)
+class Examination:
+    """Training rows come first, then test rows, then unlabelled ones. Each tensor's rows count in that order."""
+
+    suspects: Tensor  # the most doubtful first
+    doubts: Doubts  # of the training rows
+    typicality: Tensor  # of each training row, for its label
+    copies: Tensor  # a number that near-copies share
+    picks: Tensor
+    groups: list[Tensor]
+    guesses: Tensor  # for each row that is unlabelled, the likeliest known class. Otherwise, or with none, -1
+
+
+def examine(
+    features: Tensor, labels: Tensor, tested: int, classes: int, texts: Tensor | None, known: Known | None, picks: int
+) -> Examination:
+    """`labels` are of the training rows, which `tested` rows follow. `texts` has a row for each of their classes."""
+    with plain_torch(torch.device("cpu")), seeded(0):
+        unit = torch.empty(features.shape)
+        for block, rows in zip(unit.split(ROWS_SCORED_AT_ONCE), features.split(ROWS_SCORED_AT_ONCE), strict=True):
+            F.normalize(rows.float(), out=block)
+        neighbours = nearest(unit)
+        copies = copy_groups(neighbours, class_spread(unit, labels))
+        labelled = _Labelled(unit[: len(labels)], labels, copies[: len(labels)], texts)
+        doubts = labelled.doubts
+        if known:
+            doubts = doubts.or_else(_doubts_of(known, features, labels, copies, classes))
+        pile = torch.arange(len(labels) + tested, len(unit))
+        novelty, guesses = _opinions_on(pile, features, unit, labelled, known)
+        worth_asking = _one_of_each_new_picture(pile, copies, len(labels))
+        picked, groups = pile[:0], list[Tensor]()
+        if len(worth_asking):
+            points = whitened(unit, neighbours, worth_asking, _middle_of(unit, known))
+            found = Pile(points, None if novelty is None else novelty[worth_asking])
+            picked, groups = worth_asking[found.picks(picks)], [worth_asking[group] for group in found.groups()]
+        groups = [torch.cat([group, _copies_of(group, pile, copies)]) for group in groups]
+        suspects = doubts.log_odds.argsort(descending=True, stable=True)[: int((doubts.chances >= WORTH_A_LOOK).sum())]
+    return Examination(suspects, doubts, labelled.typicality, copies, picked, groups, guesses)
+
+
+class _Labelled:
+    """The training rows, each scored by the others."""
+
+    def __init__(self, unit: Tensor, labels: Tensor, copies: Tensor, texts: Tensor | None) -> None:
+        classes = int(labels.max()) + 1 if len(labels) else 0
+        priors = {"two_covariances": SHARP_PRIOR} | ({} if texts is None else {"zero_shot": TEXT_PRIOR})
+        texts = None if texts is None else texts[:classes]
+        rivalries, self.typicality = Rivalries(labels, classes, priors), torch.zeros(len(labels))
+        self.folds = Folds(unit, labels, copies, texts, classes) if classes else None
+        scale = [torch.zeros(0)]
+        for rows, scores, is_known in self.folds.scored() if self.folds else ():
+            rivalries.enter(rows, scores, is_known)
+            likelihoods = scores["two_covariances"]
+            self.typicality[rows] = likelihoods.gather(1, labels[rows, None])[:, 0] - likelihoods.mean(1)
+            scale.append(familiarity(likelihoods)[is_known[labels[rows]]])
+        self.doubts, self.scale = rivalries.doubts(), torch.cat(scale)
+
+    def opinion(self, unit: Tensor) -> tuple[Tensor, Tensor]:
+        """Each row's novelty and likeliest class. Where no class has two rows, novelty is a rank among these rows."""
+        assert self.folds
+        scorer, familiarities, best = self.folds.scorer(), [], []
+        for scores in map(scorer, unit.split(ROWS_SCORED_AT_ONCE)):
+            familiarities.append(familiarity(scores["two_covariances"]))
+            best.append(torch.stack([COARSE_PRIORS[name].mean * one for name, one in scores.items()]).sum(0).argmax(1))
+        found = torch.cat(familiarities)
+        return _share_above(found, self.scale if len(self.scale) >= FEWEST_FOR_A_SCALE else found), torch.cat(best)
+
+
+def _share_above(values: Tensor, scale: Tensor) -> Tensor:
+    """A row's own rank breaks the ties, which are many at the unfamiliar end."""
+    shares = 1 - torch.searchsorted(scale.sort().values, values) / len(scale)
+    return 0.99 * shares + 0.01 * values.argsort(descending=True).argsort() / len(values)
+
+
+def _doubts_of(known: Known, features: Tensor, labels: Tensor, copies: Tensor, classes: int) -> Doubts:
+    """The model speaks only of rows that it has not seen, not even as a near-copy."""
+    rivalries = Rivalries(labels, classes, {"model": MODEL_PRIOR})
+    is_known = torch.zeros(classes, dtype=torch.bool).index_fill(0, known.classes, True)
+    unseen = (~torch.isin(copies[: len(labels)], copies[known.has_seen])).nonzero()[:, 0]
+    for rows in unseen.split(ROWS_SCORED_AT_ONCE) if len(unseen) else ():
+        scores = torch.zeros(len(rows), classes)
+        scores[:, known.classes] = known.classifier.probabilities(features[rows]).clamp_min(1e-6).log()
+        rivalries.enter(rows, {"model": scores}, is_known)
+    return rivalries.doubts()
+
+
+def _opinions_on(
+    pile: Tensor, features: Tensor, unit: Tensor, labelled: _Labelled, known: Known | None
+) -> tuple[Tensor | None, Tensor]:
+    """For all rows, of which the pile's count: the novelty and the class, by whichever finds a row more familiar."""
+    novelty, guesses, opinions = torch.full((len(unit),), torch.inf), torch.full((len(unit),), -1), []
+    if len(pile) and labelled.folds:
+        opinions.append(labelled.opinion(unit[pile[0] :]))
+    if len(pile) and known:
+        confidences, best = (column[:, 0] for column in known.classifier.top(features[pile[0] :]))
+        own = known.classifier.novelty(features[pile[0] :])
+        opinions.append((_share_above(confidences, confidences) if own is None else own, known.classes[best]))
+    for own, best in opinions:
+        guesses[pile] = torch.where(own < novelty[pile], best, guesses[pile])
+        novelty[pile] = own.minimum(novelty[pile])
+    return novelty if opinions else None, guesses
+
+
+def _middle_of(unit: Tensor, known: Known | None) -> Tensor:
+    """A pile of one new class is no group when it is seen from its own middle, so the model's classes count too."""
+    learner = known.classifier.learner if known and known.classifier.feature_map is None else None
+    if isinstance(learner, IconState) and len(means := learner.mixtures.moments.means):
+        return (unit.mean(0) + F.normalize(learner.input_map.inverse(means)).mean(0)) / 2
+    return unit.mean(0)
+
+
+def _one_of_each_new_picture(pile: Tensor, copies: Tensor, trained: int) -> Tensor:
+    firsts = torch.full_like(copies, len(copies)).scatter_reduce(0, copies[pile], pile, "amin")
+    return pile[(firsts[copies[pile]] == pile) & ~torch.isin(copies[pile], copies[:trained])]
+
+
+def _copies_of(group: Tensor, pile: Tensor, copies: Tensor) -> Tensor:
+    return pile[torch.isin(copies[pile], copies[group]) & ~torch.isin(pile, group)]

@@ -1,0 +1,76 @@
+"""Each row's nearest others, and the near-copies among them."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
+from torch import Tensor
+
+NEIGHBOURS = 32
+MOST_COMPARED, LEAF_ROWS, TREES = 4096, 1024, 8
+NEAR, FARTHEST_COPY, SAME = 0.2, 0.1, 1e-5  # a share of the usual squared distance, and two such distances
+
+
+class Neighbours(NamedTuple):
+    """Both are (rows, neighbours), the nearest first."""
+
+    rows: Tensor
+    distances: Tensor  # squared, between unit rows
+
+
+def nearest(unit: Tensor) -> Neighbours:
+    """Exact for few rows. Of more, each is compared with those that share a leaf with it in some random tree."""
+    count, is_exact = min(NEIGHBOURS, len(unit) - 1), len(unit) <= MOST_COMPARED
+    rows, cosines = torch.zeros(len(unit), count, dtype=torch.long), unit.new_full((len(unit), count), -torch.inf)
+    everything = torch.arange(len(unit))
+    for leaf in [everything] if is_exact else (leaf for _ in range(TREES) for leaf in _leaves(unit, everything)):
+        points = unit[leaf]
+        found, places = (points @ points.T).fill_diagonal_(-torch.inf).topk(count)
+        both, candidates = torch.cat([cosines[leaf], found], 1), torch.cat([rows[leaf], leaf[places]], 1)
+        is_repeated = (leaf[places][..., None] == rows[leaf][:, None]).any(2) & cosines[leaf, :1].isfinite()
+        both[:, count:][is_repeated] = -torch.inf
+        cosines[leaf], best = both.topk(count)
+        rows[leaf] = candidates.gather(1, best)
+    return Neighbours(rows, (2 - 2 * cosines).clamp_min(0))
+
+
+def _leaves(unit: Tensor, rows: Tensor) -> Iterator[Tensor]:
+    """Halves the rows again and again, along a direction in which a sample of them spreads."""
+    if len(rows) <= LEAF_ROWS:
+        yield rows
+        return
+    sample = unit[rows[torch.randint(len(rows), (64,))]]
+    sample -= sample.mean(0)
+    direction = sample.T @ (sample @ F.normalize(sample[0] - sample[1], dim=0))
+    heights = torch.cat([unit[block] @ direction for block in rows.split(LEAF_ROWS)])
+    for half in rows[heights.argsort()].tensor_split(2):
+        yield from _leaves(unit, half)
+
+
+def class_spread(unit: Tensor, labels: Tensor) -> float | None:
+    """The median squared distance between two rows of one class, if there are such. A label of -1 is none."""
+    shuffled = torch.randperm(len(labels))
+    ordered = shuffled[labels[shuffled].argsort(stable=True)]
+    first, second = ordered[:-1], ordered[1:]
+    pairs = ((labels[first] == labels[second]) & (labels[first] >= 0)).nonzero()[:, 0]
+    pairs = pairs[torch.randperm(len(pairs))[:MOST_COMPARED]]
+    return float((unit[first[pairs]] - unit[second[pairs]]).square().sum(1).median()) if len(pairs) else None
+
+
+def copy_groups(neighbours: Neighbours, spread: float | None) -> Tensor:
+    """A number for each row, which its near-copies share.
+
+    Two rows are near-copies where they are far nearer than either's other neighbours, and than a class's rows are.
+    """
+    rows, distances = neighbours
+    if not rows.shape[1]:
+        return torch.arange(len(rows))
+    around = distances[:, -1] if spread is None else distances[:, -1].clamp_max(spread)
+    is_copy = distances <= (NEAR * torch.minimum(around[:, None], around[rows])).clamp(SAME, FARTHEST_COPY)
+    ends = is_copy.nonzero()[:, 0].numpy(), rows[is_copy].numpy()
+    links = coo_array((np.ones(len(ends[0]), bool), ends), shape=(len(rows), len(rows)))
+    return torch.from_numpy(connected_components(links, directed=False)[1]).long()

@@ -1,0 +1,117 @@
+"""How likely each label is to be wrong.
+
+A row's true class follows a softmax of its weighted scores. Its label then follows a matrix of slips, whose entry
+(c, l) is the chance that a row of class c is labelled l. The weights and the matrix are fitted together, by EM. On
+clean labels the slips come out small, and few rows are doubted.
+"""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from icon_core.methods.icon.head_weights import Prior, Scores
+
+RIVALS = 16  # the classes kept for each row: its label, and the strongest others
+ROUNDS, ROUNDS_OF_SLIPS_ALONE, MOST_ROWS_FOR_WEIGHTS = 40, 5, 8192
+FIRST_RATE, BENEFIT_OF_THE_DOUBT = 0.05, 0.3
+
+
+@dataclass(frozen=True)
+class Doubts:
+    log_odds: Tensor  # (rows,): that the label is wrong. Unlike a chance, it still ranks the surest rows
+    suggested: Tensor  # (rows,): the likeliest other class
+
+    @property
+    def chances(self) -> Tensor:
+        return self.log_odds.sigmoid()
+
+    def or_else(self, other: "Doubts") -> "Doubts":
+        """The stronger doubt about each row."""
+        suggested = torch.where(other.log_odds > self.log_odds, other.suggested, self.suggested)
+        return Doubts(self.log_odds.maximum(other.log_odds), suggested)
+
+
+class Rivalries:
+    """Each row's scores for its label, first, and for its rivals. The other classes are too unlikely to count."""
+
+    def __init__(self, labels: Tensor, classes: int, priors: Mapping[str, Prior]) -> None:
+        self.labels, self.class_count, self.priors = labels, classes, priors
+        self.classes = labels[:, None].repeat(1, min(RIVALS, classes))
+        self.margins = torch.zeros(*self.classes.shape, len(priors))
+        self.is_open = torch.zeros_like(self.classes, dtype=torch.bool)
+
+    def enter(self, rows: Tensor, scores: Scores, is_known: Tensor) -> None:
+        """`is_known` marks the classes that these scores can speak of."""
+        own, stacked = self.labels[rows, None], torch.stack([scores[name] for name in self.priors], 2)
+        logits = (stacked @ torch.tensor([prior.mean for prior in self.priors.values()])).masked_fill(~is_known, -1e30)
+        rivals = logits.scatter(1, own, torch.inf).topk(self.classes.shape[1]).indices
+        margins = stacked.gather(1, rivals[..., None].expand(-1, -1, stacked.shape[2]))
+        self.classes[rows], self.margins[rows] = rivals, margins - margins[:, :1]
+        self.is_open[rows] = is_known[rivals] & is_known[own]
+
+    def doubts(self) -> Doubts:
+        log_odds, suggested = torch.full(self.labels.shape, -torch.inf), self.labels.clone()
+        if len(rows := self.is_open[:, 1:].any(1).nonzero()[:, 0]):
+            classes, priors = self.classes[rows], self.priors.values()
+            truths = _true_classes(self.margins[rows], classes, self.is_open[rows], priors, self.class_count)
+            log_odds[rows] = truths[:, 1:].logsumexp(1) - truths[:, 0]
+            suggested[rows] = classes.gather(1, 1 + truths[:, 1:].argmax(1, keepdim=True))[:, 0]
+        return Doubts(log_odds, suggested)
+
+
+def _true_classes(margins: Tensor, classes: Tensor, is_open: Tensor, priors: Iterable[Prior], count: int) -> Tensor:
+    """For each row, the logits of the posterior over its label and its rivals."""
+    means, deviations, least = torch.tensor(list(priors)).T
+    slips, closed = _Slips(classes, count), torch.where(is_open, 0, -1e30)
+    gains, some = torch.zeros_like(means), slice(None, None, -(-len(margins) // MOST_ROWS_FOR_WEIGHTS))
+    for round_ in range(ROUNDS):
+        logits = margins @ (means + deviations * gains).maximum(least) + closed
+        truths = (logits + slips.chances.log()).softmax(1)
+        slips.refit(truths)
+        if round_ >= ROUNDS_OF_SLIPS_ALONE:
+            gains = _newton_step(gains, margins[some] * deviations, logits[some], truths[some])
+    # In a small set no mix-up can recur often, so the verdict takes each as if it had been seen a little more.
+    slips.refit(truths, BENEFIT_OF_THE_DOUBT)
+    return torch.add(logits, slips.chances.log())
+
+
+class _Slips:
+    """For each row and each class that it may be of, the chance that such a row gets this row's label.
+
+    A slip goes to any class alike, or it is a mix-up that recurs. Only other rows can show that it does.
+    """
+
+    def __init__(self, classes: Tensor, count: int) -> None:
+        self.classes, self.count = classes, count
+        self.pairs = (classes[:, 1:] * count + classes[:, :1]).unique(return_inverse=True)[1]
+        self.recurring_shares = torch.full(self.pairs.shape, 0.5)  # of each chance
+        self.chances = F.pad(torch.full(self.pairs.shape, FIRST_RATE / (count - 1)), (1, 0), value=1 - FIRST_RATE)
+
+    def refit(self, truths: Tensor, imagined: float = 0) -> None:
+        slipped, total = truths[:, 1:], truths[:, 1:].sum() + 1
+        recurring_share = ((slipped * self.recurring_shares).sum() + 0.5) / total
+        even = (1 - recurring_share) * total / (len(truths) + 1 / FIRST_RATE)
+        sizes = _sums(truths, self.classes, self.count) + 1
+        of_others = (_sums(slipped, self.pairs, self.pairs.numel())[self.pairs] - slipped).clamp_min(0)
+        recurring = recurring_share * (of_others + imagined) / sizes[self.classes[:, 1:]]
+        lost = recurring_share * _sums(slipped, self.classes[:, 1:], self.count) / sizes
+        chances = even / (self.count - 1) + recurring
+        self.chances = torch.cat([(1 - even - lost).clamp_min(FIRST_RATE)[self.classes[:, :1]], chances], 1)
+        self.recurring_shares = recurring / chances
+
+
+def _sums(values: Tensor, places: Tensor, count: int) -> Tensor:
+    return places.flatten().bincount(values.flatten(), minlength=count).float()
+
+
+def _newton_step(gains: Tensor, margins: Tensor, logits: Tensor, truths: Tensor) -> Tensor:
+    """On the expected log-loss, under a unit normal prior."""
+    shares = logits.softmax(1)[..., None]
+    expected = (shares * margins).sum(1)
+    gradient = expected.sum(0) - (truths[..., None] * margins).sum((0, 1)) + gains
+    hessian = (shares * margins).flatten(0, 1).T @ margins.flatten(0, 1) - expected.T @ expected + torch.eye(len(gains))
+    step: Tensor = torch.linalg.solve(hessian, gradient)
+    return gains - step / (step.abs().max() / 0.1).clamp_min(1)
