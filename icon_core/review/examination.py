@@ -12,7 +12,7 @@ from icon_core.methods.icon.head_weights import COARSE_PRIORS, Prior
 from icon_core.methods.icon.novelty import familiarity
 from icon_core.methods.icon.state import IconState
 from icon_core.review.cross_scoring import Folds
-from icon_core.review.neighbours import class_spread, copy_groups, nearest
+from icon_core.review.neighbours import Sketcher, class_spread, copy_groups, nearest
 from icon_core.review.pile import Pile, whitened
 from icon_core.review.wrong_labels import Doubts, Rivalries
 
@@ -46,7 +46,14 @@ class Examination:
 
 
 def examine(
-    features: Tensor, labels: Tensor, tested: int, classes: int, texts: Tensor | None, known: Known | None, picks: int
+    features: Tensor,
+    labels: Tensor,
+    tested: int,
+    classes: int,
+    texts: Tensor | None,
+    known: Known | None,
+    picks: int,
+    sketcher: Sketcher | None = None,
 ) -> Examination:
     """`labels` are of the training rows, which `tested` rows follow. `texts` has a row for each of their classes."""
     with plain_torch(torch.device("cpu")), seeded(0):
@@ -54,7 +61,7 @@ def examine(
         for block, rows in zip(unit.split(ROWS_SCORED_AT_ONCE), features.split(ROWS_SCORED_AT_ONCE), strict=True):
             F.normalize(rows.float(), out=block)
         neighbours = nearest(unit)
-        copies = copy_groups(neighbours, class_spread(unit, labels))
+        copies = copy_groups(neighbours, class_spread(unit, labels), sketcher)
         labelled = _Labelled(unit[: len(labels)], labels, copies[: len(labels)], texts)
         doubts = labelled.doubts
         if known:

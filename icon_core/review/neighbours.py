@@ -1,6 +1,6 @@
 """Each row's nearest others, and the near-copies among them."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +13,10 @@ from torch import Tensor
 NEIGHBOURS = 32
 MOST_COMPARED, LEAF_ROWS, TREES = 4096, 1024, 8
 NEAR, FARTHEST_COPY, SAME = 0.2, 0.1, 1e-5  # a share of the usual squared distance, and two such distances
+SKETCH_TOLERANCE = 0.4
+
+Sketcher = Callable[[Tensor], Tensor]
+"""From all rows, the likeliest copies first, to a tiny standardised picture for each row in its place, or NaN."""
 
 
 class Neighbours(NamedTuple):
@@ -61,16 +65,21 @@ def class_spread(unit: Tensor, labels: Tensor) -> float | None:
     return float((unit[first[pairs]] - unit[second[pairs]]).square().sum(1).median()) if len(pairs) else None
 
 
-def copy_groups(neighbours: Neighbours, spread: float | None) -> Tensor:
+def copy_groups(neighbours: Neighbours, spread: float | None, sketcher: Sketcher | None = None) -> Tensor:
     """A number for each row, which its near-copies share.
 
     Two rows are near-copies where they are far nearer than either's other neighbours, and than a class's rows are.
+    Saving a photo again can move its feature further than that, so neighbours with the same sketch are copies too.
     """
     rows, distances = neighbours
     if not rows.shape[1]:
         return torch.arange(len(rows))
     around = distances[:, -1] if spread is None else distances[:, -1].clamp_max(spread)
     is_copy = distances <= (NEAR * torch.minimum(around[:, None], around[rows])).clamp(SAME, FARTHEST_COPY)
+    if sketcher:
+        sketches = sketcher((distances[:, 0] / around.clamp_min(SAME)).argsort())
+        for block in sketches[:, 0].isfinite().nonzero()[:, 0].split(LEAF_ROWS):
+            is_copy[block] |= (sketches[block, None] - sketches[rows[block]]).abs().amax(2) <= SKETCH_TOLERANCE
     ends = is_copy.nonzero()[:, 0].numpy(), rows[is_copy].numpy()
     links = coo_array((np.ones(len(ends[0]), bool), ends), shape=(len(rows), len(rows)))
     return torch.from_numpy(connected_components(links, directed=False)[1]).long()

@@ -11,7 +11,7 @@ from icon_pipeline import extract as extract_in_python
 from icon_pipeline import open_cache, run_scenario
 from icon_pipeline.backbones import load_backbone
 from icon_pipeline.backbones.updates import tunable
-from icon_pipeline.ingest.tuning import first_task
+from icon_pipeline.ingest.tuning import first_task, tuner
 from icon_pipeline.ingest.tuning.recipes import adapt, fast
 from icon_pipeline.runs.store import Run
 from samples import COLOURS, flip_a_bit, picture, write_classes
@@ -54,6 +54,7 @@ def test_no_later_or_test_image_reaches_the_update(icon, extract, photos, flags)
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def test_unseen_images_come_to_their_class_texts(icon, extract, monkeypatch, device):
     monkeypatch.setattr(adapt, "EPOCHS", 30)
+    monkeypatch.setattr(adapt, "SHARE_WITH_TEXTS", 1)
     monkeypatch.setattr(adapt, "RATE", 0.01)  # these weights are random, and have far to go
 
     def zero_shot(out, *flags):
@@ -62,6 +63,29 @@ def test_unseen_images_come_to_their_class_texts(icon, extract, monkeypatch, dev
 
     assert zero_shot("frozen") <= 50
     assert zero_shot("adapted", "--adapt-classes", "all") == 100
+
+
+@pytest.mark.parametrize(("flags", "share"), [([], 0.5), (["--text-encoder", "none"], 1)])
+def test_with_aligned_texts_half_of_the_update_is_kept(icon, extract, monkeypatch, flags, share):
+    icon(*extract, "--adapt", *flags)
+    monkeypatch.setattr(adapt, "SHARE_WITH_TEXTS", 1)
+    icon(*extract, "--adapt", *flags, "--out", "whole")
+    kept, whole = (open_cache(path).backbone_update for path in ("photos.zarr", "whole"))
+    assert whole["0.0.up"].any()
+    torch.testing.assert_close(kept, {name: one * share if name.endswith("up") else one for name, one in whole.items()})
+
+
+@pytest.mark.parametrize(
+    ("has_bf16", "precision", "tuned_in"),
+    [(True, "auto", "bf16"), (True, "int8", "bf16"), (True, "fp32", "fp32"), (False, "int8", "fp32")],
+)
+def test_a_processor_tunes_in_bf16_where_it_has_that(icon, extract, monkeypatch, has_bf16, precision, tuned_in):
+    used, computing_in = set(), tuner.computing_in
+    monkeypatch.setattr("icon_pipeline.encoding.precision._cpu_has_bf16", lambda: has_bf16)
+    monkeypatch.setattr(tuner, "computing_in", lambda name, device: used.add(name) or computing_in(name, device))
+    assert update_of(icon.json(*extract, "--adapt", "--precision", precision, "--min-fidelity", 0)) and used == {
+        tuned_in
+    }
 
 
 def test_a_second_update_adds_to_the_first(siglip):

@@ -77,7 +77,8 @@ def test_one_of_two_copies_is_left_out(icon, extract, photos, cached, correct):
     shutil.copy(photos / "train/red/000.png", photos / "test/red/copy.png")
     assert icon.json(*extract)["test_copies"] == 1
     write(("test/red/copy.png", ""))
-    assert correct()["test_copies"] == 0 and labels() == cached
+    for _ in range(2):
+        assert correct()["test_copies"] == 0 and labels() == cached
     (photos / "test/red/copy.png").unlink()
     icon(*extract)
     assert labels() == cached

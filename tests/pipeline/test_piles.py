@@ -104,3 +104,11 @@ def test_imported_rows_keep_the_files_order(icon, make_cache, monkeypatch):
         "b": {"features": pile, "labels": np.full(87, -1)},
     }.items():
         assert rows_of(icon.json("info", make_cache(arrays, name))) == {"train": 0, "test": 0, "unlabelled": 87}
+
+
+def test_images_that_have_moved_together_are_found_again(icon, extract, photos):
+    write_flat(photos / "pile", 1)
+    icon(*extract, "--unlabelled", photos / "pile")
+    moved = [*extract, "--dataset", photos.rename("elsewhere")]
+    assert icon.json(*moved, "--unlabelled", "elsewhere/pile")["changes"] is None
+    assert icon.json(*moved)["changes"] is None and Path(open_cache("photos.zarr").load("test").paths[0]).exists()

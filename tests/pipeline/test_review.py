@@ -4,8 +4,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 
+from icon_core.review import neighbours
 from icon_pipeline import open_cache
 from samples import AWKWARD_NAMES, COLOURS, blobs, picture, write_classes
 
@@ -59,7 +61,7 @@ def test_the_loop_closes_in_a_browser(icon, extract, photos, page):
 
     page.goto(Path("review.html").resolve().as_uri())
     suspects = page.locator("#suspects .item")
-    expect(suspects.first.locator("img")).to_have_count(7)  # itself, and three of either class
+    expect(suspects.first.locator("img[src^='data:image/jpeg']")).to_have_count(7)  # itself, and three of either class
     suspects.first.get_by_role("button", name="Accept").click()
     for key in "jaaxkuc":
         page.keyboard.press(key)
@@ -117,6 +119,17 @@ def test_duplicates_across_labels_come_first_and_then_those_across_splits(icon, 
     found = icon.json("review", make_cache(data))["duplicates"]
     assert found == [["train/100", "train/239"], ["train/50", "test/20"], ["train/0", "train/1"]]
     assert "3 sets of near-duplicates: 1 across labels, and 1 across training and test" in icon("review", "blobs.zarr")
+
+
+def test_a_photo_that_was_shrunk_and_saved_again_is_a_duplicate(icon, extract, monkeypatch):
+    monkeypatch.setattr(neighbours, "NEAR", 0)  # as if that had moved its feature, which it does with CLIP
+    for number, coarse in enumerate(np.random.default_rng(0).integers(256, size=(12, 6, 8, 3), dtype=np.uint8)):
+        (folder := Path(f"scenes/class{number % 2}")).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(coarse).resize((320, 240)).save(folder / f"{number}.jpg")
+    Image.open("scenes/class0/0.jpg").resize((200, 150)).save("scenes/class1/copy.jpg", quality=60)
+    icon(*extract, "--dataset", "scenes")
+    (found,) = icon.json("review", "photos.zarr")["duplicates"]
+    assert {Path(path).name for path in found} == {"0.jpg", "copy.jpg"}
 
 
 def test_a_models_classes_count_as_known(icon, make_cache):

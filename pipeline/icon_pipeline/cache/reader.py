@@ -87,6 +87,10 @@ class Cache(Group):
         self.inner_dimensions = self.header.inner_dimensions
         self.text_aligned = bool(self.header.settings.text and self.header.settings.text.aligned)
 
+    def update(self, **changes: object) -> None:
+        super().update(**changes)
+        self._read_header()
+
     @cached_property
     def class_names(self) -> list[str]:
         return [str(name) for name in self.column("class_names")]

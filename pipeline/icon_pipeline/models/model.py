@@ -66,7 +66,7 @@ class Model(Classifier):
 
     def scores(self, features: Tensor) -> Tensor:
         """One for each of `all_names`."""
-        if not self.named:
+        if not (self.named and self.space.text_aligned):
             return super().scores(features)
         features, texts = features.to(self.device).float(), torch.stack(list(self.named.values())).to(self.device)
         if self.texts is None:

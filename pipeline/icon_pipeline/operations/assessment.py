@@ -57,7 +57,8 @@ def assess(path: Path, against: Path | None, labelled: Labelled, device: torch.d
         return found
     then = Answers.of(older, labelled.to_test(older))
     is_old, hits = np.isin(then.labels, older.all_names), now.hits
-    new = NewClasses(images=int((~is_old).sum()), accuracy=100 * hits[~is_old].mean()) if not is_old.all() else None
+    is_new = ~is_old & np.isin(now.labels, model.all_names)
+    new = NewClasses(images=int(is_new.sum()), accuracy=100 * hits[is_new].mean()) if is_new.any() else None
     return found.changed(
         against=_against(str(against), then, now, lesson.ids),
         old_classes=_old_classes(then.hits[is_old], hits[is_old]) if is_old.any() else None,

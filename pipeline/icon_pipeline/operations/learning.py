@@ -19,7 +19,7 @@ from icon_pipeline.operations.images import backbone_of
 from icon_pipeline.operations.lessons import Labelled, Lesson, texts_for
 from icon_pipeline.operations.names import canonical, places_of, warn_of_lookalikes
 from icon_pipeline.operations.saving import writing_model
-from icon_pipeline.operations.syncing import difference, empty_classes, restore_order
+from icon_pipeline.operations.syncing import difference, empty_classes, in_the_order_of, restore_order
 from icon_pipeline.operations.tasks import add_named, learn_task, require_aligned_texts
 from icon_pipeline.runs.store import load_model
 from icon_pipeline.schema.models import Learned, Relabelled
@@ -53,13 +53,11 @@ def learn(
         doubts, found = doubts_about(model, lesson, fresh), difference(model, lesson, classes)
         # A cache that shares no image with the model is a new batch, and withdraws nothing.
         outdated = found.outdated if sync or (labelled.cache and len(fresh) < len(rows)) else {}
-        unrecorded, emptied = [known[label] for label in model.ledger.unrecorded() if not sync], list[str]()
+        unrecorded, emptied = [known[label] for label in model.ledger.unrecorded()], list[str]()
         if sync:
-            if found.spoilt:
-                emptied = empty_classes(model, found.spoilt, lesson, classes)
-            if not model.class_names:
-                classes = _in_the_order_of(known, classes, lesson)
-            fresh = found.rows if model.class_names else rows
+            emptied = empty_classes(model, found.spoilt, lesson, classes) if found.spoilt else []
+            fresh, unrecorded = found.rows if model.class_names else rows, []
+            classes = in_the_order_of(known, classes, lesson)
         gained = _learn_rows(model, lesson, classes, fresh, tasks)
         restore_order(model, known)
         replaced = save(model, step_now("learn --sync" if sync else "learn", len(fresh), gained))
@@ -119,11 +117,6 @@ def _learn_rows(model: Model, lesson: Lesson, classes: Sequence[int], rows: Indi
             learn_task(model, replace(lesson, labels=labels), present)
     gained = np.bincount(model.ledger.labels[recorded:]).tolist()
     return {name: count for name, count in zip(model.class_names, gained, strict=False) if count}
-
-
-def _in_the_order_of(known: Sequence[str], classes: Sequence[int], lesson: Lesson) -> list[int]:
-    places = lesson.places_in(known)
-    return sorted(classes, key=lambda label: (places[label] < 0, places[label]))
 
 
 def _warn_of_unrecorded(names: list[str]) -> None:

@@ -15,6 +15,7 @@ from icon_pipeline.cache.reader import PILE, SPLITS, Cache
 from icon_pipeline.models.model import Model
 from icon_pipeline.operations.lessons import Lesson, cache_for
 from icon_pipeline.operations.names import canonical, places_of
+from icon_pipeline.operations.pictures import sketches
 from icon_pipeline.runs.store import load_model
 from icon_pipeline.schema.reviews import Pick, Review, Suspect
 
@@ -61,6 +62,7 @@ class Reviewed:
             None if texts is None else torch.from_numpy(texts),
             known,
             picks,
+            self._sketches if cache.header.images_folder else None,
         )
         # A label that the user has looked at and kept, or has given, is not asked about again.
         decided = {(subject.content, label) for subject, label in remembered(cache).items()}
@@ -74,6 +76,9 @@ class Reviewed:
         places, rows = places_of(self.class_names), Lesson(features, self.labels, [], keys=self.keys)
         classes = torch.tensor([places[canonical(name)] for name in model.all_names])
         return Known(model, classes, torch.from_numpy(rows.learned_as(model.ledger) >= 0))
+
+    def _sketches(self, order: torch.Tensor) -> torch.Tensor:
+        return torch.from_numpy(sketches(self.paths, order.tolist()))
 
     def label(self, row: int) -> str:
         return self.class_names[self.labels[row]] if self.labels[row] >= 0 else ""

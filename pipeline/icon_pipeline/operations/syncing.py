@@ -66,6 +66,11 @@ def empty_classes(model: Model, spoilt: Sequence[str], lesson: Lesson, classes: 
     return list(spoilt)
 
 
+def in_the_order_of(known: Sequence[str], classes: Sequence[int], lesson: Lesson) -> list[int]:
+    places = lesson.places_in(known)
+    return sorted(classes, key=lambda label: (places[label] < 0, places[label]))
+
+
 def restore_order(model: Model, earlier: Sequence[str]) -> None:
     """So that each output of an exported graph keeps its meaning."""
     places = places_of(earlier)

@@ -71,7 +71,7 @@ class OldClasses(Frozen):
 
 
 class NewClasses(Frozen):
-    """The same for the classes that it does not know."""
+    """The same for the classes that only the newer model knows."""
 
     images: int
     accuracy: float

@@ -21,6 +21,7 @@ from icon_pipeline.ingest.updating.changes import StoredRows, in_words, is_uncha
 from icon_pipeline.ingest.updating.rows import rename_classes, update_cache
 from icon_pipeline.ingest.updating.texts import new_class_columns
 from icon_pipeline.schema.caches import Changes
+from icon_pipeline.storage.migrations import CACHE
 
 
 @dataclass(frozen=True)
@@ -93,6 +94,13 @@ def retry_left_out(now: UpToDate, filler: Filler) -> UpToDate:
 def mend_classes(cache: Cache, order: Order, backbone: Backbone) -> None:
     if cache.damaged_columns():
         cache.repair_columns(new_class_columns(backbone, cache.header.settings.text, order.dataset.class_names))
+
+
+def note_the_folders(cache: Cache, order: Order) -> None:
+    """The images may have moved without any other change. A cache of an older format is not rewritten for that."""
+    now, keys = order.with_its_dataset(cache.header, cache.path), {"images_folder", "unlabelled_folder"}
+    if cache.version == CACHE.version and now.model_dump(include=keys) != cache.header.model_dump(include=keys):
+        cache.update(**now.model_dump(include=keys))
 
 
 def plans_for(cache: Cache, order: Order) -> dict[str, Plan]:

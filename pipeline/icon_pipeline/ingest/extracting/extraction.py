@@ -25,6 +25,7 @@ from icon_pipeline.ingest.extracting.continuing import (
     checked_backbone,
     follow_dataset,
     mend_classes,
+    note_the_folders,
     plans_for,
     retry_left_out,
 )
@@ -144,6 +145,7 @@ def _continued(cache: Cache, order: Order, backbone: Backbone) -> Extracted:
 def _fill(cache: Cache, order: Order, filler: Filler) -> int:
     Workbench(cache.path).clear()
     shutil.rmtree(cache.path / GROWTH, ignore_errors=True)  # of an update whose changes were then undone
+    note_the_folders(cache, order)
     rows = filler.fill(cache, plans_for(cache, order))
     publish_left_out(cache)
     return rows

@@ -38,6 +38,7 @@ class Schedule:
     batch_size: int = 8
     attention_only: bool = False  # the queries, keys and values, and no other layer or position
     flips: bool = False
+    kept_share: float = 1.0  # of the fitted change in the layers' weights (Wortsman et al., 2022)
 
 
 class Workbench:
@@ -109,7 +110,8 @@ class Tuner:
                     self.workbench.save(f"{verb}-{size}", fitting.state())
                     saved_at = time.monotonic()
                 advance(1)
-        update = {"offsets": vit.stem.offsets} | parameters
+        update: Tensors = {"offsets": vit.stem.offsets}
+        update |= {name: one * schedule.kept_share if name.endswith(".up") else one for name, one in parameters.items()}
         return backbone.tuned({name: one.detach().half().cpu().contiguous() for name, one in update.items()}, size)
 
 

@@ -30,9 +30,7 @@ def corrections_for(dataset: ImageDataset, cache: Cache | None, file: Path | Non
     if lapsed := len(earlier) - len(found):
         note(f"Dropped {plural(lapsed, 'correction')}, since the dataset itself has relabelled those images.")
     if file:
-        found = _overruled(
-            found, read_corrections(file, dataset, [*dataset.class_names, *filter(None, found.values())])
-        )
+        found = _overruled(found, read_corrections(file, dataset, found))
         _warn_of_lost_tests(dataset, found)
     return found
 
@@ -40,7 +38,7 @@ def corrections_for(dataset: ImageDataset, cache: Cache | None, file: Path | Non
 def correct_cache(cache: Cache, file: Path, weights: Path | None) -> tuple[Cache, Changes | None]:
     features = np.concatenate([_verified(cache, name) for name in cache.splits])
     dataset, earlier = _as_a_dataset(cache, features), remembered(cache)
-    given = read_corrections(file, dataset, cache.class_names)
+    given = read_corrections(file, dataset, earlier)
     _warn_of_lost_tests(dataset, given)
     now, rows = corrected(dataset, given)
     classes = _class_columns(cache, now.class_names, weights)

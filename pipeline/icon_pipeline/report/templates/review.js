@@ -27,7 +27,15 @@ function element(tag, properties = {}, ...children) {
 }
 
 const note = (text) => element("div", { className: "note", textContent: text });
-const picture = (row, alt) => data.pictures[row] && element("img", { src: data.pictures[row], alt, loading: "lazy" });
+const picture = (row, alt) => data.pictures[row] && element("img", { row, alt });
+
+// An item gets its pictures when it comes near the screen. Setting thousands at once would take seconds.
+const nearing = new IntersectionObserver((entries) => {
+  for (const { target } of entries.filter((entry) => entry.isIntersecting)) {
+    target.querySelectorAll("img").forEach((image) => (image.src = data.pictures[image.row]));
+    nearing.unobserve(target);
+  }
+}, { rootMargin: "150% 0px" });
 
 function button(action, text) {
   const made = element("button", { textContent: text, tabIndex: -1 });
@@ -58,6 +66,7 @@ function item(row, cells, { suggested, mayKeep, group } = {}) {
   const made = element("tr", { className: "item", tabIndex: 0 }, element("td", {}, picture(row, path), name), ...cells, last);
   Object.assign(made, { row, suggested, group, decision, place: items.length });
   items.push(made);
+  nearing.observe(made);
   itemsOfRow.set(row, [...(itemsOfRow.get(row) ?? []), made]);
   show(made);
   return made;

@@ -15,6 +15,8 @@ from icon_pipeline.ingest.tuning.tuner import Schedule
 # A longer fit serves the first task at the cost of the later ones.
 RATE, EPOCHS, MOST_STEPS = 0.001, 6, 125
 TEXT_TEMPERATURE, MEAN_TEMPERATURE = 0.01, 1 / 16
+# The whole update would move the images away from the texts of later classes.
+SHARE_WITH_TEXTS = 0.5
 
 
 @register_recipe("adapt")
@@ -37,5 +39,6 @@ def adapt(backbone: Backbone, job: TuningJob) -> Backbone:
         return F.cross_entropy(nce_logits(features.float(), vectors, temperature), labels[rows])
 
     steps = min(MOST_STEPS, max(1, EPOCHS * len(pixels) // Schedule.batch_size))
-    schedule = Schedule(steps, job.options.seed, RATE, attention_only=True, flips=True)
+    share = 1.0 if texts is None else SHARE_WITH_TEXTS
+    schedule = Schedule(steps, job.options.seed, RATE, attention_only=True, flips=True, kept_share=share)
     return tuner.tune(backbone, pixels, loss, schedule, "Adapting")
