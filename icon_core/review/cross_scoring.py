@@ -12,7 +12,8 @@ from icon_core.methods.icon.head_weights import Scores
 from icon_core.methods.icon.settings import IconSettings
 from icon_core.methods.icon.two_covariances import TwoCovariances
 from icon_core.methods.memory import ranks_by
-from icon_core.objectives import nce_logits
+from icon_core.objectives import group_sums, nce_logits
+from icon_core.review.neighbours import nearest
 from icon_core.statistics.input_map import InputMap
 from icon_core.statistics.moments import ShrunkMoments
 
@@ -66,3 +67,23 @@ class Folds:
         for rows in chosen.nonzero()[:, 0].split(ROWS_ADDED_AT_ONCE):  # once, even with none
             moments.add(self.input_map(self.unit[rows]), self.labels[rows], self.classes)
         return moments
+
+
+class Likenesses:
+    """Two more scores, from whitened `points`: the cosine to each class's mean, and to its nearest row."""
+
+    def __init__(self, points: Tensor, folds: Folds, copies: Tensor) -> None:
+        self.points, self.folds, self.copies, self.neighbours = points, folds, copies, nearest(points)
+        self.sums = group_sums(points, folds.labels, folds.classes)
+        self.means: dict[int, Tensor] = {}  # of the latest fold's others
+
+    def __call__(self, rows: Tensor) -> Scores:
+        """The rows are of one fold."""
+        labels, classes = self.folds.labels, self.folds.classes
+        if (fold := int(self.folds.folds[rows[0]])) not in self.means:
+            own = self.folds.folds == fold
+            self.means = {fold: F.normalize(self.sums - group_sums(self.points[own], labels[own], classes))}
+        others, distances = (values[rows] for values in self.neighbours)
+        nearness = (distances[:, -1:] - distances) / 2 * (self.copies[others] != self.copies[rows, None])
+        best = torch.zeros(len(rows), classes).scatter_reduce(1, labels[others], nearness, "amax")
+        return {"class_mean": self.points[rows] @ self.means[fold].T, "nearest_row": best}

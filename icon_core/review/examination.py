@@ -11,15 +11,19 @@ from icon_core.learner import ROWS_SCORED_AT_ONCE, plain_torch, seeded
 from icon_core.methods.icon.head_weights import COARSE_PRIORS, Prior
 from icon_core.methods.icon.novelty import familiarity
 from icon_core.methods.icon.state import IconState
-from icon_core.review.cross_scoring import Folds
-from icon_core.review.neighbours import Sketcher, class_spread, copy_groups, nearest
-from icon_core.review.pile import Pile, whitened
+from icon_core.review.cross_scoring import Folds, Likenesses
+from icon_core.review.neighbours import Sketcher, Whitener, class_spread, copy_groups, nearest
+from icon_core.review.pile import Pile
 from icon_core.review.wrong_labels import Doubts, Rivalries
 
-WORTH_A_LOOK = 0.25  # the chance that a label is wrong
 FEWEST_FOR_A_SCALE = 10
-# From a flat start, the fit can explain wrong labels away as classes that overlap. Texts must earn their say.
-SHARP_PRIOR, TEXT_PRIOR = Prior(0.5, 0.3, least=0.01), Prior(0.0, 0.35, least=0)
+PRIORS = {
+    # From a flat start, the fit can explain wrong labels away as classes that overlap.
+    "two_covariances": Prior(0.5, 0.3, least=0.01),
+    "class_mean": Prior(0.0, 5.0),
+    "nearest_row": Prior(0.0, 5.0, least=0),
+}
+TEXT_PRIOR = Prior(0.0, 0.35, least=0)
 MODEL_PRIOR = Prior(1.0, 0.2, least=0.1)
 
 
@@ -62,7 +66,8 @@ def examine(
             F.normalize(rows.float(), out=block)
         neighbours = nearest(unit)
         copies = copy_groups(neighbours, class_spread(unit, labels), sketcher)
-        labelled = _Labelled(unit[: len(labels)], labels, copies[: len(labels)], texts)
+        whitener = Whitener(unit, neighbours, _middle_of(unit, known))
+        labelled = _Labelled(unit[: len(labels)], labels, copies[: len(labels)], texts, whitener)
         doubts = labelled.doubts
         if known:
             doubts = doubts.or_else(_doubts_of(known, features, labels, copies, classes))
@@ -71,29 +76,29 @@ def examine(
         worth_asking = _one_of_each_new_picture(pile, copies, len(labels))
         picked, groups = pile[:0], list[Tensor]()
         if len(worth_asking):
-            points = whitened(unit, neighbours, worth_asking, _middle_of(unit, known))
-            found = Pile(points, None if novelty is None else novelty[worth_asking])
+            found = Pile(whitener(worth_asking), None if novelty is None else novelty[worth_asking])
             picked, groups = worth_asking[found.picks(picks)], [worth_asking[group] for group in found.groups()]
         groups = [torch.cat([group, _copies_of(group, pile, copies)]) for group in groups]
-        suspects = doubts.log_odds.argsort(descending=True, stable=True)[: int((doubts.chances >= WORTH_A_LOOK).sum())]
-    return Examination(suspects, doubts, labelled.typicality, copies, picked, groups, guesses)
+    return Examination(doubts.worth_a_look(), doubts, labelled.typicality, copies, picked, groups, guesses)
 
 
 class _Labelled:
     """The training rows, each scored by the others."""
 
-    def __init__(self, unit: Tensor, labels: Tensor, copies: Tensor, texts: Tensor | None) -> None:
+    def __init__(self, unit: Tensor, labels: Tensor, copies: Tensor, texts: Tensor | None, whitener: Whitener) -> None:
         classes = int(labels.max()) + 1 if len(labels) else 0
-        priors = {"two_covariances": SHARP_PRIOR} | ({} if texts is None else {"zero_shot": TEXT_PRIOR})
+        priors = PRIORS | ({} if texts is None else {"zero_shot": TEXT_PRIOR})
         texts = None if texts is None else texts[:classes]
         rivalries, self.typicality = Rivalries(labels, classes, priors), torch.zeros(len(labels))
         self.folds = Folds(unit, labels, copies, texts, classes) if classes else None
         scale = [torch.zeros(0)]
-        for rows, scores, is_known in self.folds.scored() if self.folds else ():
-            rivalries.enter(rows, scores, is_known)
-            likelihoods = scores["two_covariances"]
-            self.typicality[rows] = likelihoods.gather(1, labels[rows, None])[:, 0] - likelihoods.mean(1)
-            scale.append(familiarity(likelihoods)[is_known[labels[rows]]])
+        if self.folds:
+            likenesses = Likenesses(whitener(torch.arange(len(labels))), self.folds, copies)
+            for rows, scores, is_known in self.folds.scored():
+                scores |= likenesses(rows)
+                rivalries.enter(rows, scores, is_known)
+                self.typicality[rows] = scores["class_mean"].gather(1, labels[rows, None])[:, 0]
+                scale.append(familiarity(scores["two_covariances"])[is_known[labels[rows]]])
         self.doubts, self.scale = rivalries.doubts(), torch.cat(scale)
 
     def opinion(self, unit: Tensor) -> tuple[Tensor, Tensor]:

@@ -10,7 +10,10 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 
+from icon_core.statistics.moments import with_ridge
+
 NEIGHBOURS = 32
+RIDGE, NEIGHBOURS_COMPARED = 0.5, (0, 3, 9)
 MOST_COMPARED, LEAF_ROWS, TREES = 4096, 1024, 8
 NEAR, FARTHEST_COPY, SAME = 0.2, 0.1, 1e-5  # a share of the usual squared distance, and two such distances
 SKETCH_TOLERANCE = 0.4
@@ -53,6 +56,26 @@ def _leaves(unit: Tensor, rows: Tensor) -> Iterator[Tensor]:
     heights = torch.cat([unit[block] @ direction for block in rows.split(LEAF_ROWS)])
     for half in rows[heights.argsort()].tensor_split(2):
         yield from _leaves(unit, half)
+
+
+class Whitener:
+    """Gives rows' directions from `middle`, once what differs between neighbours is scaled down.
+
+    It takes no label, and brings the rows of one class together much as a pooled covariance does.
+    """
+
+    def __init__(self, unit: Tensor, neighbours: Neighbours, middle: Tensor) -> None:
+        some = slice(None, None, -(-len(unit) // MOST_COMPARED))
+        places = [place for place in NEIGHBOURS_COMPARED if place < neighbours.rows.shape[1]]
+        steps = (unit[some, None] - unit[neighbours.rows[some][:, places]]).flatten(0, 1)
+        scatter = steps.T @ steps
+        ridge = (RIDGE + unit.shape[1] / max(1, len(steps))) * float(scatter.diagonal().mean()) + 1e-9
+        self.unit, self.middle = unit, middle
+        self.matrix = torch.linalg.cholesky(with_ridge(scatter, ridge)).inverse().T.float()
+
+    def __call__(self, rows: Tensor) -> Tensor:
+        blocks = (self.unit[block] - self.middle for block in rows.split(MOST_COMPARED))
+        return torch.cat([F.normalize(block @ self.matrix) for block in blocks])
 
 
 def class_spread(unit: Tensor, labels: Tensor) -> float | None:

@@ -1,33 +1,16 @@
 """Unlabelled rows: which to label next, and which of them may be new classes."""
 
 import torch
-import torch.nn.functional as F
 from scipy.cluster.hierarchy import fcluster, linkage
 from scipy.spatial.distance import squareform
 from torch import Tensor
 
-from icon_core.review.neighbours import MOST_COMPARED, Neighbours, nearest
-from icon_core.statistics.moments import with_ridge
+from icon_core.review.neighbours import MOST_COMPARED, nearest
 
-RIDGE, NEIGHBOURS_COMPARED = 0.5, (0, 3, 9)
 NEIGHBOURS_ASKED, KEENNESS = 5, 4  # a row counts by this power of its rank in novelty
 PICKS_AT_ONCE = 512
 UNFAMILIAR, GROUP_NOVELTY, SMALLEST_GROUP = 0.7, 0.78, 4
 GROUP_COSINES, BEYOND_REACH = (0.35, 0.5), 0.1  # a group is labelled at once, so it had better be split than mixed
-
-
-def whitened(unit: Tensor, neighbours: Neighbours, rows: Tensor, middle: Tensor) -> Tensor:
-    """Those rows' directions from `middle`, once what differs between neighbours is scaled down.
-
-    It takes no label, and brings the rows of one class together much as a pooled covariance does.
-    """
-    some = rows[:: -(-len(rows) // MOST_COMPARED)]
-    places = [place for place in NEIGHBOURS_COMPARED if place < neighbours.rows.shape[1]]
-    steps = (unit[some, None] - unit[neighbours.rows[some][:, places]]).flatten(0, 1)
-    scatter = steps.T @ steps
-    ridge = (RIDGE + unit.shape[1] / max(1, len(steps))) * float(scatter.diagonal().mean()) + 1e-9
-    whitener = torch.linalg.cholesky(with_ridge(scatter, ridge)).inverse().T.float()
-    return torch.cat([F.normalize((unit[block] - middle) @ whitener) for block in rows.split(MOST_COMPARED)])
 
 
 class Pile:

@@ -14,24 +14,29 @@ from torch import Tensor
 
 from icon_core.methods.icon.head_weights import Prior, Scores
 
-RIVALS = 16  # the classes kept for each row: its label, and the strongest others
+RIVALS = 48  # the classes kept for each row: its label, and the strongest others
 ROUNDS, ROUNDS_OF_SLIPS_ALONE, MOST_ROWS_FOR_WEIGHTS = 40, 5, 8192
 FIRST_RATE, BENEFIT_OF_THE_DOUBT = 0.05, 0.3
+LISTED_FOR_EACH_EXPECTED, LEAST_CHANCE = 1.2, 0.03
+SOFTENING = 0.7  # for the ranking, since hard images are more common than a softmax has them
 
 
 @dataclass(frozen=True)
 class Doubts:
     log_odds: Tensor  # (rows,): that the label is wrong. Unlike a chance, it still ranks the surest rows
     suggested: Tensor  # (rows,): the likeliest other class
+    expected: float  # how many labels are wrong
 
-    @property
-    def chances(self) -> Tensor:
-        return self.log_odds.sigmoid()
+    def worth_a_look(self) -> Tensor:
+        """The most doubtful rows: a few more than are expected to be wrong, and all that probably are."""
+        possible, likely = (int((self.log_odds.sigmoid() >= chance).sum()) for chance in (LEAST_CHANCE, 0.5))
+        count = max(likely, min(possible, round(LISTED_FOR_EACH_EXPECTED * self.expected)))
+        return self.log_odds.argsort(descending=True, stable=True)[:count]
 
     def or_else(self, other: "Doubts") -> "Doubts":
         """The stronger doubt about each row."""
         suggested = torch.where(other.log_odds > self.log_odds, other.suggested, self.suggested)
-        return Doubts(self.log_odds.maximum(other.log_odds), suggested)
+        return Doubts(self.log_odds.maximum(other.log_odds), suggested, max(self.expected, other.expected))
 
 
 class Rivalries:
@@ -54,16 +59,19 @@ class Rivalries:
 
     def doubts(self) -> Doubts:
         log_odds, suggested = torch.full(self.labels.shape, -torch.inf), self.labels.clone()
+        expected = 0.0
         if len(rows := self.is_open[:, 1:].any(1).nonzero()[:, 0]):
             classes, priors = self.classes[rows], self.priors.values()
-            truths = _true_classes(self.margins[rows], classes, self.is_open[rows], priors, self.class_count)
+            truths, expected = _fitted(self.margins[rows], classes, self.is_open[rows], priors, self.class_count)
             log_odds[rows] = truths[:, 1:].logsumexp(1) - truths[:, 0]
             suggested[rows] = classes.gather(1, 1 + truths[:, 1:].argmax(1, keepdim=True))[:, 0]
-        return Doubts(log_odds, suggested)
+        return Doubts(log_odds, suggested, expected)
 
 
-def _true_classes(margins: Tensor, classes: Tensor, is_open: Tensor, priors: Iterable[Prior], count: int) -> Tensor:
-    """For each row, the logits of the posterior over its label and its rivals."""
+def _fitted(
+    margins: Tensor, classes: Tensor, is_open: Tensor, priors: Iterable[Prior], count: int
+) -> tuple[Tensor, float]:
+    """For each row, the logits of its label and its rivals being true. And how many labels are expected to be wrong."""
     means, deviations, least = torch.tensor(list(priors)).T
     slips, closed = _Slips(classes, count), torch.where(is_open, 0, -1e30)
     gains, some = torch.zeros_like(means), slice(None, None, -(-len(margins) // MOST_ROWS_FOR_WEIGHTS))
@@ -75,7 +83,7 @@ def _true_classes(margins: Tensor, classes: Tensor, is_open: Tensor, priors: Ite
             gains = _newton_step(gains, margins[some] * deviations, logits[some], truths[some])
     # In a small set no mix-up can recur often, so the verdict takes each as if it had been seen a little more.
     slips.refit(truths, BENEFIT_OF_THE_DOUBT)
-    return torch.add(logits, slips.chances.log())
+    return SOFTENING * logits + slips.chances.log(), float(truths[:, 1:].sum())
 
 
 class _Slips:
