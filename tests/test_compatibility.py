@@ -23,7 +23,7 @@ from icon_pipeline.runs.store import Run
 from icon_pipeline.storage.migrations import MODEL, RUN
 from samples import SMALL, picture, write_classes
 
-VERSIONS = ["v1", "v2", "v3", "v4", "v5"]
+VERSIONS = ["v1", "v2", "v3", "v4", "v5", "v6"]
 FIXTURES = Path(__file__).parent / "fixtures"
 EXTRACT = [*surface.EXTRACT.split(), "--out", "cache.zarr", "--views", 1, "--shifts", "rotation"]
 
@@ -296,6 +296,29 @@ def test_a_run_from_before_its_caches_texts_were_replaced(icon):
     expected = unpack("v5")["before_rewording"]
     assert holds(icon.json("evaluate", "before-rewording")["accuracy_matrix"], expected["accuracy_matrix"])
     assert icon.json("evaluate", "before-rewording")["factors"].keys() == {"rotation"}
+
+
+def test_a_joined_cache_with_a_pile_and_corrections_and_its_model_with_a_named_class(icon):
+    expected = unpack("v6")["joined"]
+    assert holds(icon.json("info", "joined.icon"), expected["info"])
+    found = icon.json("predict", "joined.icon", "photos/blue", "pile", "--top-k", 9)
+    for entry, stored_entry in zip(found, expected["predictions"], strict=True):
+        now, then = ({one["label"]: one["probability"] for one in each["top"]} for each in (entry, stored_entry))
+        assert now == pytest.approx(then, abs=1e-3)
+    summary = icon.json(*surface.EXTRACT.split(), "--inner", "--out", "joined.zarr")
+    assert summary["changes"] is None and "unlabelled" in summary["tables"]
+    assert "lime" in open_cache("joined.zarr").class_names
+
+
+@pytest.mark.parametrize("version", VERSIONS[:5])
+def test_an_older_model_begins_with_no_history_and_can_be_synced(icon, version):
+    unpack(version)
+    assert icon.json("info", "icon.icon")["history"] == []
+    next(Path("photos/blue").iterdir()).rename("photos/red/moved.png")
+    icon(*surface.EXTRACT.split(), "--out", "cache.zarr")
+    icon("learn", "icon.icon", "--cache", "cache.zarr", "--sync", "--out", "icon.icon")
+    cache, info = open_cache("cache.zarr"), icon.json("info", "icon.icon")
+    assert info["class_counts"] == dict(zip(cache.class_names, np.bincount(cache.load("train").labels), strict=True))
 
 
 def test_a_migration_adds_a_setting_and_a_buffer(expected, recorded_revisions, monkeypatch):

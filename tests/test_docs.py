@@ -3,6 +3,7 @@
 import doctest
 import re
 import shlex
+import subprocess
 import tomllib
 from pathlib import Path
 
@@ -17,7 +18,7 @@ from icon_core.methods.baselines.ranpac import ROWS_FOR_TUNING
 from icon_pipeline import commands
 from icon_pipeline.config.keys import keys_of, make_config
 from icon_pipeline.ingest.extracting import extraction as extract
-from samples import blobs, write_classes
+from samples import COLOURS, blobs, picture, write_classes
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -39,10 +40,21 @@ def readers_folder(icon, photos, clip, make_cache, monkeypatch):
     )
     make_cache(blobs(), "features")
     write_classes(Path("new-photos"), 3, {"pink": (250, 120, 200)})
-    write_classes(Path("week-3"), 4, {"Red": (220, 30, 30), "green": (250, 160, 20)}, seed=300)
+    picture(COLOURS["yellow"], 200).save("new-photos/pink/stray.png")
+    write_classes(Path("week-3"), 40, {"green": COLOURS["red"]}, seed=300)
+    Path("corrections.csv").write_text("path,label\n../new-photos/pink/000.png,pink")
     write_classes(Path("other-site"), 6, {"black": (9, 9, 9), "white": (250, 250, 250)}, seed=400)
     icon("extract", "--dataset", photos)
     icon("train", "--cache", "data/photos.zarr", "--tasks", 2, "--out", "runs/photos")
+
+
+def run_line(icon, line):
+    program, *arguments = shlex.split(line, comments=True)
+    if program in ("cp", "mv", "rm"):
+        return subprocess.check_output([program, *arguments], text=True)
+    printed = icon.run(3 * line.endswith("# exits with 3"), arguments)
+    assert program == "icon" and printed
+    return printed + icon.err
 
 
 def test_the_reference_is_current_and_its_examples_run(readers_folder):
@@ -58,13 +70,14 @@ def test_the_reference_is_current_and_its_examples_run(readers_folder):
     "page", [page for page in PAGES if examples(page, "bash", "python")], ids=lambda page: page.name
 )
 def test_examples_run(page, icon, readers_folder):
-    for language, code in examples(page, "bash", "python", "toml"):
+    printed = ""
+    for language, code in examples(page, "bash", "text", "python", "toml"):
         if language == "toml":
             make_config(tomllib.loads(code))
         elif language == "bash":
-            for line in code.splitlines():
-                program, *arguments = shlex.split(line, comments=True)
-                assert program == "icon" and icon(*arguments)
+            printed = "".join(run_line(icon, line) for line in code.splitlines())
+        elif language == "text":
+            assert all(line in printed for line in code.splitlines())
         elif name := re.match(r"# (\w+\.py)", code):
             Path(name[1]).write_text(code)
         else:
