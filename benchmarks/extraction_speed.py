@@ -23,7 +23,8 @@ from common import write_photos
 from icon_pipeline.backbones import load_backbone
 from icon_pipeline.config.extraction import ExtractOptions
 from icon_pipeline.datasets import load_dataset
-from icon_pipeline.environment.devices import choose_device, cpu_count
+from icon_pipeline.environment.cores import cpu_count
+from icon_pipeline.environment.devices import choose_device
 from icon_pipeline.ingest.extracting import beginning, extraction
 
 ARCHITECTURE = "ViT-B-16-quickgelu"

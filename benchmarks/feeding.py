@@ -26,7 +26,7 @@ from icon_pipeline.datasets import load_dataset
 from icon_pipeline.datasets.tree import find_images
 from icon_pipeline.encoding.encoder import Encoder
 from icon_pipeline.encoding.pixels import decode_all
-from icon_pipeline.environment.devices import cpu_count
+from icon_pipeline.environment.cores import cpu_count
 from icon_pipeline.ingest.extracting.extraction import extract_features
 from icon_pipeline.ingest.filling.filler import Filler
 from icon_pipeline.schema.features import Preprocessing

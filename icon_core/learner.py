@@ -10,6 +10,8 @@ import torch
 from pydantic import BaseModel, ConfigDict
 from torch import Tensor, nn
 
+from icon_core.space import FeatureSpace as FeatureSpace  # stored pickles name it here
+
 State = dict[str, Tensor]
 LogEntry = dict[str, Any]
 Recorder = Callable[[LogEntry], None]
@@ -33,33 +35,6 @@ class Settings(BaseModel):
     """
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
-
-
-@dataclass(frozen=True)
-class FeatureSpace:
-    """What a learner knows of the features before it has seen any.
-
-    Attributes:
-        dimensions: The width of a feature.
-        text_dimensions: The width of a class text's embedding, or 0 where there are none.
-        text_aligned: Whether the cosine between a feature and a text means something, as with CLIP.
-        inner_dimensions: How many of the last dimensions `--inner` has joined to the backbone's own feature.
-            Texts are aligned only with the dimensions before those.
-
-    Example:
-        >>> FeatureSpace(384).text_aligned
-        False
-    """
-
-    dimensions: int
-    text_dimensions: int = 0
-    text_aligned: bool = False
-    inner_dimensions: int = 0
-
-    @property
-    def own_dimensions(self) -> int:
-        """The width of the backbone's own feature."""
-        return self.dimensions - self.inner_dimensions
 
 
 @dataclass(frozen=True)

@@ -1,3 +1,4 @@
+import shutil
 import subprocess
 import sys
 import zipfile
@@ -24,6 +25,33 @@ assert not {"torch", "numpy", "zarr"} & sys.modules.keys()
     )
 
 
+@pytest.mark.parametrize("version", ["v1", "v4"])
+def test_info_and_mistyped_paths_do_not_import_torch(version):
+    shutil.unpack_archive(ROOT / "tests" / "fixtures" / f"{version}.tar.gz", filter="data")
+    program = """
+import sys
+from icon_pipeline import commands
+for path in ("cache.zarr", "cache.zarr --verify", "run", "run --json", "icon.icon", "lda.icon"):
+    assert commands.run(["info", *path.split()]) == 0
+for mistyped in sys.argv[1:]:
+    assert commands.run(mistyped.split()) == 2
+    assert "torch" not in sys.modules, mistyped
+"""
+    mistyped = [
+        *(f"{command} typo" for command in ("info", "import", "evaluate", "report", "review", "stabilize", "export")),
+        *(f"{command} --device cpu --cache typo" for command in ("train", "compare", "sweep", "evaluate run")),
+        *(f"extract --dataset digits {flag} typo" for flag in ("--root", "--weights", "--class-names", "--prompts")),
+        "extract --dataset typo",
+        "train --cache cache.zarr --config typo",
+        "predict icon.icon typo",
+        "learn icon.icon --dataset typo --out new.icon",
+        "merge icon.icon typo --out new.icon",
+    ]
+    done = subprocess.run([sys.executable, "-c", program, *mistyped], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert ["typo" in line for line in done.stderr.splitlines()] == [True] * len(mistyped)
+
+
 def test_the_launcher_exits_with_2_and_no_traceback():
     done = subprocess.run([sys.executable, ROOT / "cli.py", "info", "nothing"], capture_output=True, text=True)
     assert (done.returncode, done.stdout, len(done.stderr.splitlines())) == (2, "", 1)
@@ -37,9 +65,10 @@ def test_the_wheel_holds_the_two_packages_and_their_data(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("extra", "command"), [("onnx", "export run --out m --onnx"), ("ray", "extract --dataset x --ray local")]
+    ("extra", "command"), [("onnx", "export run --out m --onnx"), ("ray", "extract --dataset digits --ray local")]
 )
 def test_a_missing_extra_is_answered_with_its_command(icon, monkeypatch, extra, command):
+    Path("run").mkdir()
     monkeypatch.setitem(extras.MODULES, extra, ["not_installed"])
     assert "pip install not_installed" in icon.fails(*command.split())
 

@@ -147,7 +147,7 @@ def test_fitted_rows_are_never_validated_on(icon, extract):
     icon(*extract, "--adapt")
     rows = open_cache("photos.zarr").load("train")
     assert rows.tuned_on.sum() == 12
-    validated = Run(Path(train(validation=0.5)["run"])).history().arrays["rows"].numpy()
+    validated = Run(Path(train(validation=0.5)["run"])).history().arrays["rows"]
     assert len(validated) == 2 * 2 + 2 * 4 and not rows.tuned_on[validated].any()
 
 

@@ -12,6 +12,7 @@ import samples
 from icon_pipeline import run_scenario
 from icon_pipeline.runs.store import Run
 from icon_pipeline.storage import tensor_files
+from icon_pipeline.storage.array_files import read_arrays
 from icon_pipeline.storage.migrations import MODEL
 from icon_pipeline.storage.ownership import sole_writer
 from samples import flip_a_bit, scores_of
@@ -110,7 +111,7 @@ def test_newer_formats_are_refused_by_name(icon, run, monkeypatch):
 @given(
     st.dictionaries(st.text(), st.none() | st.integers() | st.text() | st.floats(allow_nan=False)),
     st.lists(st.integers(0, 3), max_size=3),
-    st.sampled_from([torch.float16, torch.float32, torch.int64, torch.bool]),
+    st.sampled_from([torch.float16, torch.bfloat16, torch.float32, torch.int64, torch.bool]),
 )
 def test_tensor_file_round_trip(header, shape, dtype):
     tensor = (9 * torch.rand(shape)).to(dtype)
@@ -118,6 +119,7 @@ def test_tensor_file_round_trip(header, shape, dtype):
     found, tensors = tensor_files.read_tensors(Path("file"), "")
     assert found == header
     assert tensors["a/b"].dtype == dtype and torch.equal(tensors["shared"], tensor)
+    assert torch.equal(torch.as_tensor(read_arrays(Path("file"), "")[1]["shared"]), tensor)
 
 
 @given(st.integers(1, 6), st.integers(0, 2))

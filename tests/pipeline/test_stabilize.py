@@ -88,8 +88,8 @@ def test_stable_map_trains_nothing_and_scores_the_last_step_again(icon, run, mon
     plain, mapped = (Run(path).history() for path in (run, Path("stable")))
     assert mapped.tally.correct[:-1] == plain.tally.correct[:-1]
     rows = torch.from_numpy(open_cache("photos.zarr").load("test").features)[mapped.arrays["rows"]]
-    torch.testing.assert_close(mapped.arrays["confidences"], load_model(Path("stable"), CPU).top(rows)[0][:, 0])
-    assert not torch.equal(mapped.arrays["confidences"], plain.arrays["confidences"])
+    torch.testing.assert_close(mapped.arrays["confidences"], load_model(Path("stable"), CPU).top(rows)[0][:, 0].numpy())
+    assert (mapped.arrays["confidences"] != plain.arrays["confidences"]).any()
     assert icon.json("stabilize", run, "--out", "stable") == stable and "Reusing" in icon.err
 
 

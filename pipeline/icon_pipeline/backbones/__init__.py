@@ -18,6 +18,7 @@ from icon_pipeline.environment.failures import explained
 from icon_pipeline.schema.features import BackboneIdentity, FeatureSource
 from icon_pipeline.schema.sameness import conflicts
 from icon_pipeline.storage.pointers import refuse_pointer
+from icon_pipeline.storage.presence import absent
 
 
 def split_spec(spec: str) -> tuple[str, str]:
@@ -37,7 +38,7 @@ def load_backbone(
 ) -> Backbone:
     prefix, name = split_spec(spec)
     if weights is not None and not weights.is_file():
-        raise IconError(f"There is no weights file at {weights}.")
+        raise absent("weights file", weights)
     if image_size is not None:
         check_limit("pixels a side", image_size, "--image-size")
     weights = weights and weights.absolute()

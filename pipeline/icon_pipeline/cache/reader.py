@@ -7,7 +7,6 @@ from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
-import safetensors.torch
 from numpy.typing import NDArray
 
 from icon_core.errors import IconError
@@ -17,7 +16,8 @@ from icon_pipeline.schema.caches import CacheHeader, CacheSummary, LeftOut, Tabl
 from icon_pipeline.schema.features import Encoding, FeatureSource
 from icon_pipeline.storage.digests import digest, keys_of_rows, positions_of
 from icon_pipeline.storage.json_files import Json, read_json
-from icon_pipeline.storage.migrations import CACHE, Tensors
+from icon_pipeline.storage.migrations import CACHE, Arrays
+from icon_pipeline.storage.presence import require_present
 
 SPLITS, PILE = ("train", "test"), "unlabelled"
 
@@ -70,8 +70,7 @@ class Cache(Group):
     """
 
     def __init__(self, path: Path) -> None:
-        if not path.exists():
-            raise IconError(f"There is no cache at {path}. Make one with icon extract or icon import.")
+        require_present("cache", path)
         if not is_cache(path):
             raise IconError(f"{path} is not an icon cache. Features in HDF5 or NPZ go through icon import.")
         # Before the checksum, which a later format may take otherwise.
@@ -100,8 +99,10 @@ class Cache(Group):
         return self.column("text_embeddings") if self.has("text_embeddings") else None
 
     @cached_property
-    def backbone_update(self) -> Tensors:
-        """Empty unless the backbone was tuned."""
+    def backbone_update(self) -> Arrays:
+        """Tensors. Empty unless the backbone was tuned."""
+        import safetensors.torch  # only here, so that describing a cache does not wait for PyTorch
+
         try:
             return safetensors.torch.load(self.column("update").tobytes()) if self.has("update") else {}
         except Damaged as error:

@@ -18,8 +18,9 @@ from icon_pipeline.schema.frozen import differences
 from icon_pipeline.schema.sameness import conflicts
 from icon_pipeline.storage.atomic import appearing_whole
 from icon_pipeline.storage.json_files import Json, write_json
-from icon_pipeline.storage.migrations import CACHE, Tensors
+from icon_pipeline.storage.migrations import CACHE
 from icon_pipeline.storage.ownership import is_vacant
+from icon_pipeline.storage.tensor_files import Tensors
 
 CLASS_COLUMNS = ("class_names", "text_embeddings")
 

@@ -6,29 +6,35 @@ from typing import Annotated
 from typer import Argument, Option
 
 from icon_core.errors import IconError, plural, some
-from icon_pipeline.commands.flags import AsJson, ClassNames, ImageSize, Values, Weights, with_extract_options
+from icon_pipeline.commands import flags
 from icon_pipeline.commands.rendering import say, show_cache, show_facts, show_grid, show_json
 from icon_pipeline.config.extraction import extract_options
 from icon_pipeline.config.parsing import read_prompts
+from icon_pipeline.storage.presence import require_present
 
 CacheOut = Annotated[Path | None, Option(help="The cache. By default data/NAME.zarr.")]
 NAMED_DATASETS = "cifar100, imagenet100, imagenet-r, imagenet-a, cub200 or digits"
 
 
-@with_extract_options
+@flags.with_extract_options
 def extract(
-    values: Values,
+    values: flags.Values,
     dataset: Annotated[str | None, Option(help=f"A folder, a manifest, an archive, or {NAMED_DATASETS}.")] = None,
     out: CacheOut = None,
     prompt: Annotated[list[str] | None, Option(help="A template such as 'a photo of a {}.'. Repeatable.")] = None,
     prompts: Annotated[Path | None, Option(help="A file with one template on each line.")] = None,
-    as_json: AsJson = False,
+    as_json: flags.AsJson = False,
 ) -> None:
     """Run a backbone over a dataset once, and cache the features. Repeat it to resume, repair or update."""
+    templates = [*(prompt or ()), *(read_prompts(prompts) if prompts else ())]
+    options = extract_options(values | {"prompts": templates})
+    flags.require_dataset(dataset, options.root)
+    require_present("weights file", options.weights)
+    require_present("file", options.class_names, options.corrections)
+
     from icon_pipeline.ingest.extracting.extraction import extract_features
 
-    templates = [*(prompt or ()), *(read_prompts(prompts) if prompts else ())]
-    done = extract_features(dataset, out, extract_options(values | {"prompts": templates}))
+    done = extract_features(dataset, out, options)
     summary = done.cache.summary()
     if as_json:
         show_json(summary.as_json() | {name: value for name, value in vars(done).items() if name != "cache"})
@@ -41,14 +47,20 @@ def extract(
 
 
 def import_(
-    file: Annotated[Path, Argument(help="HDF5, NPZ, .pt or parquet, with the features and labels of each split.")],
+    file: Annotated[
+        Path,
+        Argument(
+            callback=flags.present("file"),
+            help="HDF5, NPZ, .pt or parquet, with the features and labels of each split.",
+        ),
+    ],
     out: CacheOut = None,
     backbone: Annotated[str | None, Option(help="The SPEC that made the features, so that icon predict works.")] = None,
-    weights: Weights = None,
-    image_size: ImageSize = None,
-    class_names: ClassNames = None,
+    weights: flags.Weights = None,
+    image_size: flags.ImageSize = None,
+    class_names: flags.ClassNames = None,
     skip_bad_rows: Annotated[bool, Option("--skip-bad-rows", help="Leave out rows of NaN, infinity or zeros.")] = False,
-    as_json: AsJson = False,
+    as_json: flags.AsJson = False,
 ) -> None:
     """Make a cache from features that were computed elsewhere."""
     from icon_pipeline.ingest.importing.features import import_features
@@ -59,17 +71,16 @@ def import_(
 
 
 def info(
-    cache: Annotated[Path, Argument(metavar="PATH", help="A cache, a run or a model.")],
+    cache: Annotated[Path, Argument(metavar="PATH", callback=flags.A_CACHE, help="A cache, a run or a model.")],
     verify: Annotated[bool, Option("--verify", help="Read every chunk and check it.")] = False,
-    as_json: AsJson = False,
+    as_json: flags.AsJson = False,
 ) -> None:
     """Describe a cache, a run or a model."""
-    from icon_pipeline.cache.reader import Cache
-    from icon_pipeline.storage.tensor_files import is_model_file
+    from icon_pipeline.storage.array_files import is_model_file
 
     if is_model_file(cache) or (cache.suffix == ".icon" and cache.is_file()) or (cache / "run.json").is_file():
         from icon_pipeline.report.models import history_grid, model_facts
-        from icon_pipeline.runs.store import summary_of
+        from icon_pipeline.runs.folder import summary_of
 
         described = summary_of(cache)  # which always checks every byte
         if as_json:
@@ -80,6 +91,8 @@ def info(
                 say("")
                 show_grid(history_grid(described))
         return
+    from icon_pipeline.cache.reader import Cache
+
     summary = Cache(cache).summary(verify)
     (show_json if as_json else show_cache)(summary)
     if verify and (summary.damaged or not summary.complete):

@@ -13,9 +13,12 @@ Folder = Annotated[Path | None, Option(help="The folder for the results. By defa
 
 
 @flags.configurable
+@flags.on_its_device
 def compare(
     values: flags.Values,
-    cache: Annotated[list[Path], Option(help="A cache. Repeat it for a group of columns for each.")],
+    cache: Annotated[
+        list[Path], Option(callback=flags.A_CACHE, help="A cache. Repeat it for a group of columns for each.")
+    ],
     protocol: Annotated[
         list[str] | None, Option(help="A group of columns, as B50:first_task=50:increment=10. Repeatable.")
     ] = None,
@@ -50,6 +53,7 @@ def compare(
 
 
 @flags.configurable
+@flags.on_its_device
 def sweep(
     values: flags.Values,
     cache: flags.CachePath,

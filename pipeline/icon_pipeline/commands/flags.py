@@ -13,6 +13,7 @@ from icon_pipeline.config.extraction import ExtractOptions, Flag
 from icon_pipeline.config.parsing import parse_assignments, read_class_list, read_config
 from icon_pipeline.config.plugins import load_plugins
 from icon_pipeline.config.reading import ReadingChoices
+from icon_pipeline.storage.presence import require_present
 
 Command = Callable[..., None]
 Values = dict[str, Any]
@@ -30,16 +31,42 @@ def _as_in_extract(name: str) -> Any:
     return Option(*spellings, help=flag.help, rich_help_panel=flag.panel, show_default="By default" not in flag.help)
 
 
-def _chosen_device(name: str) -> Any:
-    from icon_pipeline.environment.devices import choose_device
+def present(kind: str) -> Callable[[Any], Any]:
+    """A callback for one path or several, which answers a mistyped one before PyTorch is imported."""
 
-    return choose_device(name)
+    def check(given: Any) -> Any:
+        require_present(kind, *(given if isinstance(given, list | tuple) else [given]))
+        return given
+
+    return check
 
 
+def require_dataset(name: str | None, root: Path | None) -> None:
+    if name is not None and (root or not Path(name).exists()):
+        from icon_pipeline.datasets import find_reader
+
+        find_reader(name, root)
+
+
+def on_its_device(command: Command) -> Command:
+    """Turns `device` into one of PyTorch's. Put it below the other decorators, so that their checks come first."""
+
+    @functools.wraps(command)
+    def with_device(device: str, **given: Any) -> None:
+        from icon_pipeline.environment.devices import choose_device
+
+        command(device=choose_device(device), **given)
+
+    return with_device
+
+
+A_CACHE, A_MODEL = present("cache"), present("model or run")
 AsJson = Annotated[bool, Option("--json", help="Print the result as JSON, and nothing else.")]
-Device = Annotated[Any, Option(parser=str, callback=_chosen_device, metavar="NAME", help="auto, cpu, cuda or cuda:N.")]
-CachePath = Annotated[Path, Option("--cache", help="A cache from icon extract or icon import.")]
-MovedCache = Annotated[Path | None, Option("--cache", help="Where the run's cache is now, if it has moved.")]
+Device = Annotated[Any, Option(parser=str, metavar="NAME", help="auto, cpu, cuda or cuda:N.")]
+CachePath = Annotated[Path, Option("--cache", callback=A_CACHE, help="A cache from icon extract or icon import.")]
+MovedCache = Annotated[
+    Path | None, Option("--cache", callback=A_CACHE, help="Where the run's cache is now, if it has moved.")
+]
 MovedBackbone = Annotated[
     str | None, Option("--backbone", help="The SPEC of the model's backbone, if its folder has moved.")
 ]
@@ -50,7 +77,7 @@ ClassNames = Annotated[Path | None, _as_in_extract("class_names")]
 Plugins = Annotated[
     list[Path] | None, Option("--plugin", callback=load_plugins, metavar="FILE", help="A Python file with a method.")
 ]
-ModelPath = Annotated[Path, Argument(metavar="MODEL", help="A run or an exported model.")]
+ModelPath = Annotated[Path, Argument(metavar="MODEL", callback=A_MODEL, help="A run or an exported model.")]
 
 BASELINES = "zero-shot, ncm, lda, fecam, ranpac, logistic, adapter, clap, coop, attriclip, finetune, replay or joint"
 Method = Annotated[str | None, Option(help=f"icon (the default), icon-paper, icon-joint, {BASELINES}.")]
@@ -84,6 +111,7 @@ def with_reading_options(command: Command) -> Command:
     def gather(given: Values) -> Values:
         if given["class_names"] and not given["dataset"]:
             raise IconError("--class-names is for --dataset. A cache gets its names from icon extract or icon import.")
+        require_dataset(given["dataset"], given["root"])
         choices = ReadingChoices.of(given["layout"], given["column"] or (), given["class_names"])
         return {name: given[name] for name in ("root", "weights", "backbone", "strict")} | {"choices": choices}
 

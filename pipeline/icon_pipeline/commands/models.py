@@ -18,11 +18,15 @@ if TYPE_CHECKING:
 ModelOut = Annotated[Path, Option(help="The model file to write, such as model.icon.")]
 
 
+@flags.on_its_device
 def predict(
     model: flags.ModelPath,
-    paths: Annotated[list[Path] | None, Argument(help="Image files, or folders of them.")] = None,
+    paths: Annotated[
+        list[Path] | None, Argument(callback=flags.present("file or folder"), help="Image files, or folders of them.")
+    ] = None,
     cache: Annotated[
-        Path | None, Option(help="Take features from this cache. Without paths, label all of its images.")
+        Path | None,
+        Option(callback=flags.A_CACHE, help="Take features from this cache. Without paths, label all of its images."),
     ] = None,
     top_k: Annotated[int, Option("--top-k", "-k", help="Labels for each image.")] = 1,
     reject: Annotated[
@@ -58,12 +62,15 @@ def predict(
 
 
 @flags.with_reading_options
+@flags.on_its_device
 def learn(
     values: flags.Values,
     model: flags.ModelPath,
     out: ModelOut,
     dataset: Annotated[str | None, Option(help="New images: a folder, a manifest or an archive.")] = None,
-    cache: Annotated[Path | None, Option(help="New features: a cache's training split.")] = None,
+    cache: Annotated[
+        Path | None, Option(callback=flags.A_CACHE, help="New features: a cache's training split.")
+    ] = None,
     sync: Annotated[
         bool, Option("--sync", help="Make each class of the cache hold exactly its images there, and no others.")
     ] = False,
@@ -116,8 +123,12 @@ def edit(
     _show_changed(result, as_json)
 
 
+@flags.on_its_device
 def merge(
-    models: Annotated[list[Path], Argument(metavar="MODELS", help="Runs or models, made on the same features.")],
+    models: Annotated[
+        list[Path],
+        Argument(metavar="MODELS", callback=flags.A_MODEL, help="Runs or models, made on the same features."),
+    ],
     out: ModelOut,
     device: flags.Device = "auto",
     plugins: flags.Plugins = None,

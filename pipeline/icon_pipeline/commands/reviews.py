@@ -10,8 +10,10 @@ from icon_pipeline.commands.rendering import explain, say, show_grid, show_json
 
 
 def review(
-    cache: Annotated[Path, Argument(metavar="CACHE", help="A cache from icon extract or icon import.")],
-    model: Annotated[Path | None, Option(help="A model whose classes count as known.")] = None,
+    cache: Annotated[
+        Path, Argument(metavar="CACHE", callback=flags.A_CACHE, help="A cache from icon extract or icon import.")
+    ],
+    model: Annotated[Path | None, Option(callback=flags.A_MODEL, help="A model whose classes count as known.")] = None,
     pick: Annotated[int, Option(metavar="N", help="Choose this many unlabelled images to label next.")] = 0,
     out: Annotated[Path, Option(help="The HTML file.")] = Path("review.html"),
     plugins: flags.Plugins = None,

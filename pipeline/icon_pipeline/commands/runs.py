@@ -19,6 +19,7 @@ RunOut = Annotated[Path | None, Option(help="The run's folder. By default under 
 
 
 @flags.configurable
+@flags.on_its_device
 def train(
     values: flags.Values,
     cache: flags.CachePath,
@@ -54,14 +55,23 @@ def train(
 
 
 @flags.with_reading_options
+@flags.on_its_device
 def evaluate(
     values: flags.Values,
-    run: Annotated[Path | None, Argument(metavar="RUN|MODEL", help="By default the latest run.")] = None,
+    run: Annotated[
+        Path | None, Argument(metavar="RUN|MODEL", callback=flags.present("run"), help="By default the latest run.")
+    ] = None,
     cache: Annotated[
-        Path | None, Option(help="For a model, a cache to test it on. For a run, its own cache if that has moved.")
+        Path | None,
+        Option(
+            callback=flags.A_CACHE,
+            help="For a model, a cache to test it on. For a run, its own cache if that has moved.",
+        ),
     ] = None,
     dataset: Annotated[str | None, Option(help="Labelled images to test on: class folders or a manifest.")] = None,
-    against: Annotated[Path | None, Option(help="An older model, to see what was won and lost since.")] = None,
+    against: Annotated[
+        Path | None, Option(callback=flags.A_MODEL, help="An older model, to see what was won and lost since.")
+    ] = None,
     max_drop: Annotated[
         float | None, Option(metavar="POINTS", help="Exit with status 3 if the old classes fall by more than this.")
     ] = None,
@@ -73,7 +83,8 @@ def evaluate(
     from icon_pipeline.operations.assessment import assess
     from icon_pipeline.operations.lessons import Labelled
     from icon_pipeline.runs.evaluation import evaluate_run
-    from icon_pipeline.runs.store import Run, latest_run
+    from icon_pipeline.runs.folder import latest_run
+    from icon_pipeline.runs.store import Run
 
     if max_drop is not None and not (against and max_drop >= 0):
         raise IconError("--max-drop takes 0 or more points, and needs --against OLDER_MODEL.")
@@ -95,12 +106,18 @@ def _gate(old: OldClasses | None, max_drop: float) -> None:
         raise Exit(GATE_FAILED)
 
 
+@flags.on_its_device
 def report(
     runs: Annotated[
-        list[Path] | None, Argument(help="Runs, models, comparisons or sweeps. By default the latest run.")
+        list[Path] | None,
+        Argument(callback=flags.present("run"), help="Runs, models, comparisons or sweeps. By default the latest run."),
     ] = None,
     cache: Annotated[
-        Path | None, Option(help="For a model, a cache to test it on. For a run, its own cache if that has moved.")
+        Path | None,
+        Option(
+            callback=flags.A_CACHE,
+            help="For a model, a cache to test it on. For a run, its own cache if that has moved.",
+        ),
     ] = None,
     out: Annotated[Path, Option(help="The HTML file.")] = Path("report.html"),
     figures: Annotated[Path | None, Option(help="Also save each figure into this folder.")] = None,
@@ -115,7 +132,7 @@ def report(
     """Write one self-contained HTML page about runs, models, comparisons or sweeps."""
     from icon_pipeline.experiments.gathering import gather
     from icon_pipeline.report.page import ReportTarget, write_report
-    from icon_pipeline.runs.store import latest_run
+    from icon_pipeline.runs.folder import latest_run
 
     target = ReportTarget(out, figures, figure_format)
     result = write_report(gather(runs or [latest_run()], device, without_kl, cache), target)
@@ -125,8 +142,9 @@ def report(
         say(f"Wrote {out}" + (f", and {plural(len(result.figures), 'figure')} into {figures}." if figures else "."))
 
 
+@flags.on_its_device
 def stabilize(
-    run: Annotated[Path, Argument(help="A finished run whose cache has views.")],
+    run: Annotated[Path, Argument(callback=flags.present("run"), help="A finished run whose cache has views.")],
     objective: Annotated[str, Option(help="stable-map, simclr, moco, byol, simsiam or barlow.")] = "stable-map",
     out: RunOut = None,
     factors: Annotated[str, Option(help="Fit on these views alone, such as rotation,augment.")] = "",

@@ -5,7 +5,7 @@ import runpy
 from pathlib import Path
 from types import CodeType
 
-from icon_core.errors import IconError
+from icon_pipeline.storage.presence import absent
 
 LOADED: list[Path] = []  # so that worker processes can load the same ones
 _DIGESTS: dict[type, str] = {}  # taken once, because a file can change after its code was loaded
@@ -13,11 +13,11 @@ _DIGESTS: dict[type, str] = {}  # taken once, because a file can change after it
 
 def load_plugins(paths: list[Path] | None) -> None:
     """Runs Python files that the user names. A stored run or model never names code to run."""
-    from icon_core.methods import METHODS
-
     for path in paths or ():
         if not path.is_file():
-            raise IconError(f"There is no plugin file at {path}.")
+            raise absent("plugin file", path)
+        from icon_core.methods import METHODS  # only now, since it imports PyTorch
+
         known = set(METHODS.values())
         runpy.run_path(str(path), run_name=path.stem)
         for method in set(METHODS.values()) - known:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from icon_core.scenarios.tasks import hold_out, hold_out_together, ranks_within_class
 from icon_pipeline.datasets.images import RawImage, at_hand, content_key
-from icon_pipeline.environment.devices import cpu_count
+from icon_pipeline.environment.cores import cpu_count
 from icon_pipeline.environment.terminal import progress
 from icon_pipeline.storage.digests import digest
 

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
-from torch import Tensor
 
 from icon_core.errors import IconError
 from icon_pipeline.datasets.images import ImageAtHand, eight_bit_colour, upright
@@ -23,7 +22,7 @@ def as_raw_image(image: Any) -> ImageAtHand:
         return image
     if isinstance(image, Image.Image):
         return _unconverted(image) or np.asarray(eight_bit_colour(upright(image), rule=1))
-    pixels = np.asarray(image.detach().cpu() if isinstance(image, Tensor) else image)
+    pixels = np.asarray(image.detach().cpu() if hasattr(image, "detach") else image)
     if pixels.ndim == 3 and pixels.shape[0] <= 4 < pixels.shape[2]:
         pixels = pixels.transpose(1, 2, 0)
     if pixels.dtype.kind not in "uif" or pixels.ndim not in (2, 3) or not pixels.size or pixels.shape[2:] > (4,):

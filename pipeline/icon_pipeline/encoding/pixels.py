@@ -12,7 +12,7 @@ from torch import Tensor
 
 from icon_pipeline.datasets.images import RawImage, UnreadableImage, flatten, read_image
 from icon_pipeline.encoding.views import View
-from icon_pipeline.environment.devices import cpu_count
+from icon_pipeline.environment.cores import cpu_count
 from icon_pipeline.schema.features import Preprocessing
 
 Pixels = NDArray[np.uint8]

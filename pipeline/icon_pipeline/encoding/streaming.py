@@ -14,7 +14,7 @@ from icon_pipeline.datasets.images import RawImage
 from icon_pipeline.encoding.encoder import Encoder
 from icon_pipeline.encoding.pixels import Pixels, decode
 from icon_pipeline.encoding.views import View
-from icon_pipeline.environment.devices import cpu_count
+from icon_pipeline.environment.cores import cpu_count
 from icon_pipeline.schema.chunks import Chunk, unstorable_rows
 from icon_pipeline.schema.features import Preprocessing
 

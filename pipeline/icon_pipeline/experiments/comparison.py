@@ -15,7 +15,8 @@ from icon_pipeline.cache.reader import Cache
 from icon_pipeline.config.keys import ScenarioConfig
 from icon_pipeline.environment.terminal import note
 from icon_pipeline.experiments.variants import ComparisonPlan, PlannedGroup, planned_groups
-from icon_pipeline.runs.store import RUNS, Run
+from icon_pipeline.runs.folder import RUNS
+from icon_pipeline.runs.store import Run
 from icon_pipeline.runs.training import Trainer
 from icon_pipeline.schema.experiments import ComparedGroup, ComparedMethod, Comparison, Difference, Differences, Spread
 from icon_pipeline.schema.runs import ConfigValues, Results
@@ -84,7 +85,7 @@ def _scored_runs(group: PlannedGroup, device: torch.device) -> dict[str, list[Sc
 
 def _scored(run: Run) -> ScoredRun:
     history = run.finished_history()
-    rows = history.arrays["rows"].numpy()
+    rows = history.arrays["rows"]
     if not len(rows):
         raise IconError("There are no test rows to compare on. Use --validation 0.2.")
     shares = row_shares(history.hits(), len(rows))[np.argsort(rows)]

@@ -12,7 +12,8 @@ from icon_pipeline.operations.assessment import Answers, assessment
 from icon_pipeline.operations.lessons import lesson_in
 from icon_pipeline.operations.pictures import thumbnail
 from icon_pipeline.runs.evaluation import tested_rows
-from icon_pipeline.runs.store import Run, load_model, summary_of
+from icon_pipeline.runs.folder import summary_of
+from icon_pipeline.runs.store import Run, load_model
 from icon_pipeline.schema.assessments import Assessment, ByClass
 from icon_pipeline.schema.models import ModelSummary
 

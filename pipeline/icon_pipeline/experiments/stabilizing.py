@@ -19,8 +19,10 @@ from icon_pipeline.config.validation import validated
 from icon_pipeline.environment.terminal import note
 from icon_pipeline.models.history import step_now
 from icon_pipeline.runs.benchmarks import CachedBenchmark, load_benchmark
+from icon_pipeline.runs.folder import RUNS
 from icon_pipeline.runs.identity import default_folder, existing_run
-from icon_pipeline.runs.store import RUNS, Run
+from icon_pipeline.runs.recording import score_latest_step
+from icon_pipeline.runs.store import Run
 from icon_pipeline.runs.training import FittedMap, Trainer
 from icon_pipeline.schema.runs import ConfigValues, MapRecipe, Stabilization
 from icon_pipeline.storage.ownership import sole_writer
@@ -96,7 +98,7 @@ def _with_map_at_the_end(
             model, history, log = plain.model(device), plain.history(), plain.log()
             model.feature_map, model.stabilized = fitted.feature_map, fitted.summary
             model.history += (step_now("stabilize"),)
-            history.score_latest_step(predict_tested(model, benchmark, history.steps_done - 1), model, benchmark)
+            score_latest_step(history, predict_tested(model, benchmark, history.steps_done - 1), model, benchmark)
             if log:
                 log[-1]["accuracy"] = history.counts.last
             run = run or Run.create(out, recipe, cache, device)

@@ -18,11 +18,12 @@ from icon_core.scenarios.metrics import Counts
 from icon_pipeline.cache.reader import Cache
 from icon_pipeline.config.keys import make_config
 from icon_pipeline.config.parsing import read_config
-from icon_pipeline.environment.devices import cpu_count
+from icon_pipeline.environment.cores import cpu_count
 from icon_pipeline.environment.terminal import note, progress
 from icon_pipeline.experiments.spaces import ASKED_AT_ONCE, Space, checked_space, search
 from icon_pipeline.experiments.trial_pool import trial_pool
-from icon_pipeline.runs.store import RUNS, Run
+from icon_pipeline.runs.folder import RUNS
+from icon_pipeline.runs.store import Run
 from icon_pipeline.runs.training import Trainer
 from icon_pipeline.schema.experiments import BestTrial, FailedTrial, ScoredTrial, SweepResults
 from icon_pipeline.schema.runs import ConfigValues

@@ -18,7 +18,7 @@ from icon_core.scenarios.metrics import Counts
 from icon_pipeline.cache.reader import Cache
 from icon_pipeline.config.keys import make_config
 from icon_pipeline.config.plugins import LOADED, load_plugins
-from icon_pipeline.environment.devices import cpu_count
+from icon_pipeline.environment.cores import cpu_count
 from icon_pipeline.runs.training import Trainer, steps_in_share
 from icon_pipeline.schema.runs import ConfigValues
 

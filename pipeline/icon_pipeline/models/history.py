@@ -8,7 +8,7 @@ from pathlib import Path
 
 from icon_pipeline.datasets.images import as_text
 from icon_pipeline.schema.models import Step, StoredStep
-from icon_pipeline.storage.tensor_files import stored_checksum
+from icon_pipeline.storage.array_files import stored_checksum
 
 
 def step_now(command: str, images: int = 0, classes: Iterable[str] = ()) -> StoredStep:

@@ -1,7 +1,6 @@
 """A model: a classifier that knows its classes' names and how its features are made."""
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, Self
 
 import torch
@@ -21,10 +20,8 @@ from icon_pipeline.models.ledger import Ledger
 from icon_pipeline.schema.features import FeatureSource
 from icon_pipeline.schema.models import ModelHeader, StoredStep
 from icon_pipeline.schema.runs import Stabilization
-from icon_pipeline.storage.migrations import Tensors
-from icon_pipeline.storage.tensor_files import prefixed, read_tensors, under
-
-CHECKPOINT = "checkpoint.safetensors"
+from icon_pipeline.storage.array_files import prefixed, under
+from icon_pipeline.storage.tensor_files import Tensors, on_the_cpu
 
 
 class Model(Classifier):
@@ -119,7 +116,8 @@ class Model(Classifier):
         return header, tensors if self.texts is None else tensors | {"texts": self.texts}
 
     @classmethod
-    def unpacked(cls, header: ModelHeader, tensors: Mapping[str, Tensor], device: torch.device) -> Self:
+    def unpacked(cls, header: ModelHeader, stored: Mapping[str, Any], device: torch.device) -> Self:
+        tensors = on_the_cpu(stored)
         settings = validated(method_named(header.method).defaults, header.settings)
         model = cls(header.method, settings, header.space, header.seed, device)
         try:
@@ -137,17 +135,3 @@ class Model(Classifier):
             list(header.class_counts), tensors["images/keys"].numpy(), tensors["images/labels"].numpy()
         )
         return model
-
-    @classmethod
-    def load(cls, path: Path, device: torch.device) -> Self:
-        return cls.unpacked(*read_header(path), device)
-
-
-def is_checkpoint(path: Path) -> bool:
-    return path.name == CHECKPOINT and (path.parent / "run.json").exists()
-
-
-def read_header(path: Path) -> tuple[ModelHeader, Tensors]:
-    """Needs none of the method's code."""
-    header, tensors = read_tensors(path, "Restore it from a copy, or export it again.")
-    return ModelHeader.among(header), tensors

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from icon_pipeline.datasets.images import UnreadableImage, content_key, flatten, read_image
-from icon_pipeline.environment.devices import cpu_count
+from icon_pipeline.environment.cores import cpu_count
 
 SKETCH_SIDE, LEAST_CONTRAST = 16, 4  # in grey levels. A blank image is like any other
 DECODED_SIDE = 80  # at less, the rounding of a reduced JPEG's size shifts the sketch

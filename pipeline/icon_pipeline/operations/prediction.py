@@ -17,6 +17,7 @@ from icon_pipeline.operations.images import encode_images, encoder_of, image_tow
 from icon_pipeline.operations.lessons import cache_for
 from icon_pipeline.schema.models import Answer, CheckedPrediction, NoPrediction, Prediction
 from icon_pipeline.storage.digests import positions_of
+from icon_pipeline.storage.presence import require_present
 
 
 def predict(
@@ -54,8 +55,7 @@ def _all_rows(cache: Cache) -> list[Rows]:
 
 
 def _files_at(paths: Sequence[Path]) -> list[str]:
-    if missing := [path for path in paths if not path.exists()]:
-        raise IconError(f"There is no file or folder at {some(missing)}.")
+    require_present("file or folder", *paths)
     if not (files := [file for path in paths for file in (find_images(path) if path.is_dir() else [str(path)])]):
         raise IconError(f"Found no images in {some(paths)}.")
     return files

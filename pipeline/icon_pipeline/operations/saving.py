@@ -10,11 +10,13 @@ from pathlib import Path
 from icon_core.errors import IconError
 from icon_pipeline.environment.terminal import note
 from icon_pipeline.models.history import with_earlier
-from icon_pipeline.models.model import Model, is_checkpoint
+from icon_pipeline.models.model import Model
+from icon_pipeline.runs.folder import is_checkpoint
 from icon_pipeline.schema.models import StoredStep
+from icon_pipeline.storage.array_files import is_model_file, stored_checksum, stored_header
 from icon_pipeline.storage.atomic import replacing
 from icon_pipeline.storage.ownership import sole_writer
-from icon_pipeline.storage.tensor_files import checksum_of, is_model_file, stored_checksum, stored_header, write_tensors
+from icon_pipeline.storage.tensor_files import checksum_of, write_tensors
 
 MODELS_KEPT = 5
 

@@ -131,7 +131,7 @@ def _latent_rows(subjects: Sequence[Subject]) -> dict[str, figures.Clouds]:
         name = f"{shown_name(results.method)}, {'with' if results.config.get('kl_weight') else 'without'} KL"
         if tasks and history.steps_done > 1 and not results.upper_bound and name not in rows:
             shown = [tasks[position] for position in figures.early_middle_late(len(tasks))]
-            rows[name] = {task: (arrays[f"pta/{task}"].numpy(), arrays[f"ata/{task}"].numpy()) for task in shown}
+            rows[name] = {task: (arrays[f"pta/{task}"], arrays[f"ata/{task}"]) for task in shown}
     return rows
 
 

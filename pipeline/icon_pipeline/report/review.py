@@ -10,7 +10,7 @@ from typing import Any
 from icon_core.errors import plural
 from icon_pipeline.cache.reader import PILE
 from icon_pipeline.datasets.tables.correction_files import content_in_words
-from icon_pipeline.environment.devices import cpu_count
+from icon_pipeline.environment.cores import cpu_count
 from icon_pipeline.operations.pictures import thumbnail
 from icon_pipeline.operations.reviewing import Reviewed
 from icon_pipeline.report.grids import Grid

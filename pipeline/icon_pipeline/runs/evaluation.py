@@ -36,7 +36,7 @@ class TestedRows:
 
 
 def tested_rows(run: Run, cache: Cache) -> TestedRows:
-    split, tested = "train" if run.scenario.validation else "test", run.history().arrays["rows"].numpy()
+    split, tested = "train" if run.scenario.validation else "test", run.history().arrays["rows"]
     if run.was_trained_on(cache):
         return TestedRows(cache, split, cache.load(split), tested)
     earlier = cache.earlier_rows(run.recipe.cache_fingerprint, split)
@@ -71,7 +71,7 @@ def evaluate_run(run: Run, device: torch.device, cache_path: Path | None = None)
 
 
 def _check(run: Run, classifier: Classifier, features: Tensor) -> Check:
-    stored = run.history().arrays["predictions"]
+    stored = torch.from_numpy(run.history().arrays["predictions"])
     differing = int((classifier.top(features)[1][:, 0] != stored).sum()) if len(stored) else 0
     if differing > SHARE_THAT_MAY_DIFFER * len(stored) + (len(stored) > 100):
         raise IconError(

@@ -19,10 +19,12 @@ from icon_pipeline.models.history import step_now
 from icon_pipeline.models.ledger import Ledger
 from icon_pipeline.models.model import Model
 from icon_pipeline.runs.benchmarks import CachedBenchmark, feature_space, load_benchmark
+from icon_pipeline.runs.folder import RUNS
 from icon_pipeline.runs.history import History, Tally
 from icon_pipeline.runs.identity import default_folder, existing_run, recipe_of
 from icon_pipeline.runs.logs import Log
-from icon_pipeline.runs.store import RUNS, Run
+from icon_pipeline.runs.recording import record_step
+from icon_pipeline.runs.store import Run
 from icon_pipeline.schema.runs import MapRecipe, Stabilization
 from icon_pipeline.storage.ownership import sole_writer
 
@@ -108,7 +110,7 @@ class Trainer:
         try:
             with progress(f"Training {model.method}", tasks, "tasks", history.steps_done, self.quiet) as advance:
                 for step in run_tasks(model, benchmark, history.steps_done, log, self.shared_work):
-                    history.add(step, model, benchmark, log.entries)
+                    record_step(history, step, model, benchmark, log.entries)
                     log({"stage": "evaluation", "accuracy": history.counts.last, "seconds": step.seconds})
                     run.save(model, history)
                     self._tell_watchers(run, history)

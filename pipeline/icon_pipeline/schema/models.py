@@ -2,7 +2,7 @@
 
 from typing import Literal, Self
 
-from icon_core.learner import FeatureSpace
+from icon_core.space import FeatureSpace
 from icon_pipeline.schema.features import FeatureSource
 from icon_pipeline.schema.frozen import Frozen
 from icon_pipeline.schema.runs import ConfigValues, Results, Stabilization

@@ -9,15 +9,16 @@ import copy
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
-import torch
-from torch import Tensor
+import numpy as np
 
 from icon_core.errors import IconError
 from icon_pipeline.storage.json_files import Json
 
-Tensors = dict[str, Tensor]
-Step = Callable[[Json, Tensors], None]
+Arrays = dict[str, Any]
+"""Each is of NumPy or of PyTorch, so a step uses only what the two have in common. What it adds is of NumPy."""
+Step = Callable[[Json, Arrays], None]
 """Changes a header, and a model's tensors, in place."""
 
 
@@ -43,14 +44,14 @@ class Format:
             )
         return found
 
-    def migrated(self, version: int, header: Json, tensors: Mapping[str, Tensor] | None = None) -> tuple[Json, Tensors]:
+    def migrated(self, version: int, header: Json, tensors: Mapping[str, Any] | None = None) -> tuple[Json, Arrays]:
         header, tensors = copy.deepcopy(header), dict(tensors or {})
         for step in self.steps[version - 1 :]:
             step(header, tensors)
         return header, tensors
 
 
-def _cache_1_to_2(header: Json, _: Tensors) -> None:
+def _cache_1_to_2(header: Json, _: Arrays) -> None:
     _backbone_1_to_2(header["settings"]["backbone"])
     header["settings"]["int8_levelling"] = False
     header["settings"]["dataset"].setdefault("per_class", None)
@@ -58,14 +59,14 @@ def _cache_1_to_2(header: Json, _: Tensors) -> None:
         header.setdefault(key, None)
 
 
-def _run_1_to_2(header: Json, _: Tensors) -> None:
+def _run_1_to_2(header: Json, _: Arrays) -> None:
     recipe = header["recipe"]
     _backbone_1_to_2(recipe["backbone"])
     _settings_1_to_2(recipe["config"]["method"], recipe["config"])
     recipe["code"] = {"revision": 1, "plugin": None}
 
 
-def _model_1_to_2(header: Json, tensors: Tensors) -> None:
+def _model_1_to_2(header: Json, tensors: Arrays) -> None:
     settings = header["settings"]
     _settings_1_to_2(header["method"], settings)
     header["source"] = header["source"] or None
@@ -87,62 +88,62 @@ def _model_1_to_2(header: Json, tensors: Tensors) -> None:
             tensors[f"state/head_weights.{name}.bank"] = bank[..., position]
 
 
-def _comparison_1_to_2(header: Json, _: Tensors) -> None:
+def _comparison_1_to_2(header: Json, _: Arrays) -> None:
     header["caveats"] = []
 
 
-def _cache_2_to_3(header: Json, _: Tensors) -> None:
+def _cache_2_to_3(header: Json, _: Arrays) -> None:
     header |= {"adaptation": None, "drawn_split": None, "images_folder": None}
 
 
-def _model_2_to_3(header: Json, tensors: Tensors) -> None:
+def _model_2_to_3(header: Json, tensors: Arrays) -> None:
     if header["source"]:
         header["source"]["adaptation"] = None
     names = "state/mixtures.moments.counts", "state/moments.counts", "state/counts"
     counts = next((tensors[name].tolist() for name in names if name in tensors), None)
     is_whole = counts is not None and len(counts) == len(header["class_names"])  # a stopped run's are not
     header |= {"feature_names": None, "class_counts": counts if is_whole else [None] * len(header["class_names"])}
-    tensors |= {name: torch.zeros(0, dtype=torch.long) for name in ("images/keys", "images/labels")}
+    tensors |= {name: np.zeros(0, np.int64) for name in ("images/keys", "images/labels")}
     if tally := header.get("tally"):
         tally["novelty_aurocs"] = [None] * len(tally["correct"])
     if header["method"] == "lda":
-        tensors["state/hits"] = torch.zeros(2, 7, dtype=torch.long)
+        tensors["state/hits"] = np.zeros((2, 7), np.int64)
     if header["method"] == "icon":
         _icon_2_to_3(tensors)
 
 
-def _icon_2_to_3(tensors: Tensors) -> None:
+def _icon_2_to_3(tensors: Arrays) -> None:
     """Its one set of weights goes on scoring until it learns again. The two new sets are then fitted on its bank."""
     names = "nce", "class_likelihood", "pooled_likelihood", "nearest_centres", "class_mean", "zero_shot"
-    weights = [tensors.pop(f"state/head_weights.{name}.weight", torch.tensor(0.0)) for name in names]
+    weights = [float(tensors.pop(f"state/head_weights.{name}.weight", 0)) for name in names]
     banks = {name: tensors.pop(key) for name in names if (key := f"state/head_weights.{name}.bank") in tensors}
     filled = tensors.pop("state/head_weights.filled")
     # The pooled likelihood is nearly the two-covariance score. Zeros leave that one's weight at its prior.
-    banks["two_covariances"] = banks.pop("pooled_likelihood", torch.zeros(len(filled), 32, dtype=torch.float16))
+    banks["two_covariances"] = banks.pop("pooled_likelihood", np.zeros((len(filled), 32), np.float16))
     starts = {
         "coarse": {"two_covariances": 0.12, "zero_shot": 0.5},
-        "fine": dict(zip(names, map(float, weights), strict=True)) | {"two_covariances": float(weights[2])},
+        "fine": dict(zip(names, weights, strict=True)) | {"two_covariances": weights[2]},
     }
     state = {
-        "revision_1_weights": torch.stack(weights),
+        "revision_1_weights": np.array(weights, np.float32),
         "rehearsed": tensors["state/mixtures.moments.counts"],
-        "novelty_scale.familiarities": torch.zeros(0),
-        "novelty_scale.learned": torch.zeros(0, dtype=torch.long),
+        "novelty_scale.familiarities": np.zeros(0, np.float32),
+        "novelty_scale.learned": np.zeros(0, np.int64),
     }
     for kind, start in starts.items():
         state[f"{kind}_weights.filled"] = filled
         for name in start.keys() & banks.keys():
-            state[f"{kind}_weights.{name}.weight"] = torch.tensor(start[name])
+            state[f"{kind}_weights.{name}.weight"] = np.array(start[name], np.float32)
             state[f"{kind}_weights.{name}.bank"] = banks[name]
     tensors |= {f"state/{name}": tensor for name, tensor in state.items()}
 
 
-def _cache_3_to_4(header: Json, _: Tensors) -> None:
+def _cache_3_to_4(header: Json, _: Arrays) -> None:
     _backbone_3_to_4(header["settings"]["backbone"])
     header["jpeg_fidelity"] = None
 
 
-def _run_3_to_4(header: Json, _: Tensors) -> None:
+def _run_3_to_4(header: Json, _: Arrays) -> None:
     recipe = header["recipe"]
     _backbone_3_to_4(recipe["backbone"])
     unset = dict.fromkeys(("increment", "shots", "imbalance", "blurry"))
@@ -150,30 +151,30 @@ def _run_3_to_4(header: Json, _: Tensors) -> None:
     _settings_3_to_4(recipe["config"]["method"], recipe["config"])
 
 
-def _model_3_to_4(header: Json, tensors: Tensors) -> None:
+def _model_3_to_4(header: Json, tensors: Arrays) -> None:
     if header["method"] == "icon":
-        tensors["state/trusts_waiting_rows"] = torch.ones(1)
+        tensors["state/trusts_waiting_rows"] = np.ones(1, np.float32)
     _backbone_3_to_4(header["source"] and header["source"]["backbone"])
     _settings_3_to_4(header["method"], header["settings"])
 
 
-def _cache_4_to_5(header: Json, _: Tensors) -> None:
+def _cache_4_to_5(header: Json, _: Arrays) -> None:
     _backbone_4_to_5(header["settings"]["backbone"])
     if header["drawn_split"]:
         header["drawn_split"]["group"] = None
     header["tuning"] = [name for name, key in (("fast", "teaching"), ("adapt", "adaptation")) if header[key]]
 
 
-def _run_4_to_5(header: Json, _: Tensors) -> None:
+def _run_4_to_5(header: Json, _: Arrays) -> None:
     _backbone_4_to_5(header["recipe"]["backbone"])
     _settings_4_to_5(header["recipe"]["config"]["method"], header["recipe"]["config"])
 
 
-def _model_4_to_5(header: Json, tensors: Tensors) -> None:
+def _model_4_to_5(header: Json, tensors: Arrays) -> None:
     _backbone_4_to_5(header["source"] and header["source"]["backbone"])
     _settings_4_to_5(header["method"], header["settings"])
     if header["method"] == "icon":
-        tensors.setdefault("state/trusts_waiting_rows", torch.zeros(0))
+        tensors.setdefault("state/trusts_waiting_rows", np.zeros(0, np.float32))
 
 
 def _backbone_4_to_5(identity: Json | None) -> None:
@@ -186,21 +187,21 @@ def _settings_4_to_5(method: str, settings: Json) -> None:
         settings |= {"head_steps": 1, "dropout": 0.0}
 
 
-def _cache_5_to_6(header: Json, _: Tensors) -> None:
+def _cache_5_to_6(header: Json, _: Arrays) -> None:
     _backbone_5_to_6(header["settings"]["backbone"])
     header |= {"inner_dimensions": 0, "unlabelled_folder": None}
 
 
-def _run_5_to_6(header: Json, _: Tensors) -> None:
+def _run_5_to_6(header: Json, _: Arrays) -> None:
     _backbone_5_to_6(header["recipe"]["backbone"])
 
 
-def _model_5_to_6(header: Json, tensors: Tensors) -> None:
+def _model_5_to_6(header: Json, tensors: Arrays) -> None:
     _backbone_5_to_6(header["source"] and header["source"]["backbone"])
     header["space"]["inner_dimensions"] = 0
     header |= {"named_classes": [], "history": []}
     for part in ("coarse", "fine") if header["method"] == "icon" else ():
-        tensors[f"state/{part}_weights.labels"] = torch.full_like(tensors[f"state/{part}_weights.filled"], -1)
+        tensors[f"state/{part}_weights.labels"] = np.full_like(np.asarray(tensors[f"state/{part}_weights.filled"]), -1)
 
 
 def _backbone_5_to_6(identity: Json | None) -> None:
@@ -208,7 +209,7 @@ def _backbone_5_to_6(identity: Json | None) -> None:
         identity["inner"] = []
 
 
-def _comparison_2_to_3(header: Json, _: Tensors) -> None:
+def _comparison_2_to_3(header: Json, _: Arrays) -> None:
     for method in header["methods"]:
         method |= dict.fromkeys(("base_accuracy", "novel_accuracy", "harmonic_accuracy")) | {"devices": []}
     header["groups"] = [{"name": "", **{key: header[key] for key in ("cache", "seeds", "reference", "methods")}}]

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from icon_core.errors import IconError
 from icon_pipeline.storage.pointers import refuse_pointer
+from icon_pipeline.storage.presence import absent
 
 ENCODINGS = ["utf-8", "utf-16le", "utf-16be", "windows-1252"]
 QUOTED = re.compile(r'"([^"]|"")+"')
@@ -18,7 +19,7 @@ def read_text(path: Path) -> str:
     from bs4.dammit import UnicodeDammit
 
     if not path.is_file():
-        raise IconError(f"There is no file at {path}.")
+        raise absent("file", path)
     refuse_pointer(path)
     if (raw := path.read_bytes()) in EMPTY_FILES:
         return ""

@@ -17,7 +17,8 @@ from icon_pipeline.config.extraction import ExtractOptions
 from icon_pipeline.encoding.encoder import Compiling, Encoder
 from icon_pipeline.encoding.precision import precision_to_continue
 from icon_pipeline.encoding.streaming import Job, encode_jobs
-from icon_pipeline.environment.devices import choose_device, cpu_count
+from icon_pipeline.environment.cores import cpu_count
+from icon_pipeline.environment.devices import choose_device
 from icon_pipeline.environment.terminal import note
 from icon_pipeline.ingest.filling.ray_session import connected
 from icon_pipeline.schema.chunks import Chunk

@@ -19,8 +19,8 @@ from icon_pipeline.backbones.updates import tunable
 from icon_pipeline.encoding.pixels import Pixels, Uploader
 from icon_pipeline.encoding.precision import choose_precision, computing_in
 from icon_pipeline.environment.terminal import progress
-from icon_pipeline.storage.migrations import TUNING_PROGRESS, Tensors
-from icon_pipeline.storage.tensor_files import read_tensors, write_tensors
+from icon_pipeline.storage.migrations import TUNING_PROGRESS
+from icon_pipeline.storage.tensor_files import Tensors, read_tensors, write_tensors
 
 SECONDS_BETWEEN_CHECKPOINTS = 20.0
 BETAS = (0.9, 0.95)
