@@ -1,6 +1,6 @@
-"""Time and peak memory of default `icon train` on generated features of 512 dimensions.
+"""Time and peak memory of default `icon train` on generated features.
 
-Each case is ROWS:CLASSES:TASKS, and has 2,000 test rows. Flags such as --set=epochs=0.25 go on to icon train.
+Each case is ROWS:CLASSES:TASKS:DIMENSIONS, and has 2,000 test rows. Flags such as --set=epochs=1 go on to icon train.
 """
 
 import json
@@ -13,17 +13,18 @@ import numpy as np
 
 from common import run_icon
 
-CASES = ["50000:100:10", "500000:1000:10", "500000:1000:100", "1300000:1000:10"]
-DIMENSIONS, TEST_ROWS, BLOCK = 512, 2_000, 50_000
+CASES = [f"{case}:512" for case in ("50000:100:10", "500000:1000:10", "500000:1000:100", "1300000:1000:10")]
+CASES += ["5000:1000:1:512", "50000:10000:1:512", "20:4:1:8192"]
+TEST_ROWS, BLOCK = 2_000, 50_000
 
 
-def write_features(path, rows, classes):
+def write_features(path, rows, classes, dimensions):
     random = np.random.default_rng(0)
-    centres = 0.25 * random.standard_normal((classes, DIMENSIONS), dtype=np.float32)
+    centres = 0.25 * random.standard_normal((classes, dimensions), dtype=np.float32)
     with h5py.File(path, "w") as file:
         for split, count in (("train", rows), ("test", TEST_ROWS)):
             file[f"{split}/labels"] = labels = np.arange(count) % classes
-            features = file.create_dataset(f"{split}/features", (count, DIMENSIONS), "f2")
+            features = file.create_dataset(f"{split}/features", (count, dimensions), "f2")
             for start in range(0, count, BLOCK):
                 block = centres[labels[start : start + BLOCK]]
                 features[start : start + BLOCK] = (block + random.standard_normal(block.shape, "f4")).astype("f2")
@@ -32,16 +33,17 @@ def write_features(path, rows, classes):
 if __name__ == "__main__":
     flags = [argument for argument in sys.argv[1:] if argument.startswith("--")]
     for case in [argument for argument in sys.argv[1:] if argument not in flags] or CASES:
-        rows, classes, tasks = map(int, case.split(":"))
+        rows, classes, tasks, dimensions = map(int, case.split(":"))
         with tempfile.TemporaryDirectory() as folder:
-            write_features(Path(folder, "features.h5"), rows, classes)
+            write_features(Path(folder, "features.h5"), rows, classes, dimensions)
             run_icon("import", "features.h5", "--out", "cache", folder=folder)
             seconds, megabytes, output = run_icon(
                 "train", "--cache", "cache", "--tasks", tasks, "--json", *flags, folder=folder
             )
         results = json.loads(output)
         print(
-            f"{rows:9,} rows {classes:5,} classes {tasks:3} tasks: {results['train_seconds']:4.0f} s training, "
+            f"{rows:9,} rows {classes:5,} classes {tasks:3} tasks {dimensions:4} wide: "
+            f"{results['train_seconds']:5.1f} s training, "
             f"{seconds:4.0f} s in all, peak {megabytes:5,.0f} MB, state {results['state_bytes'] / 1e6:3.0f} MB, "
             f"Last {results['last_accuracy']:.1f}",
             flush=True,

@@ -10,6 +10,7 @@ from icon_core.flows import Gaussian
 
 # Features that end in a LayerNorm have directions of no variance, whose likelihood would be unbounded.
 SMALLEST_STD = 0.05
+CLASSES_A_STEP = 1024  # with more, a step reads and moves only some classes' parameters
 
 
 class LatentPrior(nn.Module):
@@ -29,11 +30,15 @@ class LatentPrior(nn.Module):
         self.noise_mean = nn.Parameter(noise.mean(0))
         self.noise_log_std = nn.Parameter(log_std(noise - noise.mean(0)))
 
+    @property
+    def sparse(self) -> list[nn.Parameter]:
+        return [self.means, self.log_stds] if len(self.means) > CLASSES_A_STEP else []
+
     def negative_log_likelihood(self, outputs: Tensor, groups: Tensor) -> Tensor:
         """Eq. 12 and 13, in nats for each row. A GIN's log-determinant is zero."""
-        rows = len(outputs)
-        mean = torch.cat([F.embedding(groups, self.means), self.noise_mean.expand(rows, -1)], 1)
-        log_std = torch.cat([F.embedding(groups, self.log_stds), self.noise_log_std.expand(rows, -1)], 1)
+        rows, sparse = len(outputs), bool(self.sparse)
+        mean = torch.cat([F.embedding(groups, self.means, sparse=sparse), self.noise_mean.expand(rows, -1)], 1)
+        log_std = torch.cat([F.embedding(groups, self.log_stds, sparse=sparse), self.noise_log_std.expand(rows, -1)], 1)
         log_std = log_std.clamp_min(math.log(SMALLEST_STD))
         return (0.5 * ((outputs - mean) / log_std.exp()).square() + log_std + 0.5 * math.log(2 * math.pi)).sum(1)
 
@@ -48,6 +53,20 @@ def gaussian_kl(ata: Gaussian, pta: Gaussian) -> Tensor:
 def nce_logits(embeddings: Tensor, class_vectors: Tensor, temperature: float) -> Tensor:
     """Cosine over τ, (rows, classes). Their cross-entropy is the NCE loss of section 6.2."""
     return F.normalize(embeddings, dim=1) @ (F.normalize(class_vectors, dim=1) / temperature).T
+
+
+def sampled_rivals(labels: Tensor, classes: int) -> tuple[Tensor, Tensor, Tensor]:
+    """For a sampled softmax: the batch's classes and a draw of the others, and each label's place among those.
+
+    The third is added to the logits, so that a drawn class counts for all that it stands for.
+    """
+    present, places = labels.unique(return_inverse=True)
+    others = torch.randperm(classes, device=labels.device)
+    others = others[~torch.isin(others, present)]
+    drawn = others[: CLASSES_A_STEP // 2]
+    log_counts = torch.zeros(len(present) + len(drawn), device=labels.device)
+    log_counts[len(present) :] = math.log(max(1, len(others)) / max(1, len(drawn)))
+    return torch.cat([present, drawn]), places, log_counts
 
 
 def group_sums(values: Tensor, groups: Tensor, group_count: int) -> Tensor:

@@ -1,7 +1,7 @@
 """The gradient steps that every trained method and every tuning of a backbone takes."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 
 import torch
 from pydantic import Field
@@ -36,20 +36,24 @@ class Fitting:
         weight_decay: float = 0.0,
         betas: tuple[float, float] = (0.9, 0.999),
         scales_loss: bool = False,  # as fp16 needs
+        sparse: Collection[nn.Parameter] = (),  # those of the parameters of which a step reads only some rows
     ) -> None:
         self.parameters, self.rates, self.stage, self.steps_done = list(parameters), rates, stage, 0
-        self.optimiser = torch.optim.AdamW(self.parameters, betas=betas, weight_decay=weight_decay, fused=True)
+        dense = [parameter for parameter in self.parameters if not any(parameter is other for other in sparse)]
+        self.optimiser = torch.optim.AdamW(dense, betas=betas, weight_decay=weight_decay, fused=True)
+        self.others = [torch.optim.SparseAdam(sparse, betas=betas)] if sparse else []
         self.scaler = torch.amp.GradScaler(init_scale=1024, growth_interval=2**30, enabled=scales_loss)
 
     def step(self, loss: Tensor) -> None:
         if not loss.isfinite():
             where = f"at step {self.steps_done + 1} of {len(self.rates)}"
             raise Diverged(f"The {self.stage} loss became {loss.item()} {where}.")
-        self.optimiser.param_groups[0]["lr"] = self.rates[self.steps_done]
         self.scaler.scale(loss).backward(inputs=self.parameters)
-        self.scaler.step(self.optimiser)
+        for optimiser in (self.optimiser, *self.others):
+            optimiser.param_groups[0]["lr"] = self.rates[self.steps_done]
+            self.scaler.step(optimiser)
+            optimiser.zero_grad()
         self.scaler.update()
-        self.optimiser.zero_grad()
         self.steps_done += 1
 
     def state(self) -> State:
@@ -86,12 +90,13 @@ def minimise(
     settings: GradientSettings,
     stage: str,
     record: Recorder = lambda entry: None,
+    sparse: Collection[nn.Parameter] = (),
 ) -> None:
     """AdamW with a cosine schedule, on the sum of the terms that `losses` gives for a fresh batch."""
     parameters = list(parameters)
     if not parameters or not steps:
         return
-    fitting = Fitting(parameters, cosine_rates(settings.lr, steps), stage, settings.weight_decay)
+    fitting = Fitting(parameters, cosine_rates(settings.lr, steps), stage, settings.weight_decay, sparse=sparse)
     interval = math.ceil(steps / LOG_ENTRIES_A_STAGE)
     for step in range(steps):
         with torch.enable_grad():

@@ -27,6 +27,8 @@ def find_bursts(features: Tensor, labels: Tensor) -> Tensor:
             firsts = _first_of_each_burst(distances, near)
             # Where another class is as near, the small differences are what tells the two apart.
             heads = (firsts.bincount() > 1).nonzero()[:, 0]
+            if not len(heads):
+                continue
             is_near = features[rows[heads]] @ features.T >= 1 - near / 2
             contested = torch.isin(firsts, heads[(is_near & (labels != labels[rows[0]])).any(1)])
             leaders[rows] = torch.where(contested, rows, rows[firsts])

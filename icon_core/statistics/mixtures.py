@@ -40,8 +40,9 @@ class ClassMixtures(nn.Module):
         self.moments.add(features, labels, classes)
         self.centres, self.sizes = grown(self.centres, classes), grown(self.sizes, classes)
         self.directions, self.remainder = grown(self.directions, classes), self.remainder.clone()
-        for label in labels.unique().tolist():
-            self._fit_class(label, [label], features[labels == label])
+        for label, rows in enumerate(labels.argsort(stable=True).split(labels.bincount().tolist())):
+            if len(rows):
+                self._fit_class(label, [label], features[rows])
 
     def leading(self, dimensions: int) -> "ClassMixtures":
         """The statistics of the first dimensions alone."""

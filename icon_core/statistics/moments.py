@@ -9,6 +9,7 @@ from icon_core.learner import grown
 from icon_core.objectives import group_sums
 
 PANEL_COLUMNS = 256
+WIDE = 1024  # beyond this, a few rows are whitened through their span
 
 
 class ClassMoments(nn.Module):
@@ -79,7 +80,7 @@ class ShrunkMoments(ClassMoments):
     def __init__(self, dimensions: int, ridge: float) -> None:
         super().__init__(dimensions)
         self.ridge = ridge
-        self._whitened: tuple[Tensor, Tensor] | None = None  # a scatter, and its whitener
+        self._whitened: tuple[Tensor, Tensor, bool] | None = None  # a scatter, its whitener, and if it is triangular
 
     def leading(self, dimensions: int) -> "ShrunkMoments":
         """The moments of the first dimensions alone."""
@@ -102,15 +103,36 @@ class ShrunkMoments(ClassMoments):
     def whitener(self) -> Tensor:
         """W such that x W has the identity for its shrunk pooled covariance."""
         if self._whitened is None or self._whitened[0] is not self.scatter:
-            shrunk = self.shrunk_covariance()
-            is_well_conditioned = self.added_variance() > 1e-5 * shrunk.trace()
-            lower = torch.linalg.cholesky(shrunk.float() if is_well_conditioned else shrunk).float()
-            self._whitened = self.scatter, _triangular_inverse(lower).T
+            of_few_rows = self._whitener_of_few_rows()
+            whitener = self._triangular_whitener() if of_few_rows is None else of_few_rows
+            self._whitened = self.scatter, whitener, of_few_rows is None
         return self._whitened[1]
 
+    def _triangular_whitener(self) -> Tensor:
+        shrunk = self.shrunk_covariance()
+        is_well_conditioned = self.added_variance() > 1e-5 * shrunk.trace()
+        return _triangular_inverse(torch.linalg.cholesky(shrunk.float() if is_well_conditioned else shrunk).float()).T
+
+    def _whitener_of_few_rows(self) -> Tensor | None:
+        """Outside the rows' span the covariance is only the ridge, so nothing large need be inverted."""
+        dimensions, rank, ridge = len(self.scatter), self.degrees_of_freedom, self.added_variance()
+        if dimensions <= max(WIDE, 8 * rank):
+            return None
+        probes = torch.randn(dimensions, rank + 8, generator=torch.Generator().manual_seed(0))
+        span = torch.linalg.qr(self.scatter @ probes.to(self.scatter)).Q
+        variances, axes = torch.linalg.eigh((span.T @ self.scatter @ span).double() / rank)
+        if variances.sum() < (1 - 1e-4) * dimensions * self.variance:  # it still holds classes that were dropped
+            return None
+        axes, changes = span @ axes.float(), (variances.clamp_min(0) + ridge) ** -0.5 - ridge**-0.5
+        whitener: Tensor = (axes * changes.float()) @ axes.T
+        whitener.diagonal().add_(ridge**-0.5)
+        return whitener
+
     def whitened(self, points: Tensor) -> Tensor:
-        """`points @ whitener()`, without the work on that triangular matrix's zeros."""
+        """`points @ whitener()`, without the work on a triangular matrix's zeros."""
         whitener, width = self.whitener(), PANEL_COLUMNS // 2
+        if self._whitened and not self._whitened[2]:
+            return points @ whitener
         rows, ends = points.reshape(-1, len(whitener)), range(width, len(whitener) + width, width)
         return torch.cat([rows[:, :end] @ whitener[:end, end - width : end] for end in ends], 1).view(points.shape)
 

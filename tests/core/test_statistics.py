@@ -147,14 +147,19 @@ def test_two_covariances_against_dense_gaussians():
     assert (head(features[:9])["two_covariances"] - torch.stack(expected, 1)).std() < 1e-3
 
 
-def test_the_whitener_whitens_across_panels():
+@pytest.mark.parametrize(("width", "drops_a_class"), [(600, False), (1100, False), (1100, True)])
+def test_the_whitener_whitens_across_panels_and_through_the_span_of_few_rows(width, drops_a_class):
     torch.manual_seed(0)
-    moments = ShrunkMoments(600, 0.1)
-    moments.add(torch.randn(50, 600), torch.arange(50) % 2, 2)
-    whitened = moments.whitener().T @ moments.shrunk_covariance().float() @ moments.whitener()
-    torch.testing.assert_close(whitened, torch.eye(600), atol=1e-4, rtol=0)
-    points = torch.randn(2, 3, 600)
-    torch.testing.assert_close(moments.whitened(points), points @ moments.whitener())
+    moments = ShrunkMoments(width, 0.1)
+    moments.add(torch.randn(50, width), torch.arange(50) % 2, 2)
+    if drops_a_class:
+        moments.regroup(torch.tensor([0, -1]))
+    whitener = moments.whitener()
+    assert torch.equal(whitener, whitener.triu()) == (width == 600 or drops_a_class)
+    whitened = whitener.T @ moments.shrunk_covariance().float() @ whitener
+    torch.testing.assert_close(whitened, torch.eye(width), atol=1e-4, rtol=0)
+    points = torch.randn(2, 3, width)
+    torch.testing.assert_close(moments.whitened(points), points @ whitener)
 
 
 def test_bursts_are_found_and_nothing_else():

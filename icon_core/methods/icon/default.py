@@ -10,7 +10,7 @@ from torch import Tensor
 from icon_core.errors import Diverged
 from icon_core.learner import ROWS_SCORED_AT_ONCE, Task, assign_state, seeded
 from icon_core.methods.icon.earlier import earlier_logits, score_as_today
-from icon_core.methods.icon.head_weights import FINE_PRIORS, INNER, Prior, with_inner
+from icon_core.methods.icon.head_weights import BANK_ROWS, FINE_PRIORS, INNER, Prior, with_inner
 from icon_core.methods.icon.network import NetworkSettings
 from icon_core.methods.icon.rehearsal import rehearse
 from icon_core.methods.icon.rows import ROWS_CROSS_SCORED, folds, held_out, one_row_a_burst, some_rows
@@ -107,7 +107,7 @@ class Icon(IconState):
         self.coarse_weights.refit()
 
     def _weigh_fine_heads(self, held: Task) -> None:
-        for start in range(0, len(held.labels), ROWS_SCORED_AT_ONCE):
+        for start in range(max(0, len(held.labels) - BANK_ROWS), len(held.labels), ROWS_SCORED_AT_ONCE):
             rows = slice(start, start + ROWS_SCORED_AT_ONCE)
             scores = with_stand_in(head_scores(self, held.features[rows]), self.trained_rows)
             if self.settings.nce_head:  # credited to the network, so that the other weights do not grow with it

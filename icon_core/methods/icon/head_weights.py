@@ -12,6 +12,7 @@ from icon_core.statistics.moments import with_ridge
 
 BANK_ROWS = 4000
 RIVALS = 32  # the classes kept for each row: the true one and its strongest rivals
+MANY_CLASSES = 10 * RIVALS
 NEWTON_STEPS = 30
 
 Scores = dict[str, Tensor]
@@ -84,7 +85,13 @@ class HeadWeights(nn.Module):
 
     def deposit(self, scores: Scores, labels: Tensor) -> None:
         margins = {name: scores[name] - scores[name].gather(1, labels[:, None]) for name in self.scores}
-        logits = self(margins).scatter(1, labels[:, None], torch.inf)
+        logits = self(margins)
+        if logits.shape[1] > MANY_CLASSES:
+            # A true class that was let in below all its rivals would teach that low scores win.
+            ranks_high = (logits > 0).sum(1) < RIVALS
+            margins = {name: margin[ranks_high] for name, margin in margins.items()}
+            logits, labels = logits[ranks_high], labels[ranks_high]
+        logits = logits.scatter(1, labels[:, None], torch.inf)
         rivals = logits.topk(min(RIVALS, logits.shape[1])).indices
         # The newest rows stay, since they were scored against the most classes.
         for name, score in self.scores.items():

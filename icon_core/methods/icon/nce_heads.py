@@ -34,9 +34,9 @@ class CosineHead(nn.Module):
         vectors[known:] = F.normalize(torch.where(sums.any(1, keepdim=True), sums, embeddings.mean(0)), dim=1)
         self.class_vectors = nn.Parameter(vectors)
 
-    def forward(self, latents: Tensor) -> Tensor:
+    def forward(self, latents: Tensor, classes: Tensor | None = None) -> Tensor:
         vectors = self.class_vectors.detach() if self.fixed else self.class_vectors
-        return nce_logits(self.mlp(latents), vectors, self.temperature)
+        return nce_logits(self.mlp(latents), _of(classes, vectors), self.temperature)
 
 
 class DotHead(nn.Module):
@@ -50,5 +50,9 @@ class DotHead(nn.Module):
     def add_classes(self, task: Task, encode: Encode) -> None:
         self.class_vectors = nn.Parameter(grown(self.class_vectors.detach(), task.classes))
 
-    def forward(self, latents: Tensor) -> Tensor:
-        return F.gelu(self.hidden(latents)) @ self.class_vectors.T
+    def forward(self, latents: Tensor, classes: Tensor | None = None) -> Tensor:
+        return F.gelu(self.hidden(latents)) @ _of(classes, self.class_vectors).T
+
+
+def _of(classes: Tensor | None, vectors: Tensor) -> Tensor:
+    return vectors if classes is None else F.embedding(classes, vectors, sparse=True)

@@ -13,7 +13,7 @@ from icon_core.flows import Gaussian, PosteriorFlow
 from icon_core.learner import FeatureSpace, Task
 from icon_core.limits import LIMITS
 from icon_core.methods.icon.nce_heads import CosineHead, DotHead
-from icon_core.objectives import LatentPrior, gaussian_kl
+from icon_core.objectives import CLASSES_A_STEP, LatentPrior, gaussian_kl, sampled_rivals
 from icon_core.optimisation import GradientSettings, minimise
 
 ROWS_FOR_ESTIMATES = 1024
@@ -114,7 +114,8 @@ class IconNetwork(nn.Module):
             return {name: nats.mean() / features.shape[1] for name, nats in terms.items()}
 
         models = nn.ModuleList([self.ata.gin, pta.gin, ata_prior, pta_prior])
-        minimise(losses, models.parameters(), steps, self.settings, "likelihood", task.record)
+        sparse = [*ata_prior.sparse, *pta_prior.sparse]
+        minimise(losses, models.parameters(), steps, self.settings, "likelihood", task.record, sparse)
 
     def _align(self, task: Task, pta: PosteriorFlow, batches: Iterator[Batch], rows: int) -> None:
         """Stage 2, Eq. 14, averaged over the tasks so far. The σ layers stay fixed, or they would just inflate."""
@@ -147,10 +148,19 @@ class IconNetwork(nn.Module):
         def losses() -> dict[str, Tensor]:
             batch = next(batches)
             posterior = self.ata(batch.features)
-            logits = self.head(posterior.sample())
-            terms = {"nce": F.cross_entropy(logits if log_priors is None else logits + log_priors, batch.labels)}
+            terms = {"nce": self._nce(posterior.sample(), batch.labels, log_priors)}
             if batch.anchors is not None and self.settings.kl_weight:
                 terms["kl_earlier"] = self._kl(posterior, batch.anchors)
             return terms
 
-        minimise(losses, self.parameters(), self.settings.steps(rows), self.settings, "nce", task.record)
+        sparse = [self.head.class_vectors] if len(self.head.class_vectors) > CLASSES_A_STEP else []
+        minimise(losses, self.parameters(), self.settings.steps(rows), self.settings, "nce", task.record, sparse)
+
+    def _nce(self, latents: Tensor, labels: Tensor, log_priors: Tensor | None) -> Tensor:
+        """Many classes are sampled, or the cost would grow with their square."""
+        if (classes := len(self.head.class_vectors)) <= CLASSES_A_STEP:
+            logits = self.head(latents)
+            return F.cross_entropy(logits if log_priors is None else logits + log_priors, labels)
+        rivals, places, log_counts = sampled_rivals(labels, classes)
+        offsets = log_counts if log_priors is None else log_counts + log_priors[rivals]
+        return F.cross_entropy(self.head(latents, rivals) + offsets, places)
