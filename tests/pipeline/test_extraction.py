@@ -132,7 +132,7 @@ def test_fidelity_is_recorded_or_stops_the_job(icon, extract):
 
 def test_running_out_of_memory_halves_the_batch(clip):
     encoder = Encoder(load_backbone(clip), CPU)
-    model, expected, sizes = encoder._network, encoder(IMAGES), []
+    model, expected, sizes = encoder.network, encoder(IMAGES), []
 
     def cramped(images):
         sizes.append(len(images))
@@ -140,7 +140,7 @@ def test_running_out_of_memory_halves_the_batch(clip):
             raise torch.OutOfMemoryError
         return model(images)
 
-    encoder._network = cramped
+    encoder.network = cramped
     torch.testing.assert_close(encoder(IMAGES), expected)
     assert sizes == [4, 2, 1, 1, 1, 1]
 

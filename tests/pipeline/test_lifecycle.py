@@ -7,6 +7,7 @@ import unicodedata
 from pathlib import Path
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 import torch
@@ -171,13 +172,19 @@ def test_python_predicts_any_kind_of_image(icon, model):
         loaded.predict(array - 0.5)
 
 
-@pytest.mark.parametrize("flags", ["", "--fast --image-size 16 --merge-tokens 1 --inner"])
-def test_one_graph_from_pixels(icon, extract, siglip, flags, monkeypatch):
+@pytest.mark.parametrize(
+    ("precision", "flags"),
+    [("fp32", ""), ("fp32", "--fast --image-size 16 --merge-tokens 1 --inner"), ("int8", "--precision int8 --inner")],
+)
+def test_one_graph_from_pixels(icon, extract, siglip, precision, flags, monkeypatch):
     monkeypatch.setattr(fast, "FEWEST_STEPS", 10)
     icon(*extract, *(["--backbone", siglip, *flags.split()] if flags else []))
     icon("train", "--cache", "photos.zarr", "--tasks", 2, "--out", "run")
-    icon("export", "run", "--out", "model", "--onnx-images", "images.onnx")
+    printed = icon("export", "run", "--out", "model", "--onnx-images", "images.onnx", "--precision", precision)
     entries, session = icon.json("predict", "model", "photos/test"), onnxruntime.InferenceSession("images.onnx")
+    assert f"images.onnx gives the model's label for {len(entries)} of {len(entries)} images." in printed
+    assert (b"MatMulInteger" in Path("images.onnx").read_bytes()) == (precision == "int8")
+    onnx.checker.check_model("images.onnx")
     metadata = {key: json.loads(value) for key, value in session.get_modelmeta().custom_metadata_map.items()}
     size, rule = metadata["resize"]["size"], metadata["resize"]["resize"]
     bicubic = transforms.InterpolationMode.BICUBIC
@@ -188,6 +195,23 @@ def test_one_graph_from_pixels(icon, extract, siglip, flags, monkeypatch):
     assert [metadata["class_names"][best] for best in probabilities.argmax(1)] == [entry["label"] for entry in entries]
     np.testing.assert_allclose(probabilities.max(1), [entry["probability"] for entry in entries], atol=2e-3)
     np.testing.assert_allclose(novelty, [entry["novelty"] for entry in entries], atol=0.07)
+
+
+def test_an_export_counts_the_images_on_which_it_disagrees(icon, extract):
+    icon(*extract)
+    icon("train", "--cache", "photos.zarr", "--method", "ncm", "--tasks", 1, "--out", "run")
+    assert "give their --cache" in icon(
+        "export", icon.json("export", "run", "--out", "m")["model"], "--out", "n", "--onnx"
+    )
+    red, green = [min(Path("photos/test", name).iterdir()) for name in ("red", "green")]
+    shutil.copy(green, red)
+    green.unlink()
+    found = icon.json("export", "m", "--out", "n", "--onnx", "--onnx-images", "images.onnx", "--cache", "photos.zarr")
+    rows = len(list(Path("photos/test").glob("*/*"))) + 1
+    assert found["onnx_agreement"] == {"images": rows, "same_label": rows}
+    assert found["onnx_images_agreement"] == {"images": rows - 1, "same_label": rows - 2}
+    assert "Give both" in icon.fails("export", "m", "--out", "n", "--precision", "int8")
+    assert "fp16" in icon.fails("export", "m", "--onnx-images", "images.onnx", "--precision", "fp16")
 
 
 def test_an_estimator_counts_every_row(icon):

@@ -154,6 +154,10 @@ def export(
     out: Annotated[Path | None, Option(help="The model file to write, such as model.icon.")] = None,
     onnx: Annotated[bool, Option("--onnx", help="Also write a graph from features to probabilities.")] = False,
     onnx_images: Annotated[Path | None, Option(help="Write this graph, from pixels to probabilities.")] = None,
+    precision: Annotated[str, Option(help="Of the backbone in --onnx-images: fp32 or int8.")] = "fp32",
+    cache: Annotated[
+        Path | None, Option(callback=flags.A_CACHE, help="Images to check the graphs on. By default a run's own.")
+    ] = None,
     weights: flags.Weights = None,
     backbone: flags.MovedBackbone = None,
     plugins: flags.Plugins = None,
@@ -163,10 +167,18 @@ def export(
     from icon_pipeline.operations import exporting
     from icon_pipeline.report.summaries import size
 
-    result = exporting.export(model, out, onnx, onnx_images, weights, backbone)
+    result = exporting.export(model, out, onnx, onnx_images, precision, cache, weights, backbone)
     if as_json:
         show_json(result)
     else:
         written = result.bytes and f"{out} ({plural(result.classes, 'class')}, {size(result.bytes)})"
         files = written or None, result.onnx, result.onnx_images
         say(f"Wrote {' and '.join(filter(None, files))}.")
+        for graph, found in {
+            result.onnx: result.onnx_agreement,
+            result.onnx_images: result.onnx_images_agreement,
+        }.items():
+            if found:
+                say(f"{graph} gives the model's label for {found.same_label} of {plural(found.images, 'image')}.")
+            elif graph:
+                say(f"{graph} was checked on random input only. To check it on your images, give their --cache.")

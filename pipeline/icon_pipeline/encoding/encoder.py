@@ -12,6 +12,8 @@ from torch import Tensor, nn
 
 from icon_core.errors import IconError
 from icon_pipeline.backbones.base import Backbone
+from icon_pipeline.backbones.vit import ViT
+from icon_pipeline.encoding.lanes import side_by_side
 from icon_pipeline.encoding.onednn import packed
 from icon_pipeline.encoding.pixels import Pixels, Uploader
 from icon_pipeline.encoding.precision import computing_in, precision_to_continue
@@ -41,7 +43,9 @@ class Encoder:
         self._largest_that_fits: int | None = None
         self._in_use = threading.Lock()
         self._upload = Uploader(backbone.preprocessing, device)
-        self._network = self._build(compiling, int8_levelling)
+        self.network = self._build(compiling, int8_levelling)
+        # Another library's network may not be safe to call from several threads.
+        self._has_lanes = device.type == "cpu" and isinstance(self.network, ViT)
 
     @classmethod
     def continuing(
@@ -89,11 +93,16 @@ class Encoder:
     def in_batches(self, images: Sequence[Pixels]) -> Tensor:
         return torch.cat([self(images[at : at + self.batch_size]) for at in range(0, len(images), self.batch_size)])
 
-    @torch.no_grad()
     def _encode(self, images: Sequence[Pixels]) -> Tensor:
-        inputs = self._upload(images)
-        with self._in_use, computing_in(self.precision, self.device):
-            return self._network(inputs).float()
+        inputs, lanes = self._upload(images), torch.get_num_threads()
+        with self._in_use:
+            if self._has_lanes and len(inputs) >= lanes:
+                return side_by_side(self._features, inputs.tensor_split(lanes))
+            return self._features(inputs)
+
+    def _features(self, inputs: Tensor) -> Tensor:
+        with torch.no_grad(), computing_in(self.precision, self.device):
+            return self.network(inputs).float()
 
     @torch.no_grad()
     def fidelity(self, images: Sequence[Pixels]) -> Fidelity:

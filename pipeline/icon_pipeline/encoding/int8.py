@@ -2,7 +2,6 @@
 
 import tempfile
 import timeit
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +13,7 @@ from torch import Tensor, nn
 
 from icon_core.learner import threads_for
 from icon_pipeline.backbones.vit import ViT
+from icon_pipeline.encoding.lanes import side_by_side
 from icon_pipeline.encoding.levelling import levelled
 from icon_pipeline.encoding.onnx_graphs import export_graph
 from icon_pipeline.environment.failures import explained
@@ -41,13 +41,13 @@ class Int8Network:
             make_room_beside(path)
         with explained(f"open {path}", "Delete that file, and it will be made again."):
             self.session = _one_thread_session(path)
-        self.lanes = ThreadPoolExecutor(torch.get_num_threads())
+        self.path = path
 
     def __call__(self, images: Tensor) -> Tensor:
-        def run(image: Tensor) -> object:
-            return self.session.run(None, {"images": image.contiguous().numpy()})[0][0]
+        def run(image: Tensor) -> Tensor:
+            return torch.from_numpy(self.session.run(None, {"images": image.contiguous().numpy()})[0])
 
-        return torch.from_numpy(np.array(list(self.lanes.map(run, images.split(1)))))
+        return side_by_side(run, images.split(1))
 
 
 def pays_here(instead_of: str = "fp32") -> bool:

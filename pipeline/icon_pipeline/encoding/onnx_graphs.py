@@ -4,7 +4,9 @@ import logging
 import warnings
 from typing import Any
 
+import onnx
 import torch
+from onnx import compose, helper
 from torch import Tensor, nn
 
 
@@ -30,3 +32,19 @@ def export_graph(
     for node in graph.graph.node:
         del node.metadata_props[:]  # stack traces, with this computer's paths
     return graph
+
+
+def for_each_image(before: onnx.ModelProto, single: onnx.ModelProto, after: onnx.ModelProto) -> onnx.ModelProto:
+    """One graph of three, with the input of the first and the outputs of the last.
+
+    The second takes one image, and runs once for each along the first axis. The others take any batch.
+    """
+    (name,) = (one.name for one in before.graph.input)
+    first, body = compose.add_prefix_graph(before.graph, "before/"), compose.add_prefix_graph(single.graph, "single/")
+    last = after.graph
+    entry = helper.make_node("Identity", [name], [first.input[0].name])
+    scan = helper.make_node("Scan", [first.output[0].name], [last.input[0].name], body=body, num_scan_inputs=1)
+    nodes, weights = [entry, *first.node, scan, *last.node], [*first.initializer, *last.initializer]
+    graph = helper.make_graph(nodes, last.name, before.graph.input, last.output, weights)
+    opsets = {opset.domain: opset for part in (single, before, after) for opset in part.opset_import}
+    return helper.make_model(graph, opset_imports=list(opsets.values()), ir_version=after.ir_version)

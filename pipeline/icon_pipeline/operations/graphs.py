@@ -10,17 +10,22 @@ import onnx
 import onnxruntime
 import torch
 from google.protobuf.message import DecodeError
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from icon_core.errors import IconError
 from icon_core.learner import state_bytes
 from icon_pipeline.backbones.base import Backbone
-from icon_pipeline.encoding.onnx_graphs import export_graph
+from icon_pipeline.encoding.encoder import Encoder
+from icon_pipeline.encoding.int8 import Int8Network
+from icon_pipeline.encoding.onnx_graphs import export_graph, for_each_image
 from icon_pipeline.encoding.pixels import Uploader
 from icon_pipeline.models.model import Model
+from icon_pipeline.schema.features import Preprocessing
 
 TOLERANCE, TOLERANCE_FROM_PIXELS = 1e-3, 0.02  # a backbone's rounding can move a feature to the next float16
 LARGEST_GRAPH = 2 * 10**9  # in bytes of weights, which leaves room under protobuf's limit
+BATCH, CPU = 4, torch.device("cpu")
 
 
 def check_graph_target(path: Path) -> None:
@@ -38,55 +43,88 @@ def check_graph_target(path: Path) -> None:
 def graph_from_features(model: Model) -> tuple[bytes, float]:
     """The graph, and its largest difference from PyTorch on random rows."""
     probe = torch.randn(64, model.space.dimensions, generator=torch.Generator().manual_seed(0))
-    return _checked_graph(model, model, "features", probe, {}, TOLERANCE)
+    graph, expected = _exported(model, "features", probe, f"the score function of {model.method}")
+    return _checked(model, graph, {}, probe, expected, TOLERANCE)
 
 
-def graph_from_pixels(model: Model, backbone: Backbone) -> bytes:
-    size = backbone.preprocessing.size
+def graph_from_pixels(model: Model, backbone: Backbone, precision: str) -> bytes:
+    assert model.source
+    size, source = backbone.preprocessing.size, model.source
     probe = torch.randint(256, (3, size, size, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+    normalising, classifying = Normalising(backbone.preprocessing), Classifying(model)
+    if precision == "int8":
+        levelling = source.int8_levelling or source.precision != "int8"
+        quantised = Encoder(backbone, CPU, precision, source.merge_tokens, int8_levelling=levelling).network
+        assert isinstance(quantised, Int8Network)
+        before = export_graph(nn.Sequential(normalising, nn.Unflatten(1, (1, 3))), probe[:2], "images", ["each"], True)
+        features = quantised(normalising(probe))[:, None]
+        part = f"the score function of {model.method}"
+        after, expected = _exported(classifying, "features", features, part, quantised.path.stat().st_size)
+        graph = for_each_image(before, onnx.load(quantised.path), after)
+    else:
+        network = copy.copy(backbone.vit) if backbone.vit else backbone.network
+        if source.merge_tokens:
+            network.merge = source.merge_tokens  # type: ignore[assignment]
+        whole = nn.Sequential(normalising, network, classifying)
+        graph, expected = _exported(whole, "images", probe, "this backbone and its classifier")
     rule = backbone.preprocessing.model_dump(include={"size", "interpolation", "resize", "cropped_from"})
-    network = FromPixels(model, backbone)
-    return _checked_graph(model, network, "images", probe, {"resize": rule}, TOLERANCE_FROM_PIXELS)[0]
+    return _checked(model, graph, {"resize": rule, "precision": precision}, probe, expected, TOLERANCE_FROM_PIXELS)[0]
 
 
-class FromPixels(nn.Module):
-    def __init__(self, model: Model, backbone: Backbone) -> None:
+def probabilities_of(graph: bytes, inputs: NDArray[Any]) -> NDArray[np.float32]:
+    session = onnxruntime.InferenceSession(graph, providers=["CPUExecutionProvider"])
+    batches = (inputs[start : start + BATCH] for start in range(0, len(inputs), BATCH))
+    return np.concatenate([session.run(None, {session.get_inputs()[0].name: batch})[0] for batch in batches])
+
+
+class Normalising(nn.Module):
+    """By a table of what extraction makes of each byte. In int8, a difference in the last bit would grow."""
+
+    def __init__(self, preprocessing: Preprocessing) -> None:
         super().__init__()
-        self.model, self.network = model, copy.copy(backbone.vit) if backbone.vit else backbone.network
-        if model.source and model.source.merge_tokens:
-            self.network.merge = model.source.merge_tokens  # type: ignore[assignment]
-        normalisation = Uploader(backbone.preprocessing, torch.device("cpu"))
-        self.scale, self.offset = nn.Buffer(normalisation.scale), nn.Buffer(normalisation.offset)
+        greys = np.arange(256, dtype=np.uint8)[None, :, None].repeat(3, axis=2)
+        self.table = nn.Buffer(Uploader(preprocessing, CPU)([greys]).flatten())
+        self.starts = nn.Buffer(256 * torch.arange(3).view(3, 1, 1))
 
-    def forward(self, images: Tensor) -> tuple[Tensor, ...]:
-        features = self.network(images.permute(0, 3, 1, 2).float() * self.scale + self.offset)
-        outputs: tuple[Tensor, ...] = self.model(features.half().float())  # as a cache rounds them
+    def forward(self, images: Tensor) -> Tensor:
+        return self.table[images.permute(0, 3, 1, 2).long() + self.starts]
+
+
+class Classifying(nn.Module):
+    def __init__(self, model: Model) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, features: Tensor) -> tuple[Tensor, ...]:
+        outputs: tuple[Tensor, ...] = self.model(features.flatten(1).half().float())  # as a cache rounds them
         return outputs
 
 
 @torch.no_grad()
-def _checked_graph(
-    model: Model, network: nn.Module, input_name: str, probe: Tensor, metadata: dict[str, Any], tolerance: float
-) -> tuple[bytes, float]:
+def _exported(network: nn.Module, input_name: str, probe: Tensor, part: str, more_bytes: int = 0) -> tuple[Any, Tensor]:
+    """The graph, and PyTorch's probabilities for `probe`."""
     expected = network.requires_grad_(False).eval()(probe)  # first, since a learner may build its heads when asked
-    if (size := state_bytes(network.state_dict())) > LARGEST_GRAPH:
+    if (size := state_bytes(network.state_dict()) + more_bytes) > LARGEST_GRAPH:
         raise IconError(
             f"This graph would take {size / 1e9:.1f} GB, and an ONNX file holds 2 GB at the most. "
             "Use a smaller backbone, or run it yourself and export the rest with --onnx."
         )
     outputs = ["probabilities", "novelty"][: len(expected)]
     try:
-        graph = export_graph(network, probe[:2], input_name, outputs, any_batch=True)
+        return export_graph(network, probe[:2], input_name, outputs, any_batch=True), expected[0]
     except torch.onnx.OnnxExporterError as error:
-        part = f"the score function of {model.method}" if network is model else "this backbone and its classifier"
         raise IconError(f"ONNX cannot express {part}.") from error
+
+
+def _checked(
+    model: Model, graph: Any, metadata: dict[str, Any], probe: Tensor, expected: Tensor, tolerance: float
+) -> tuple[bytes, float]:
     backbone = model.source and model.source.backbone
     described = {"class_names": model.all_names, "backbone": backbone and backbone.as_json()}
     for key, value in (described | metadata).items():
         graph.metadata_props.add(key=key, value=json.dumps(value))
     content: bytes = graph.SerializeToString()
-    session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
-    difference = float(np.abs(session.run(None, {input_name: probe.numpy()})[0] - expected[0].numpy()).max())
+    difference = float(np.abs(probabilities_of(content, probe.numpy()) - expected.numpy()).max())
     if not difference <= tolerance:
         raise IconError(f"The ONNX graph's probabilities are off by {difference:.2g}, so nothing was written.")
     return content, difference

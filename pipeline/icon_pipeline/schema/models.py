@@ -96,12 +96,21 @@ class Learned(Frozen):
     state_bytes: int
 
 
+class Agreement(Frozen):
+    """Of a graph with its model."""
+
+    images: int
+    same_label: int
+
+
 class Exported(Frozen):
     model: str | None
     classes: int
     onnx: str | None
     onnx_max_difference: float | None
     onnx_images: str | None
+    onnx_agreement: Agreement | None
+    onnx_images_agreement: Agreement | None
     replaced: str | None
     bytes: int | None
 
