@@ -11,7 +11,7 @@ from icon_pipeline.backbones.inner import inner_blocks
 from icon_pipeline.config.extraction import DEFAULT_BACKBONE
 from icon_pipeline.encoding.encoder import Encoder
 
-ROUNDS = 30
+ROUNDS = 20
 
 if __name__ == "__main__":
     backbone = load_backbone(sys.argv[1] if sys.argv[1:] else DEFAULT_BACKBONE)

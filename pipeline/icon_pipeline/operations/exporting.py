@@ -61,8 +61,7 @@ def export(
             of_pixels = sample.from_pixels(contents[from_pixels], backbone.preprocessing) if sample else None
             if model.source and (model.source.precision == "int8") != (precision == "int8"):
                 remedy = " --precision int8 keeps them, in a quarter of the size." if precision == "fp32" else ""
-                learned = f"The model learned features in {model.source.precision}"
-                note(f"{learned}, and the graph makes them in {precision}, so a few labels may differ.{remedy}")
+                note(f"The model did not learn from {precision} features, so a few labels may differ.{remedy}")
         for path, content in contents.items():
             write_file(path, content)
         replaced = save(model, step_now("export")) if save else None

@@ -2,6 +2,7 @@
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from icon_core.classifier import Classifier
@@ -44,12 +45,12 @@ def _add_latents(history: History, step: int, classifier: Classifier, benchmark:
         rows = benchmark.scenario.train_rows[task]
         features = benchmark.train_features[rows[:: -(-len(rows) // LATENT_ROWS)]]
         found = classifier.learner.latents(classifier.as_learned(features), partial)
-        return None if found is None else torch.nn.functional.pad(found.cpu(), (0, 1))  # at least two axes
+        return None if found is None else F.pad(found.cpu(), (0, 1))  # at least two axes
 
     if (pta := latents(step, partial=True)) is None or not pta.isfinite().all():
         return
-    centred = (pta - pta.mean(0)).double()
-    axes = torch.linalg.eigh(centred.T @ centred).eigenvectors[:, [-1, -2]].float()
+    centred = F.pad(pta - pta.mean(0), (0, 0, 0, 1)).double()  # a second row, for a second axis
+    axes = torch.linalg.svd(centred, full_matrices=False).Vh[:2].T.float().contiguous()
     history.arrays |= {f"axes/{step}": axes.numpy(), f"pta/{step}": (pta @ axes).numpy()}
     for task in range(step + 1) if history.finished else ():
         if f"axes/{task}" in history.arrays and (ata := latents(task, partial=False)) is not None:

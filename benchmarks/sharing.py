@@ -1,0 +1,46 @@
+"""The backbone alone, and beside a busy process on every core: python sharing.py [PRECISION]
+
+A fair share is half the rate, at the same processor time an image.
+"""
+
+import subprocess
+import sys
+import time
+
+import numpy as np
+import torch
+
+from icon_pipeline.backbones import load_backbone
+from icon_pipeline.config.extraction import DEFAULT_BACKBONE
+from icon_pipeline.encoding.encoder import Encoder
+from icon_pipeline.environment.cores import cpu_count
+
+BATCHES = 3
+
+
+def measured(encoder, images, busy):
+    others = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(busy)]
+    try:
+        start, used = time.perf_counter(), time.process_time()
+        encoder.in_batches(images)
+        return len(images) / (time.perf_counter() - start), (time.process_time() - used) / len(images)
+    finally:
+        for other in others:
+            other.kill()
+            other.wait()
+
+
+if __name__ == "__main__":
+    encoder = Encoder(load_backbone(DEFAULT_BACKBONE), torch.device("cpu"), *sys.argv[1:])
+    size = encoder.backbone.preprocessing.size
+    images = list(
+        np.random.default_rng(0).integers(256, size=(BATCHES * encoder.batch_size, size, size, 3), dtype="u1")
+    )
+    for way, has_lanes in {"each core its own images": encoder._has_lanes, "all cores on each product": False}.items():
+        encoder._has_lanes = has_lanes
+        encoder(images[: encoder.batch_size])
+        (rate, cost), (shared_rate, shared_cost) = (measured(encoder, images, busy) for busy in (0, cpu_count()))
+        print(
+            f"{way}: {rate:.2f} images/s alone. Beside others, {shared_rate / rate:.2f} of that, "
+            f"at {shared_cost / cost:.2f} times the processor time"
+        )
