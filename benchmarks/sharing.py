@@ -31,7 +31,7 @@ def measured(encoder, images, busy):
 
 
 if __name__ == "__main__":
-    encoder = Encoder(load_backbone(DEFAULT_BACKBONE), torch.device("cpu"), *sys.argv[1:])
+    encoder = Encoder(load_backbone(DEFAULT_BACKBONE), torch.device("cpu"), sys.argv[1] if sys.argv[1:] else "fp32")
     size = encoder.backbone.preprocessing.size
     images = list(
         np.random.default_rng(0).integers(256, size=(BATCHES * encoder.batch_size, size, size, 3), dtype="u1")
