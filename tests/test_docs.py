@@ -85,7 +85,8 @@ def test_examples_run(page, icon, readers_folder):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_other_commands_parse_and_links_lead_somewhere(page):
+def test_other_commands_parse_and_links_lead_somewhere(page, monkeypatch):
+    monkeypatch.setattr(commands.flags, "require_present", lambda *_: None)
     program = typer.main.get_command(commands.app)
     for _, code in examples(page, "console"):
         for line in re.findall(r"^\$ icon (.*)", code, re.M):

@@ -14,6 +14,7 @@ IMAGE_SIZE = 64
 TASKS = 5
 
 
+@flags.on_its_device
 def demo(
     out: Annotated[Path, Option(help="The folder for the cache, the runs and the report.")] = Path("icon-demo"),
     backbone: Annotated[str, Option(help="A small pretrained backbone.")] = "timm:resnet18.a1_in1k",
