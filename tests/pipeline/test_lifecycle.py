@@ -210,6 +210,8 @@ def test_an_export_counts_the_images_on_which_it_disagrees(icon, extract):
     rows = len(list(Path("photos/test").glob("*/*"))) + 1
     assert found["onnx_agreement"] == {"images": rows, "same_label": rows}
     assert found["onnx_images_agreement"] == {"images": rows - 1, "same_label": rows - 2}
+    shutil.rmtree("photos.zarr/test/features")
+    assert icon.json("export", "run", "--out", "n", "--onnx")["onnx_agreement"] is None
     assert "Give both" in icon.fails("export", "m", "--out", "n", "--precision", "int8")
     assert "fp16" in icon.fails("export", "m", "--onnx-images", "images.onnx", "--precision", "fp16")
 

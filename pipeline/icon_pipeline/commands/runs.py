@@ -16,6 +16,12 @@ from icon_pipeline.schema.assessments import OldClasses
 GATE_FAILED = 3
 
 RunOut = Annotated[Path | None, Option(help="The run's folder. By default under runs/, named by its settings.")]
+TestCache = Annotated[
+    Path | None,
+    Option(
+        callback=flags.A_CACHE, help="For a model, a cache to test it on. For a run, its own cache if that has moved."
+    ),
+]
 
 
 @flags.configurable
@@ -61,13 +67,7 @@ def evaluate(
     run: Annotated[
         Path | None, Argument(metavar="RUN|MODEL", callback=flags.present("run"), help="By default the latest run.")
     ] = None,
-    cache: Annotated[
-        Path | None,
-        Option(
-            callback=flags.A_CACHE,
-            help="For a model, a cache to test it on. For a run, its own cache if that has moved.",
-        ),
-    ] = None,
+    cache: TestCache = None,
     dataset: Annotated[str | None, Option(help="Labelled images to test on: class folders or a manifest.")] = None,
     against: Annotated[
         Path | None, Option(callback=flags.A_MODEL, help="An older model, to see what was won and lost since.")
@@ -112,13 +112,7 @@ def report(
         list[Path] | None,
         Argument(callback=flags.present("run"), help="Runs, models, comparisons or sweeps. By default the latest run."),
     ] = None,
-    cache: Annotated[
-        Path | None,
-        Option(
-            callback=flags.A_CACHE,
-            help="For a model, a cache to test it on. For a run, its own cache if that has moved.",
-        ),
-    ] = None,
+    cache: TestCache = None,
     out: Annotated[Path, Option(help="The HTML file.")] = Path("report.html"),
     figures: Annotated[Path | None, Option(help="Also save each figure into this folder.")] = None,
     figure_format: Annotated[str, Option(help="pdf, png or svg.")] = "pdf",

@@ -39,9 +39,17 @@ class Sample:
 
 
 def sample_for(model: Model, source: Path, path: Path | None) -> Sample | None:
-    """From the cache at `path`, or else from a run's own. Learned images come last, since any graph gets them right."""
-    if not (cache := cache_for(model, path) if path else _own_cache(model, source)):
-        return None
+    """From the cache at `path`, or else from a run's own."""
+    if path:
+        return _drawn(model, cache_for(model, path))
+    with contextlib.suppress(IconError):  # it is no run, or its cache is gone, damaged, or of other features now
+        run = Run(source.parent if is_checkpoint(source) else source)
+        return _drawn(model, cache_for(model, run.find_cache().path))
+    return None
+
+
+def _drawn(model: Model, cache: Cache) -> Sample | None:
+    """Learned images are the last choice, since any graph gets them right."""
     rows = next((rows for rows in map(cache.load, ("test", PILE, "train")) if len(rows.labels)), None)
     if rows is None:
         return None
@@ -49,12 +57,6 @@ def sample_for(model: Model, source: Path, path: Path | None) -> Sample | None:
     features = rows.features[drawn].astype(np.float32)
     labels = model.top(torch.from_numpy(features))[1][:, 0].numpy()
     return Sample(features, [rows.paths[row] for row in drawn], labels)
-
-
-def _own_cache(model: Model, source: Path) -> Cache | None:
-    with contextlib.suppress(IconError):  # it is no run, or its cache is gone or holds other features now
-        return cache_for(model, Run(source.parent if is_checkpoint(source) else source).find_cache().path)
-    return None
 
 
 def _agreement(graph: bytes, inputs: NDArray[Any], labels: NDArray[np.int64]) -> Agreement:
