@@ -14,7 +14,7 @@ from icon_core.errors import IconError
 from icon_pipeline.backbones.base import Backbone
 from icon_pipeline.backbones.vit import ViT
 from icon_pipeline.encoding.lanes import side_by_side
-from icon_pipeline.encoding.onednn import packed
+from icon_pipeline.encoding.onednn import packed, packing_pays
 from icon_pipeline.encoding.pixels import Pixels, Uploader
 from icon_pipeline.encoding.precision import computing_in, precision_to_continue
 from icon_pipeline.environment.failures import cause_of
@@ -25,7 +25,7 @@ Network = Callable[[Tensor], Tensor]
 Compiling = Literal["never", "if possible", "always"]
 
 CUDA_BATCH = 256
-PIXELS_A_THREAD = 4 * 224**2
+PIXELS_A_THREAD, PIXELS_UNPACKED = 4 * 224**2, 224**2
 
 
 class Encoder:
@@ -71,7 +71,8 @@ class Encoder:
             network = copy.deepcopy(network).to(self.device)
         if compiling != "never":
             return _Compiled(network, required=compiling == "always")
-        return packed(network) if backbone.vit and self.device.type == "cpu" and self.precision == "fp32" else network
+        is_packed = backbone.vit and self.device.type == "cpu" and self.precision == "fp32" and packing_pays()
+        return packed(network) if is_packed else network
 
     @property
     def is_exact(self) -> bool:
@@ -82,7 +83,8 @@ class Encoder:
         while True:
             size = self._largest_that_fits or len(images)
             try:
-                return torch.cat([self._encode(images[at : at + size]) for at in range(0, len(images), size)])
+                starts = range(0, len(images), size)
+                return torch.cat([self._of_inputs(self._upload(images[at : at + size])) for at in starts])
             except torch.OutOfMemoryError as error:
                 if size == 1:
                     raise IconError(f"{self.device} has no memory for even one image. Use --device cpu.") from error
@@ -93,12 +95,17 @@ class Encoder:
     def in_batches(self, images: Sequence[Pixels]) -> Tensor:
         return torch.cat([self(images[at : at + self.batch_size]) for at in range(0, len(images), self.batch_size)])
 
-    def _encode(self, images: Sequence[Pixels]) -> Tensor:
-        inputs, lanes = self._upload(images), torch.get_num_threads()
+    def _of_inputs(self, inputs: Tensor) -> Tensor:
+        lanes = torch.get_num_threads()
         with self._in_use:
             if self._has_lanes and len(inputs) >= lanes:
-                return side_by_side(self._features, inputs.tensor_split(lanes))
+                return side_by_side(self._features, self._parts(inputs, lanes))
             return self._features(inputs)
+
+    def _parts(self, inputs: Tensor, lanes: int) -> Sequence[Tensor]:
+        if self.precision == "fp32" and not packing_pays():  # the plain kernels are fastest on fewer rows
+            return inputs.split(min(math.ceil(PIXELS_UNPACKED / inputs.shape[-1] ** 2), len(inputs) // lanes))
+        return inputs.tensor_split(lanes)
 
     def _features(self, inputs: Tensor) -> Tensor:
         with torch.no_grad(), computing_in(self.precision, self.device):

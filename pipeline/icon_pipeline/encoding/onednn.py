@@ -22,6 +22,11 @@ class PackedLinear(nn.Module):
         return outputs
 
 
+def packing_pays() -> bool:
+    """With AVX2 alone, PyTorch's usual kernels are a tenth faster."""
+    return torch.backends.cpu.get_cpu_capability() != "AVX2"
+
+
 def packed(network: AnyModule) -> AnyModule:
     """A copy of `network` that shares its other weights, or `network` itself where the operators do not work."""
     if not _operators_work():

@@ -1,0 +1,140 @@
+"""The default backbone in `icon` and in other runtimes, on one thread: python runtimes.py FOLDER
+
+Static quantisation is calibrated on eight of the folder's images, and all are scored on sixteen others. The OpenVINO
+rows need `pip install --no-deps openvino`, which leaves out its telemetry. bf16 is run where the processor has it.
+"""
+
+import importlib.util
+import sys
+import tempfile
+import time
+import timeit
+from collections import defaultdict
+from functools import partial
+from pathlib import Path
+from statistics import median
+
+import onnx
+import onnxruntime
+import torch
+from onnxruntime.quantization import CalibrationDataReader, QuantType, quantize_static
+from torch.utils.flop_counter import FlopCounterMode
+
+from common import readable
+from icon_pipeline.backbones import load_backbone
+from icon_pipeline.config.extraction import DEFAULT_BACKBONE
+from icon_pipeline.datasets.tree import find_images
+from icon_pipeline.encoding.encoder import Encoder
+from icon_pipeline.encoding.int8 import _bf16_product_seconds, _product_seconds
+from icon_pipeline.encoding.levelling import levelled
+from icon_pipeline.encoding.onednn import packed
+from icon_pipeline.encoding.onnx_graphs import export_graph
+from icon_pipeline.encoding.pixels import Uploader, decode_all
+from icon_pipeline.encoding.precision import choose_precision
+
+CPU = torch.device("cpu")
+
+
+class Calibration(CalibrationDataReader):  # type: ignore[misc]
+    def __init__(self, images):
+        self.feeds = ({"images": image.numpy()} for image in images.split(1))
+
+    def get_next(self):
+        return next(self.feeds, None)
+
+
+def write_graph(network, example, path):
+    graph = export_graph(network, example, "images", ["features"])
+    del graph.graph.value_info[:]
+    onnx.save(graph, path)
+    return graph
+
+
+def write_static_graph(vit, images, static):
+    graph = write_graph(levelled(vit, images.shape[-1]), images[:1], exact := static.with_suffix(".exact"))
+    weights = {tensor.name for tensor in graph.graph.initializer}
+    products = [node.name for node in graph.graph.node if node.op_type == "MatMul" and node.input[1] in weights]
+    quantize_static(
+        *(exact, static, Calibration(images)),
+        op_types_to_quantize=["MatMul"],
+        nodes_to_quantize=products,
+        per_channel=True,
+        activation_type=QuantType.QUInt8,
+    )
+
+
+def on_onnxruntime(path):
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    session = onnxruntime.InferenceSession(path, options)
+    return lambda image: torch.from_numpy(session.run(None, {"images": image.numpy()})[0])
+
+
+def on_openvino(path, precision):
+    import openvino
+
+    options = {"INFERENCE_NUM_THREADS": 1, "INFERENCE_PRECISION_HINT": precision}
+    compiled = openvino.Core().compile_model(path, "CPU", options)
+    return lambda image: torch.from_numpy(compiled(image.numpy())[0])
+
+
+def ways_of(backbone, calibrating, scratch):
+    """By precision and runtime, what takes a batch of normalised images."""
+    vit, has_bf16 = backbone.required_vit("this benchmark"), choose_precision("auto", CPU) == "bf16"
+    exact, static = scratch / "fp32.onnx", scratch / "static.onnx"
+    write_graph(vit, calibrating[:1], exact)
+    write_static_graph(vit, calibrating, static)
+    ways = {("fp32", "PyTorch"): backbone.network}
+    for precision in ("fp32", "bf16", "int8") if has_bf16 else ("fp32", "int8"):
+        ways[precision, "icon"] = Encoder(backbone, CPU, precision)._of_inputs
+    peers = {("fp32", "ONNX Runtime"): on_onnxruntime(exact), ("int8", "ONNX Runtime, static"): on_onnxruntime(static)}
+    if importlib.util.find_spec("openvino"):
+        peers[("fp32", "OpenVINO")] = on_openvino(exact, "f32")
+        peers[("int8", "OpenVINO, static")] = on_openvino(static, "f32")
+        peers |= {("bf16", "OpenVINO"): on_openvino(exact, "bf16")} if has_bf16 else {}
+    return ways | {name: partial(one_by_one, run) for name, run in peers.items()}
+
+
+def one_by_one(run, images):
+    return torch.cat([run(image) for image in images.split(1)])
+
+
+def matrix_peak(precision):
+    """Operations a second, in one product that stays in the caches."""
+    if precision == "int8":
+        return 2 * 192 * 768**2 / _product_seconds("MatMulInteger", "u1", "i1", "i4")
+    if precision == "bf16":
+        return 2 * 192 * 768**2 / _bf16_product_seconds()
+    layer, rows = torch.nn.Sequential(torch.nn.Linear(768, 768)), torch.ones(192, 768)
+    seconds = [min(timeit.repeat(partial(one, rows), number=1, repeat=20)) for one in (layer, packed(layer))]
+    return 2 * 192 * 768**2 / min(*seconds, _product_seconds("MatMul", "f4", "f4", "f4"))
+
+
+@torch.no_grad()
+def main(folder):
+    torch.set_num_threads(1)
+    backbone, files = load_backbone(DEFAULT_BACKBONE), find_images(Path(folder))
+    pixels = readable(decode_all(files[:: len(files) // 24][:24], backbone.preprocessing))
+    images = Uploader(backbone.preprocessing, CPU)(pixels).contiguous()
+    batches = torch.cat([images[1::3], images[2::3]]).split(4)
+    with tempfile.TemporaryDirectory() as scratch:
+        ways = ways_of(backbone, images[::3], Path(scratch))
+    with FlopCounterMode(display=False) as counter:
+        backbone.required_vit("this benchmark")(images[:1])
+    seconds, features = defaultdict(list), defaultdict(list)
+    for batch in (batches[0], *batches):  # they take turns, after one to warm up
+        for name, run in ways.items():
+            start = time.perf_counter()
+            features[name].append(run(batch))
+            seconds[name].append((time.perf_counter() - start) / len(batch))
+    rates, plain = {name: 1 / median(times[1:]) for name, times in seconds.items()}, ("fp32", "PyTorch")
+    print("| Precision | Runtime | Images/s | Times PyTorch | Cosine | Share of the peak |")
+    peaks = {precision: matrix_peak(precision) for precision in {name[0] for name in ways}}
+    for name, rate in sorted(rates.items()):
+        cosine = torch.cosine_similarity(torch.cat(features[name][1:]), torch.cat(features[plain][1:])).mean()
+        share = rate * counter.get_total_flops() / peaks[name[0]]
+        print(f"| {' | '.join(name)} | {rate:.2f} | {rate / rates[plain]:.2f} | {cosine:.4f} | {share:.2f} |")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
