@@ -30,10 +30,11 @@ def test_parts_run_at_once_on_one_thread_each(two_threads):
 
 @pytest.mark.parametrize(
     ("precision", "processor", "parts"),
-    [("fp32", "AVX512", (2, 3)), ("fp32", "AVX2", (1, 2)), ("bf16", "AVX2", (2, 3))],
+    [("fp32", "AVX512", (2, 3)), ("fp32", "AVX2", (1,)), ("bf16", "AVX2", (2, 3))],
 )
 def test_lanes_keep_the_order_and_the_precision(clip, two_threads, monkeypatch, precision, processor, parts):
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: processor)
+    monkeypatch.setattr("icon_pipeline.encoding.encoder.PIXELS_UNPACKED", 1)
     encoder = Encoder(backbone := load_backbone(clip), torch.device("cpu"), precision)
     size, types = backbone.preprocessing.size, {}
     images = list(np.random.default_rng(0).integers(256, size=(5, size, size, 3), dtype=np.uint8))

@@ -104,8 +104,8 @@ class Encoder:
 
     def _parts(self, inputs: Tensor, lanes: int) -> Sequence[Tensor]:
         if self.precision == "fp32" and not packing_pays():  # the plain kernels are fastest on fewer rows
-            return inputs.split(min(math.ceil(PIXELS_UNPACKED / inputs.shape[-1] ** 2), len(inputs) // lanes))
-        return inputs.tensor_split(lanes)
+            lanes = max(lanes, len(inputs) * inputs.shape[-1] ** 2 // PIXELS_UNPACKED)
+        return inputs.tensor_split(min(lanes, len(inputs)))
 
     def _features(self, inputs: Tensor) -> Tensor:
         with torch.no_grad(), computing_in(self.precision, self.device):
