@@ -28,14 +28,11 @@ def test_parts_run_at_once_on_one_thread_each(two_threads):
     assert torch.get_num_threads() == 2
 
 
-@pytest.mark.parametrize(
-    ("precision", "processor", "parts"),
-    [("fp32", "AVX512", (2, 3)), ("fp32", "AVX2", (1,)), ("bf16", "AVX2", (2, 3))],
-)
-def test_lanes_keep_the_order_and_the_precision(clip, two_threads, monkeypatch, precision, processor, parts):
+@pytest.mark.parametrize(("precision", "processor"), [("fp32", "AVX512"), ("fp32", "AVX2"), ("bf16", "AVX2")])
+def test_lanes_keep_the_order_and_the_precision(clip, two_threads, monkeypatch, precision, processor):
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: processor)
-    monkeypatch.setattr("icon_pipeline.encoding.encoder.PIXELS_UNPACKED", 1)
     encoder = Encoder(backbone := load_backbone(clip), torch.device("cpu"), precision)
+    assert isinstance(encoder.network.blocks[0].qkv, torch.nn.Linear) == (processor == "AVX2")
     size, types = backbone.preprocessing.size, {}
     images = list(np.random.default_rng(0).integers(256, size=(5, size, size, 3), dtype=np.uint8))
     hook = encoder.network.stem.register_forward_hook(
@@ -43,6 +40,6 @@ def test_lanes_keep_the_order_and_the_precision(clip, two_threads, monkeypatch, 
     )
     together = encoder(images)
     hook.remove()
-    assert types == dict.fromkeys(parts, precision == "bf16") and not together.requires_grad
+    assert types == dict.fromkeys((2, 3), precision == "bf16") and not together.requires_grad
     alone = torch.cat([encoder([image]) for image in images])
     torch.testing.assert_close(together, alone, atol=0.05 if precision == "bf16" else 1e-4, rtol=0)

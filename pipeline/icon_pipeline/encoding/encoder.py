@@ -25,7 +25,7 @@ Network = Callable[[Tensor], Tensor]
 Compiling = Literal["never", "if possible", "always"]
 
 CUDA_BATCH = 256
-PIXELS_A_THREAD, PIXELS_UNPACKED = 4 * 224**2, 224**2
+PIXELS_A_THREAD = 4 * 224**2
 
 
 class Encoder:
@@ -99,13 +99,8 @@ class Encoder:
         lanes = torch.get_num_threads()
         with self._in_use:
             if self._has_lanes and len(inputs) >= lanes:
-                return side_by_side(self._features, self._parts(inputs, lanes))
+                return side_by_side(self._features, inputs.tensor_split(lanes))
             return self._features(inputs)
-
-    def _parts(self, inputs: Tensor, lanes: int) -> Sequence[Tensor]:
-        if self.precision == "fp32" and not packing_pays():  # the plain kernels are fastest on fewer rows
-            lanes = max(lanes, len(inputs) * inputs.shape[-1] ** 2 // PIXELS_UNPACKED)
-        return inputs.tensor_split(min(lanes, len(inputs)))
 
     def _features(self, inputs: Tensor) -> Tensor:
         with torch.no_grad(), computing_in(self.precision, self.device):

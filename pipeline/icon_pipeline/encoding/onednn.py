@@ -23,7 +23,7 @@ class PackedLinear(nn.Module):
 
 
 def packing_pays() -> bool:
-    """With AVX2 alone, PyTorch's usual kernels are a tenth faster."""
+    """With AVX2 alone, PyTorch's usual kernels are a little faster."""
     return torch.backends.cpu.get_cpu_capability() != "AVX2"
 
 
