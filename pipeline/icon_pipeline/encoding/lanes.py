@@ -1,7 +1,7 @@
 """A batch in parts, one on each core.
 
 Threads that share one matrix product wait for each other at every layer, and spin while they wait. On a busy machine
-that doubles the cost. Parts that run side by side meet only at the end of the batch.
+that time is wasted. Parts that run side by side meet only at the end of the batch.
 """
 
 from collections.abc import Callable, Sequence
