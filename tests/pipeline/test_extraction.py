@@ -88,6 +88,17 @@ def test_reduced_paths_are_close_and_ignore_their_neighbours(request, model, pre
     assert torch.equal(together, Encoder(backbone, CPU)(IMAGES)) == encoder.is_exact
 
 
+@pytest.mark.parametrize(("precision", "dtype"), [("bf16", torch.bfloat16), ("fp16", torch.float16)])
+@pytest.mark.parametrize("model", ["clip", "siglip"])
+def test_weights_rounded_once_give_the_bits_of_plain_autocast(request, model, precision, dtype):
+    backbone = load_backbone(request.getfixturevalue(model))
+    rounded, plain = Encoder(backbone, CPU, precision), Encoder(backbone, CPU, precision)
+    plain.network = backbone.vit
+    assert rounded.network.blocks[0].qkv.weight.dtype == dtype
+    assert {weights.dtype for weights in backbone.vit.parameters()} == {torch.float32}
+    assert torch.equal(rounded(IMAGES), plain(IMAGES))
+
+
 def test_levelling_changes_no_feature(siglip):
     vit, images = load_backbone(siglip).vit, torch.randn(2, 3, 32, 32)
     level = levelled(vit, 32)

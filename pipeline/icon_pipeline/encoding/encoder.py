@@ -16,7 +16,7 @@ from icon_pipeline.backbones.vit import ViT
 from icon_pipeline.encoding.lanes import side_by_side
 from icon_pipeline.encoding.onednn import packed, packing_pays
 from icon_pipeline.encoding.pixels import Pixels, Uploader
-from icon_pipeline.encoding.precision import computing_in, precision_to_continue
+from icon_pipeline.encoding.precision import computing_in, precision_to_continue, with_weights_in
 from icon_pipeline.environment.failures import cause_of
 from icon_pipeline.environment.terminal import note
 from icon_pipeline.schema.features import FeatureSource, Fidelity
@@ -71,8 +71,11 @@ class Encoder:
             network = copy.deepcopy(network).to(self.device)
         if compiling != "never":
             return _Compiled(network, required=compiling == "always")
-        is_packed = backbone.vit and self.device.type == "cpu" and self.precision == "fp32" and packing_pays()
-        return packed(network) if is_packed else network
+        if not backbone.vit or self.device.type != "cpu":
+            return network
+        if self.precision != "fp32":
+            return with_weights_in(self.precision, network)
+        return packed(network) if packing_pays() else network
 
     @property
     def is_exact(self) -> bool:

@@ -5,8 +5,10 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch import nn
 
 from icon_core.errors import IconError, unknown
+from icon_core.tuning.low_rank import linear_of, with_replaced
 from icon_pipeline.environment.devices import cpu_capabilities
 from icon_pipeline.environment.extras import is_installed, require
 
@@ -66,6 +68,12 @@ def computing_in(precision: str, device: torch.device) -> Iterator[None]:
     finally:
         for backend, setting in before.items():
             backend.fp32_precision = setting
+
+
+def with_weights_in(precision: str, network: nn.Module) -> nn.Module:
+    """A copy whose linear layers are rounded once. Autocast would round them in the same way at every call."""
+    dtype, layers = AUTOCAST[precision], [layer for layer in network.modules() if type(layer) is nn.Linear]
+    return with_replaced(network, {layer: linear_of(layer.weight, layer.bias).to(dtype) for layer in layers})
 
 
 def _cpu_has_bf16() -> bool:
