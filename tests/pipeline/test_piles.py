@@ -69,7 +69,8 @@ def test_what_is_no_pile_is_refused(icon, extract):
     Path("empty").mkdir()
     assert "--dataset or --unlabelled" in icon.fails(*without_dataset(extract))
     assert "no images" in icon.fails(*without_dataset(extract), "--unlabelled", "empty")
-    assert "there is none at" in icon.fails(*extract, "--unlabelled", "nowhere")
+    assert "no folder or archive at nowhere" in icon.fails(*extract, "--unlabelled", "nowhere")
+    assert "there is none at" in icon.fails(*extract, "--unlabelled", "photos/test/red/000.png")
 
 
 def test_rows_without_a_label_join_the_pile(icon, extract, clip):

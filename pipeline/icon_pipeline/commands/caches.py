@@ -31,6 +31,7 @@ def extract(
     flags.require_dataset(dataset, options.root)
     require_present("weights file", options.weights)
     require_present("file", options.class_names, options.corrections)
+    require_present("folder or archive", options.unlabelled)
 
     from icon_pipeline.ingest.extracting.extraction import extract_features
 

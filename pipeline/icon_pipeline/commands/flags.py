@@ -25,10 +25,11 @@ EXTRACT_FLAGS = {
 }
 
 
-def _as_in_extract(name: str) -> Any:
+def _as_in_extract(name: str, callback: Callable[[Any], Any] | None = None) -> Any:
     flag, is_switch = EXTRACT_FLAGS[name], ExtractOptions.model_fields[name].annotation is bool
     spellings = [f"--{name}"] if is_switch else []
-    return Option(*spellings, help=flag.help, rich_help_panel=flag.panel, show_default="By default" not in flag.help)
+    shown = "By default" not in flag.help
+    return Option(*spellings, callback=callback, help=flag.help, rich_help_panel=flag.panel, show_default=shown)
 
 
 def present(kind: str) -> Callable[[Any], Any]:
@@ -70,10 +71,11 @@ MovedCache = Annotated[
 MovedBackbone = Annotated[
     str | None, Option("--backbone", help="The SPEC of the model's backbone, if its folder has moved.")
 ]
-Weights = Annotated[Path | None, _as_in_extract("weights")]
+Weights = Annotated[Path | None, _as_in_extract("weights", present("weights file"))]
+WeightsIfNeeded = Annotated[Path | None, _as_in_extract("weights")]
 ImageSize = Annotated[int | None, _as_in_extract("image_size")]
 Strict = Annotated[bool, _as_in_extract("strict")]
-ClassNames = Annotated[Path | None, _as_in_extract("class_names")]
+ClassNames = Annotated[Path | None, _as_in_extract("class_names", present("file"))]
 Plugins = Annotated[
     list[Path] | None, Option("--plugin", callback=load_plugins, metavar="FILE", help="A Python file with a method.")
 ]
@@ -112,6 +114,8 @@ def with_reading_options(command: Command) -> Command:
         if given["class_names"] and not given["dataset"]:
             raise IconError("--class-names is for --dataset. A cache gets its names from icon extract or icon import.")
         require_dataset(given["dataset"], given["root"])
+        if given["dataset"] or given.get("name"):
+            require_present("weights file", given["weights"])
         choices = ReadingChoices.of(given["layout"], given["column"] or (), given["class_names"])
         return {name: given[name] for name in ("root", "weights", "backbone", "strict")} | {"choices": choices}
 

@@ -11,6 +11,7 @@ from icon_pipeline.commands import flags
 from icon_pipeline.commands.rendering import explain, say, show_grid, show_json
 from icon_pipeline.config.parsing import read_class_list
 from icon_pipeline.environment.terminal import note, printable
+from icon_pipeline.storage.presence import require_present
 
 if TYPE_CHECKING:
     from icon_pipeline.schema.models import Changed
@@ -158,12 +159,15 @@ def export(
     cache: Annotated[
         Path | None, Option(callback=flags.A_CACHE, help="Images to check the graphs on. By default a run's own.")
     ] = None,
-    weights: flags.Weights = None,
+    weights: flags.WeightsIfNeeded = None,
     backbone: flags.MovedBackbone = None,
     plugins: flags.Plugins = None,
     as_json: flags.AsJson = False,
 ) -> None:
     """Write a run's model as one small file that needs no cache."""
+    if onnx_images:
+        require_present("weights file", weights)
+
     from icon_pipeline.operations import exporting
     from icon_pipeline.report.summaries import size
 
