@@ -10,7 +10,7 @@ from icon_core.flows import Gaussian
 
 # Features that end in a LayerNorm have directions of no variance, whose likelihood would be unbounded.
 SMALLEST_STD = 0.05
-CLASSES_A_STEP = 1024  # with more, a step reads and moves only some classes' parameters
+CLASSES_A_STEP = 1024
 
 
 class LatentPrior(nn.Module):
@@ -32,7 +32,7 @@ class LatentPrior(nn.Module):
 
     @property
     def sparse(self) -> list[nn.Parameter]:
-        return [self.means, self.log_stds] if len(self.means) > CLASSES_A_STEP else []
+        return [self.means, self.log_stds] if are_sampled(len(self.means)) else []
 
     def negative_log_likelihood(self, outputs: Tensor, groups: Tensor) -> Tensor:
         """Eq. 12 and 13, in nats for each row. A GIN's log-determinant is zero."""
@@ -53,6 +53,11 @@ def gaussian_kl(ata: Gaussian, pta: Gaussian) -> Tensor:
 def nce_logits(embeddings: Tensor, class_vectors: Tensor, temperature: float) -> Tensor:
     """Cosine over τ, (rows, classes). Their cross-entropy is the NCE loss of section 6.2."""
     return F.normalize(embeddings, dim=1) @ (F.normalize(class_vectors, dim=1) / temperature).T
+
+
+def are_sampled(classes: int) -> bool:
+    """Whether a step reads and moves the parameters of only some of them."""
+    return classes > CLASSES_A_STEP
 
 
 def sampled_rivals(labels: Tensor, classes: int) -> tuple[Tensor, Tensor, Tensor]:

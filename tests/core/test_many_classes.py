@@ -3,7 +3,6 @@ import torch
 import torch.nn.functional as F
 
 from icon_core import objectives
-from icon_core.methods.icon import network
 from icon_core.methods.icon.head_weights import HeadWeights, Prior
 from icon_pipeline import IconClassifier
 from samples import blobs
@@ -29,8 +28,7 @@ def test_the_network_learns_as_well_from_sampled_classes(monkeypatch, method):
         return (model.classes_[logits.argmax(1)] == data["test/labels"]).mean()
 
     with_all = accuracy_of_the_network()
-    for module in (objectives, network):
-        monkeypatch.setattr(module, "CLASSES_A_STEP", 32)
+    monkeypatch.setattr(objectives, "CLASSES_A_STEP", 32)
     assert accuracy_of_the_network() > with_all - 0.03 > 0.7
 
 

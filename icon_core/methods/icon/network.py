@@ -13,7 +13,7 @@ from icon_core.flows import Gaussian, PosteriorFlow
 from icon_core.learner import FeatureSpace, Task
 from icon_core.limits import LIMITS
 from icon_core.methods.icon.nce_heads import CosineHead, DotHead
-from icon_core.objectives import CLASSES_A_STEP, LatentPrior, gaussian_kl, sampled_rivals
+from icon_core.objectives import LatentPrior, are_sampled, gaussian_kl, sampled_rivals
 from icon_core.optimisation import GradientSettings, minimise
 
 ROWS_FOR_ESTIMATES = 1024
@@ -153,12 +153,12 @@ class IconNetwork(nn.Module):
                 terms["kl_earlier"] = self._kl(posterior, batch.anchors)
             return terms
 
-        sparse = [self.head.class_vectors] if len(self.head.class_vectors) > CLASSES_A_STEP else []
+        sparse = [self.head.class_vectors] if are_sampled(len(self.head.class_vectors)) else []
         minimise(losses, self.parameters(), self.settings.steps(rows), self.settings, "nce", task.record, sparse)
 
     def _nce(self, latents: Tensor, labels: Tensor, log_priors: Tensor | None) -> Tensor:
         """Many classes are sampled, or the cost would grow with their square."""
-        if (classes := len(self.head.class_vectors)) <= CLASSES_A_STEP:
+        if not are_sampled(classes := len(self.head.class_vectors)):
             logits = self.head(latents)
             return F.cross_entropy(logits if log_priors is None else logits + log_priors, labels)
         rivals, places, log_counts = sampled_rivals(labels, classes)

@@ -15,7 +15,7 @@ from icon_pipeline.encoding.pixels import decode_all
 from icon_pipeline.models.model import Model
 from icon_pipeline.operations.graphs import probabilities_of
 from icon_pipeline.operations.lessons import cache_for
-from icon_pipeline.runs.folder import is_checkpoint
+from icon_pipeline.runs.folder import run_or_model
 from icon_pipeline.runs.store import Run
 from icon_pipeline.schema.features import Preprocessing
 from icon_pipeline.schema.models import Agreement
@@ -43,7 +43,7 @@ def sample_for(model: Model, source: Path, path: Path | None) -> Sample | None:
     if path:
         return _drawn(model, cache_for(model, path))
     with contextlib.suppress(IconError):  # it is no run, or its cache is gone, damaged, or of other features now
-        run = Run(source.parent if is_checkpoint(source) else source)
+        run = Run(run_or_model(source))
         return _drawn(model, cache_for(model, run.find_cache().path))
     return None
 

@@ -114,6 +114,11 @@ def is_checkpoint(path: Path) -> bool:
     return path.name == CHECKPOINT and (path.parent / "run.json").exists()
 
 
+def run_or_model(path: Path) -> Path:
+    """A checkpoint stands for its run."""
+    return path.parent if is_checkpoint(path) else path
+
+
 def read_model(path: Path) -> tuple[ModelHeader, Arrays]:
     header, arrays = read_arrays(path, "Restore it from a copy, or export it again.")
     return ModelHeader.among(header), arrays
@@ -121,7 +126,7 @@ def read_model(path: Path) -> tuple[ModelHeader, Arrays]:
 
 def summary_of(path: Path) -> ModelSummary:
     """Of an exported model or a run, finished or not."""
-    path, results = path.parent if is_checkpoint(path) else path, None
+    path, results = run_or_model(path), None
     if path.is_dir():
         run = RunFolder(path)
         history, header, arrays = run.history(), run.checkpoint.header, run.checkpoint.arrays

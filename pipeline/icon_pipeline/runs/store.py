@@ -18,7 +18,7 @@ from icon_pipeline.config.keys import scenario_in
 from icon_pipeline.environment.devices import timed_device
 from icon_pipeline.models.model import Model
 from icon_pipeline.runs.benchmarks import splits_read
-from icon_pipeline.runs.folder import LATEST, RunFolder, is_checkpoint, read_model
+from icon_pipeline.runs.folder import LATEST, RunFolder, read_model, run_or_model
 from icon_pipeline.runs.history import History
 from icon_pipeline.schema.runs import Recipe, RunHeader
 from icon_pipeline.storage.array_files import prefixed
@@ -101,8 +101,7 @@ class Run(RunFolder):
 
 def load_model(path: Path, device: torch.device) -> Model:
     """From an exported model or a finished run."""
-    if is_checkpoint(path):
-        path = path.parent
+    path = run_or_model(path)
     if path.is_dir():
         run = Run(path)
         run.finished_history()

@@ -15,6 +15,7 @@ from icon_pipeline.datasets.misreadings import refuse_other_formats
 from icon_pipeline.datasets.naming import SPLIT_WORDS, words_of
 from icon_pipeline.ingest.importing.tables import ROLES, arrays_in_parquet, arrays_in_torch_file
 from icon_pipeline.storage.pointers import refuse_pointer
+from icon_pipeline.storage.presence import absent
 
 BY_CLASS = ("class_names", "text_embeddings", "text_aligned")
 SPLITS = SPLIT_WORDS | dict.fromkeys(("unlabelled", "unlabeled"), "unlabelled")
@@ -89,9 +90,7 @@ class FeatureFile:
 def open_feature_file(path: Path) -> Iterator[FeatureFile]:
     refuse_other_formats(path, list(path.rglob("*")) if path.is_dir() else [path])
     if not path.is_file():
-        raise IconError(
-            f"{path} is a folder. Name one file in it." if path.is_dir() else f"There is no file at {path}."
-        )
+        raise IconError(f"{path} is a folder. Name one file in it.") if path.is_dir() else absent("file", path)
     refuse_pointer(path)
     arrays: Mapping[str, Any]
     try:
