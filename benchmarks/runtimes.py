@@ -1,10 +1,9 @@
 """The default backbone in `icon` and in other runtimes, on one thread: python runtimes.py FOLDER
 
-Static quantisation is calibrated on eight of the folder's images, and all are scored on sixteen others. The OpenVINO
-rows need `pip install --no-deps openvino`, which leaves out its telemetry. bf16 is run where the processor has it.
+Static quantisation is calibrated on eight of the folder's images, and all are scored on sixteen others. bf16 is run
+where the processor has it.
 """
 
-import importlib.util
 import sys
 import tempfile
 import time
@@ -24,6 +23,7 @@ from common import readable
 from icon_pipeline.backbones import load_backbone
 from icon_pipeline.config.extraction import DEFAULT_BACKBONE
 from icon_pipeline.datasets.tree import find_images
+from icon_pipeline.encoding.bf16 import quiet_openvino
 from icon_pipeline.encoding.encoder import Encoder
 from icon_pipeline.encoding.int8 import _bf16_product_seconds, _product_seconds
 from icon_pipeline.encoding.levelling import levelled
@@ -71,10 +71,8 @@ def on_onnxruntime(path):
 
 
 def on_openvino(path, precision):
-    import openvino
-
     options = {"INFERENCE_NUM_THREADS": 1, "INFERENCE_PRECISION_HINT": precision}
-    compiled = openvino.Core().compile_model(path, "CPU", options)
+    compiled = quiet_openvino().Core().compile_model(path, "CPU", options)
     return lambda image: torch.from_numpy(compiled(image.numpy())[0])
 
 
@@ -85,13 +83,17 @@ def ways_of(backbone, calibrating, scratch):
     write_graph(vit, calibrating[:1], exact)
     write_static_graph(vit, calibrating, static)
     ways = {("fp32", "PyTorch"): backbone.network}
-    for precision in ("fp32", "bf16", "int8") if has_bf16 else ("fp32", "int8"):
-        ways[precision, "icon"] = Encoder(backbone, CPU, precision)._of_inputs
-    peers = {("fp32", "ONNX Runtime"): on_onnxruntime(exact), ("int8", "ONNX Runtime, static"): on_onnxruntime(static)}
-    if importlib.util.find_spec("openvino"):
-        peers[("fp32", "OpenVINO")] = on_openvino(exact, "f32")
-        peers[("int8", "OpenVINO, static")] = on_openvino(static, "f32")
-        peers |= {("bf16", "OpenVINO"): on_openvino(exact, "bf16")} if has_bf16 else {}
+    ways |= {(precision, "icon"): Encoder(backbone, CPU, precision)._of_inputs for precision in ("fp32", "int8")}
+    peers = {
+        ("fp32", "ONNX Runtime"): on_onnxruntime(exact),
+        ("fp32", "OpenVINO"): on_openvino(exact, "f32"),
+        ("int8", "ONNX Runtime, static"): on_onnxruntime(static),
+        ("int8", "OpenVINO, static"): on_openvino(static, "f32"),
+    }
+    if has_bf16:
+        ways["bf16", "icon"] = Encoder(backbone, CPU, "bf16", compiling="if possible")._of_inputs
+        ways["bf16", "icon, --no-compile"] = Encoder(backbone, CPU, "bf16")._of_inputs
+        peers["bf16", "OpenVINO"] = on_openvino(exact, "bf16")
     return ways | {name: partial(one_by_one, run) for name, run in peers.items()}
 
 

@@ -1,6 +1,7 @@
 """The backbone alone, and beside a busy process on every core: python sharing.py [PRECISION]
 
-A fair share is half the rate, at the same processor time an image.
+A fair share is half the rate, at the same processor time an image. OpenVINO computes in fp32 on a processor
+without bf16.
 """
 
 import subprocess
@@ -12,6 +13,7 @@ import torch
 
 from icon_pipeline.backbones import load_backbone
 from icon_pipeline.config.extraction import DEFAULT_BACKBONE
+from icon_pipeline.encoding.bf16 import Bf16Network
 from icon_pipeline.encoding.encoder import Encoder
 from icon_pipeline.environment.cores import cpu_count
 
@@ -36,8 +38,13 @@ if __name__ == "__main__":
     images = list(
         np.random.default_rng(0).integers(256, size=(BATCHES * encoder.batch_size, size, size, 3), dtype="u1")
     )
-    for way, has_lanes in {"each core its own images": encoder._has_lanes, "all cores on each product": False}.items():
-        encoder._has_lanes = has_lanes
+    ways = {
+        "each core its own images": (encoder.network, encoder._has_lanes),
+        "all cores on each product": (encoder.network, False),
+        "OpenVINO": (Bf16Network(encoder.backbone.required_vit("this benchmark"), size), False),
+    }
+    for way, (network, has_lanes) in ways.items():
+        encoder.network, encoder._has_lanes = network, has_lanes
         encoder(images[: encoder.batch_size])
         (rate, cost), (shared_rate, shared_cost) = (measured(encoder, images, busy) for busy in (0, cpu_count()))
         print(

@@ -241,3 +241,11 @@ def real_data():
     if not Path(os.environ.get("ICON_TEST_DATA", ""), "features").is_dir():
         pytest.skip("ICON_TEST_DATA names no folder of real features")
     return Path(os.environ["ICON_TEST_DATA"]).resolve()
+
+
+@pytest.fixture
+def two_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(before)

@@ -1,18 +1,13 @@
 """A stranger's machine: no hub, a GPU that cannot be used, no compiler."""
 
-from functools import partial
-
-import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from icon_pipeline import open_cache
 from icon_pipeline.encoding import int8
 from icon_pipeline.environment import devices, hub
 from icon_pipeline.environment.failures import LONGEST_CAUSE, first_words
-from icon_pipeline.ingest.extracting import beginning
 
 
 def test_a_silent_hub_shows_its_retries_and_the_ways_to_get_clip(icon, photos, server, monkeypatch):
@@ -90,25 +85,6 @@ def test_the_device_and_the_precision_are_named(icon, extract):
     assert "in fp32 on cpu, 1 thread.\n" in icon.err
 
 
-def test_a_compiled_backbone_serves_batch_after_batch(icon, extract, monkeypatch):
-    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))  # which needs no C compiler
-    icon(*extract, "--out", "plain.zarr")
-    icon(*extract, "--compile", "--batch-size", 4)
-    found, expected = (open_cache(name).load("train").features for name in ("photos.zarr", "plain.zarr"))
-    np.testing.assert_allclose(found, expected, atol=3e-3)
-
-
 def test_the_processor_is_really_asked_whether_int8_pays():
     seconds = [int8._product_seconds("MatMulInteger", "u1", "i1", "i4"), int8._bf16_product_seconds()]
     assert min(seconds) > 0 and isinstance(int8.pays_here(), bool)
-
-
-def test_compiling_falls_back_unless_it_was_asked_for(icon, extract, monkeypatch):
-    def without_a_compiler(images):
-        raise RuntimeError("Failed to find C compiler")
-
-    monkeypatch.setattr(torch, "compile", lambda network: without_a_compiler)
-    assert "C compiler" in icon.fails(*extract, "--compile")
-    monkeypatch.setattr(beginning, "compiling", lambda options, device, rows: "if possible")
-    assert icon.json(*extract)["complete"]
-    assert icon.err.count("Going on without it") == 1

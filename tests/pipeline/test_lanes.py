@@ -9,14 +9,6 @@ from icon_pipeline.encoding.encoder import Encoder
 from icon_pipeline.encoding.lanes import side_by_side
 
 
-@pytest.fixture
-def two_threads():
-    before = torch.get_num_threads()
-    torch.set_num_threads(2)
-    yield
-    torch.set_num_threads(before)
-
-
 def test_parts_run_at_once_on_one_thread_each(two_threads):
     both_have_begun = threading.Barrier(2, timeout=60)
 

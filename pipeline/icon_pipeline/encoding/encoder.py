@@ -3,8 +3,8 @@
 import copy
 import math
 import threading
-from collections.abc import Callable, Sequence
-from typing import Any, Literal, Self
+from collections.abc import Sequence
+from typing import Self
 
 import torch
 import torch.nn.functional as F
@@ -13,16 +13,13 @@ from torch import Tensor, nn
 from icon_core.errors import IconError
 from icon_pipeline.backbones.base import Backbone
 from icon_pipeline.backbones.vit import ViT
+from icon_pipeline.encoding.compiling import Compiling, Network, TorchCompiled, on_openvino
 from icon_pipeline.encoding.lanes import side_by_side
 from icon_pipeline.encoding.onednn import packed, packing_pays
 from icon_pipeline.encoding.pixels import Pixels, Uploader
 from icon_pipeline.encoding.precision import computing_in, precision_to_continue, with_weights_in
-from icon_pipeline.environment.failures import cause_of
 from icon_pipeline.environment.terminal import note
 from icon_pipeline.schema.features import FeatureSource, Fidelity
-
-Network = Callable[[Tensor], Tensor]
-Compiling = Literal["never", "if possible", "always"]
 
 CUDA_BATCH = 256
 PIXELS_A_THREAD = 4 * 224**2
@@ -69,10 +66,13 @@ class Encoder:
             return Int8Network(network, backbone.blank_images(), identity, int8_levelling)
         if self.device.type == "cuda":
             network = copy.deepcopy(network).to(self.device)
-        if compiling != "never":
-            return _Compiled(network, required=compiling == "always")
+        if compiling == "always" or (compiling == "if possible" and self.device.type == "cuda"):
+            return TorchCompiled(network, required=compiling == "always")
         if not backbone.vit or self.device.type != "cpu":
             return network
+        wants_openvino = self.precision == "bf16" and compiling == "if possible"
+        if wants_openvino and (compiled := on_openvino(network, backbone.preprocessing.size)):
+            return compiled
         if self.precision != "fp32":
             return with_weights_in(self.precision, network)
         return packed(network) if packing_pays() else network
@@ -131,30 +131,3 @@ def fidelity_between(features: Tensor, exact: Tensor, inner_dimensions: int = 0)
     parts = zip(*(rows.cpu().float().tensor_split(border, dim=1) for rows in (features, exact)), strict=True)
     cosines = torch.stack([F.cosine_similarity(*pair).nan_to_num(0.0) for pair in parts]).amin(0)
     return Fidelity(images=len(cosines), mean_cosine=cosines.mean().item(), min_cosine=cosines.min().item())
-
-
-class _Compiled:
-    """`torch.compile` builds at its first call with each shape, and needs a C compiler and, on a GPU, Triton."""
-
-    def __init__(self, network: nn.Module, required: bool) -> None:
-        self.network, self.required = network, required
-        self.compiled: Any = None
-        self.has_failed = False
-
-    def __call__(self, images: Tensor) -> Tensor:
-        if not self.has_failed:
-            try:
-                if self.compiled is None:
-                    self.compiled = torch.compile(self.network)
-                features: Tensor = self.compiled(images)
-                return features
-            except torch.OutOfMemoryError:
-                raise
-            except Exception as error:  # of the tracer, the code generator or the compiler
-                problem = f"torch.compile failed: {cause_of(error)}."
-                if self.required:
-                    raise IconError(f"{problem}\nDrop --compile.") from error
-                note(f"{problem} Going on without it.")
-                self.has_failed = True
-        uncompiled: Tensor = self.network(images)
-        return uncompiled

@@ -1,6 +1,5 @@
 """A backbone with 8-bit matrix products, on ONNX Runtime."""
 
-import tempfile
 import timeit
 from pathlib import Path
 
@@ -15,7 +14,7 @@ from icon_core.learner import threads_for
 from icon_pipeline.backbones.vit import ViT
 from icon_pipeline.encoding.lanes import side_by_side
 from icon_pipeline.encoding.levelling import levelled
-from icon_pipeline.encoding.onnx_graphs import export_graph
+from icon_pipeline.encoding.onnx_graphs import graph_file
 from icon_pipeline.environment.failures import explained
 from icon_pipeline.environment.terminal import note
 from icon_pipeline.storage.atomic import replacing
@@ -81,11 +80,6 @@ def _one_thread_session(graph: Path | bytes) -> onnxruntime.InferenceSession:
 
 
 def _quantise(network: nn.Module, example: Tensor, target: Path) -> None:
-    graph = export_graph(network, example, "images", ["features"])
-    del graph.graph.value_info[:]  # the quantiser infers shapes again, and trips over recorded ones
-    with tempfile.TemporaryDirectory() as folder:
-        exact = Path(folder, "fp32.onnx")
-        onnx.save(graph, exact, save_as_external_data=True, location="fp32.data")
-        del graph
+    with graph_file(network, example) as exact:
         # Seven-bit weights, because eight overflow the 16-bit sums on processors without VNNI.
         quantize_dynamic(exact, target, ["MatMul"], per_channel=True, reduce_range=True, weight_type=QuantType.QInt8)

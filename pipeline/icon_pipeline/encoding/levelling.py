@@ -5,13 +5,11 @@ rest, which would then round to nothing.
 """
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from icon_core.tuning.low_rank import with_replaced
 from icon_pipeline.backbones.vit import Block, ViT
-
-PATTERN_SIDES = (6, 24)
+from icon_pipeline.encoding.pixels import patterns
 
 
 class LevelledLinear(nn.Module):
@@ -37,9 +35,6 @@ class LevelledLinear(nn.Module):
 @torch.no_grad()
 def levelled(vit: ViT, size: int) -> ViT:
     """The same channels are large for any image, so seeded patterns find them, and no dataset has a say."""
-    random = torch.Generator().manual_seed(0)
-    noise = [torch.randn(1, 3, side, side, generator=random) / 2 for side in PATTERN_SIDES]
-    patterns = torch.cat([F.interpolate(coarse, size=size, mode="bicubic") for coarse in noise])
     replacements: dict[nn.Module, nn.Module] = {}
 
     def level(layer: nn.Linear, inputs: tuple[Tensor]) -> None:
@@ -48,7 +43,7 @@ def levelled(vit: ViT, size: int) -> ViT:
     mlps = [block.feed_forward for block in vit.blocks if isinstance(block, Block)]
     hooks = [m.register_forward_pre_hook(level) for mlp in mlps for m in mlp.modules() if type(m) is nn.Linear]
     try:
-        vit(patterns)
+        vit(patterns(size))
     finally:
         for hook in hooks:
             hook.remove()

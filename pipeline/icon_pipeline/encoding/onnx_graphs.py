@@ -1,7 +1,11 @@
 """From a PyTorch module to an ONNX graph."""
 
 import logging
+import tempfile
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import onnx
@@ -32,6 +36,18 @@ def export_graph(
     for node in graph.graph.node:
         del node.metadata_props[:]  # stack traces, with this computer's paths
     return graph
+
+
+@contextmanager
+def graph_file(network: nn.Module, example: Tensor) -> Iterator[Path]:
+    """A temporary graph from `images` to `features`, of any size, for another runtime to read."""
+    graph = export_graph(network, example, "images", ["features"])
+    del graph.graph.value_info[:]  # the quantiser infers shapes again, and trips over recorded ones
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "fp32.onnx")
+        onnx.save(graph, path, save_as_external_data=True, location="fp32.data")
+        del graph
+        yield path
 
 
 def for_each_image(before: onnx.ModelProto, single: onnx.ModelProto, after: onnx.ModelProto) -> onnx.ModelProto:

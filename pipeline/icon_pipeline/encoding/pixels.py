@@ -6,6 +6,7 @@ from functools import partial
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
@@ -72,3 +73,10 @@ class Uploader:
         np.stack(images, out=staged.numpy())
         pixels = staged.to(self.device, non_blocking=True).permute(0, 3, 1, 2)
         return torch.addcmul(self.offset, pixels, self.scale)
+
+
+def patterns(size: int) -> Tensor:
+    """Two smooth random images, as a network takes them. Stored int8 features depend on their exact values."""
+    random = torch.Generator().manual_seed(0)
+    noise = [torch.randn(1, 3, side, side, generator=random) / 2 for side in (6, 24)]
+    return torch.cat([F.interpolate(coarse, size=size, mode="bicubic") for coarse in noise])

@@ -11,6 +11,7 @@ MODULES = {
     "heic": ["pillow_heif"],
     "hf": ["transformers"],
     "onnx": ["onnx", "onnxruntime", "onnxscript"],
+    "openvino": ["openvino", "onnx", "onnxscript"],
     "ray": ["ray"],
     "sweep": ["optuna"],
     "tensorboard": ["tensorboard"],

@@ -10,13 +10,13 @@ from icon_pipeline.cache.group import Columns
 from icon_pipeline.cache.reader import Cache
 from icon_pipeline.cache.writer import create_cache, update_columns
 from icon_pipeline.encoding import fidelity
+from icon_pipeline.encoding.compiling import when_to_compile
 from icon_pipeline.encoding.encoder import Encoder
 from icon_pipeline.encoding.precision import fastest_precision
 from icon_pipeline.environment.devices import device_name
 from icon_pipeline.environment.extras import is_installed
 from icon_pipeline.environment.terminal import note
 from icon_pipeline.ingest.extracting.order import Order
-from icon_pipeline.ingest.filling.filler import compiling
 from icon_pipeline.ingest.tuning.applying import TuningJob, tune
 from icon_pipeline.ingest.tuning.tuner import Tuner, Workbench
 from icon_pipeline.ingest.updating.texts import new_class_columns
@@ -82,7 +82,7 @@ def _tuned(backbone: Backbone, order: Order, classes: Columns, precision: str, o
 
 def _checked_encoder(backbone: Backbone, order: Order, precision: str) -> tuple[Encoder, Fidelity | None]:
     options = order.options
-    when = "never" if options.ray else compiling(options, order.device, order.rows)
+    when = "never" if options.ray else when_to_compile(options.compile, order.device, order.rows)
     encoder = Encoder(backbone, order.device, precision, options.merge_tokens, when)
     try:
         return encoder, fidelity.checked_fidelity(encoder, order.dataset.examples, options.min_fidelity)

@@ -12,7 +12,8 @@ from icon_pipeline.cache.reader import Cache
 from icon_pipeline.cache.table import Table
 from icon_pipeline.cache.writer import prepare_table
 from icon_pipeline.config.extraction import ExtractOptions
-from icon_pipeline.encoding.encoder import Compiling, Encoder
+from icon_pipeline.encoding.compiling import when_to_compile
+from icon_pipeline.encoding.encoder import Encoder
 from icon_pipeline.encoding.streaming import Job, encode_jobs
 from icon_pipeline.environment.devices import device_name
 from icon_pipeline.environment.terminal import note, progress
@@ -21,7 +22,6 @@ from icon_pipeline.ingest.filling.plans import Plan
 from icon_pipeline.ingest.filling.ray_workers import write_with_ray
 from icon_pipeline.schema.chunks import Chunk
 
-COMPILE_FROM_ROWS = 500_000
 SHARE_LEFT_AT_THE_START = 0.9
 
 
@@ -48,7 +48,7 @@ class Filler:
         total = sum(table.rows for table in tables.values())
         with progress("Extracting", total, "images", total - rows) as advance:
             if options.ray:
-                written = write_with_ray(jobs, cache, options, compiling(options, self.device, rows), advance)
+                written = write_with_ray(jobs, cache, options, rows, advance)
             else:
                 encoder = self._encoder_for(cache, rows)
                 if encoder.device.type == "cpu":
@@ -64,19 +64,13 @@ class Filler:
 
     def _encoder_for(self, cache: Cache, rows: int) -> Encoder:
         if self.encoder is None:
-            when = compiling(self.options, self.device, rows)
+            when = when_to_compile(self.options.compile, self.device, rows)
             self.encoder = Encoder.continuing(cache.feature_source, self.backbone, self.device, when)
             note(f"Running {self.backbone.spec} in {self.encoder.precision} on {device_name(self.encoder.device)}.")
         # The batch size of another precision was chosen for another kind of device.
         recorded = cache.header.batch_size if self.encoder.precision == cache.header.settings.precision else None
         self.encoder.batch_size = self.options.batch_size or recorded or self.encoder.batch_size
         return self.encoder
-
-
-def compiling(options: ExtractOptions, device: torch.device, rows: int) -> Compiling:
-    if options.compile is not None:
-        return "always" if options.compile else "never"
-    return "if possible" if device.type == "cuda" and rows >= COMPILE_FROM_ROWS else "never"
 
 
 def _write_here(

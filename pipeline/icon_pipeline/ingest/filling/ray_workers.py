@@ -14,7 +14,8 @@ from icon_core.errors import IconError
 from icon_pipeline.backbones import load_recorded_backbone
 from icon_pipeline.cache.reader import Cache
 from icon_pipeline.config.extraction import ExtractOptions
-from icon_pipeline.encoding.encoder import Compiling, Encoder
+from icon_pipeline.encoding.compiling import Compiling, when_to_compile
+from icon_pipeline.encoding.encoder import Encoder
 from icon_pipeline.encoding.precision import precision_to_continue
 from icon_pipeline.encoding.streaming import Job, encode_jobs
 from icon_pipeline.environment.cores import cpu_count
@@ -95,7 +96,7 @@ def _those_that_start(ray: Any, workers: list[Any]) -> list[Any]:
 
 
 def write_with_ray(
-    jobs: Iterable[Job], cache: Cache, options: ExtractOptions, compiling: Compiling, advance: Callable[[int], None]
+    jobs: Iterable[Job], cache: Cache, options: ExtractOptions, rows: int, advance: Callable[[int], None]
 ) -> Iterator[Chunk]:
     """Ray restarts an actor that dies and gives it its chunks again; writing a chunk twice is harmless."""
     # Ray reports restarts on stdout, which is for the result alone.
@@ -113,6 +114,7 @@ def write_with_ray(
         if device != "cpu" and not options.batch_size:
             batch_size = cache.table("train").chunk_rows  # the driver may have chosen it for a CPU
         weights = options.weights and options.weights.absolute()
+        compiling = when_to_compile(options.compile, torch.device(device), rows)
         arguments = cache.path.absolute(), weights, device, crew.threads, batch_size, compiling
         workers = _those_that_start(ray, [actor.remote(*arguments) for _ in range(crew.count)])
         precision = precision_to_continue(cache.header.settings.precision, torch.device(device))
