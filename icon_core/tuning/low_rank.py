@@ -40,6 +40,11 @@ def folded(layer: nn.Linear, down: Tensor, up: Tensor) -> nn.Linear:
     return linear_of(torch.addmm(layer.weight, up.to(layer.weight), down.to(layer.weight)), layer.bias)
 
 
+def linears_in(network: nn.Module) -> list[nn.Linear]:
+    """Only plain ones. A subclass may compute something else, or have its weight read by its parent."""
+    return [layer for layer in network.modules() if type(layer) is nn.Linear]
+
+
 def with_replaced(network: AnyModule, replacements: Mapping[nn.Module, nn.Module]) -> AnyModule:
     """A copy of `network` with other modules in the places of some. It shares all remaining tensors."""
     shared = {id(tensor): tensor for tensor in (*network.parameters(), *network.buffers())}

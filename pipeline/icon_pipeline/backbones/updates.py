@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from icon_core.tuning.low_rank import LowRankLinear, folded, with_replaced
+from icon_core.tuning.low_rank import LowRankLinear, folded, linears_in, with_replaced
 from icon_pipeline.backbones.vit import Stem, ViT
 
 Update = dict[str, Tensor]
@@ -18,7 +18,7 @@ def linear_layers(vit: ViT) -> dict[str, nn.Linear]:
     return {
         f"{index}.{position}": layer
         for index, block in enumerate(vit.blocks)
-        for position, layer in enumerate(child for child in block.modules() if type(child) is nn.Linear)
+        for position, layer in enumerate(linears_in(block))
     }
 
 

@@ -7,7 +7,7 @@ rest, which would then round to nothing.
 import torch
 from torch import Tensor, nn
 
-from icon_core.tuning.low_rank import with_replaced
+from icon_core.tuning.low_rank import linears_in, with_replaced
 from icon_pipeline.backbones.vit import Block, ViT
 from icon_pipeline.encoding.pixels import patterns
 
@@ -41,7 +41,7 @@ def levelled(vit: ViT, size: int) -> ViT:
         replacements[layer] = LevelledLinear(layer, inputs[0].flatten(0, -2))
 
     mlps = [block.feed_forward for block in vit.blocks if isinstance(block, Block)]
-    hooks = [m.register_forward_pre_hook(level) for mlp in mlps for m in mlp.modules() if type(m) is nn.Linear]
+    hooks = [layer.register_forward_pre_hook(level) for mlp in mlps for layer in linears_in(mlp)]
     try:
         vit(patterns(size))
     finally:

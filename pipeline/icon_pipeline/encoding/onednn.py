@@ -6,7 +6,7 @@ PyTorch offers these kernels only as private operators, and this file alone name
 import torch
 from torch import Tensor, nn
 
-from icon_core.tuning.low_rank import AnyModule, linear_of, with_replaced
+from icon_core.tuning.low_rank import AnyModule, linear_of, linears_in, with_replaced
 
 TYPICAL_ROWS = 512
 
@@ -31,9 +31,7 @@ def packed(network: AnyModule) -> AnyModule:
     """A copy of `network` that shares its other weights, or `network` itself where the operators do not work."""
     if not _operators_work():
         return network
-    return with_replaced(
-        network, {layer: PackedLinear(layer) for layer in network.modules() if type(layer) is nn.Linear}
-    )
+    return with_replaced(network, {layer: PackedLinear(layer) for layer in linears_in(network)})
 
 
 def _operators_work() -> bool:

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from icon_core.errors import IconError, unknown
-from icon_core.tuning.low_rank import linear_of, with_replaced
+from icon_core.tuning.low_rank import linear_of, linears_in, with_replaced
 from icon_pipeline.environment.devices import cpu_capabilities
 from icon_pipeline.environment.extras import is_installed, require
 
@@ -72,7 +72,7 @@ def computing_in(precision: str, device: torch.device) -> Iterator[None]:
 
 def with_weights_in(precision: str, network: nn.Module) -> nn.Module:
     """A copy whose linear layers are rounded once. Autocast would round them in the same way at every call."""
-    dtype, layers = AUTOCAST[precision], [layer for layer in network.modules() if type(layer) is nn.Linear]
+    dtype, layers = AUTOCAST[precision], linears_in(network)
     return with_replaced(network, {layer: linear_of(layer.weight, layer.bias).to(dtype) for layer in layers})
 
 
