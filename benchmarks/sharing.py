@@ -14,6 +14,7 @@ import torch
 from icon_pipeline.backbones import load_backbone
 from icon_pipeline.config.extraction import DEFAULT_BACKBONE
 from icon_pipeline.encoding.bf16 import Bf16Network
+from icon_pipeline.encoding.compiling import Network
 from icon_pipeline.encoding.encoder import Encoder
 from icon_pipeline.environment.cores import cpu_count
 
@@ -38,7 +39,7 @@ if __name__ == "__main__":
     images = list(
         np.random.default_rng(0).integers(256, size=(BATCHES * encoder.batch_size, size, size, 3), dtype="u1")
     )
-    ways = {
+    ways: dict[str, tuple[Network, bool]] = {
         "each core its own images": (encoder.network, encoder._has_lanes),
         "all cores on each product": (encoder.network, False),
         "OpenVINO": (Bf16Network(encoder.backbone.required_vit("this benchmark"), size), False),

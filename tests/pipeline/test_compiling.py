@@ -103,7 +103,7 @@ def another_graph(network, example):
 
 @pytest.mark.parametrize(
     ("graph", "said"),
-    [(None, "With the 'openvino' extra"), (no_graph, "Could not compile"), (another_graph, "cosine of only")],
+    [(None, "pip install not_installed"), (no_graph, "Could not compile"), (another_graph, "cosine of only")],
 )
 def test_without_a_sound_openvino_pytorch_does_the_job(icon, large_bf16_job, monkeypatch, graph, said):
     if graph:

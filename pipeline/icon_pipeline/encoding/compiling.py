@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from icon_core.errors import IconError
 from icon_pipeline.encoding.precision import choose_precision
-from icon_pipeline.environment.extras import is_installed
+from icon_pipeline.environment.extras import require
 from icon_pipeline.environment.failures import cause_of
 from icon_pipeline.environment.terminal import note
 
@@ -29,13 +29,11 @@ def on_openvino(vit: nn.Module, size: int) -> Network | None:
     """In bf16, if it can run so here."""
     if choose_precision("auto", torch.device("cpu")) != "bf16":  # OpenVINO would quietly compute in fp32
         return None
-    if not is_installed("openvino"):
-        note("With the 'openvino' extra, a job of this size may run faster in bf16.")
-        return None
-    from icon_pipeline.encoding.bf16 import Bf16Network
-
-    note("Compiling the backbone with OpenVINO.")
     try:
+        require("openvino", "A faster bf16")
+        from icon_pipeline.encoding.bf16 import Bf16Network
+
+        note("Compiling the backbone with OpenVINO.")
         return Bf16Network(vit, size)
     except IconError as error:
         note(str(error))
