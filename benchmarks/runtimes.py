@@ -28,7 +28,7 @@ from icon_pipeline.encoding.encoder import Encoder
 from icon_pipeline.encoding.int8 import _bf16_product_seconds, _product_seconds
 from icon_pipeline.encoding.levelling import levelled
 from icon_pipeline.encoding.onednn import packed
-from icon_pipeline.encoding.onnx_graphs import export_graph
+from icon_pipeline.encoding.onnx_graphs import graph_file
 from icon_pipeline.encoding.pixels import Uploader, decode_all
 from icon_pipeline.encoding.precision import choose_precision
 
@@ -43,24 +43,18 @@ class Calibration(CalibrationDataReader):  # type: ignore[misc]
         return next(self.feeds, None)
 
 
-def write_graph(network, example, path):
-    graph = export_graph(network, example, "images", ["features"])
-    del graph.graph.value_info[:]
-    onnx.save(graph, path)
-    return graph
-
-
 def write_static_graph(vit, images, static):
-    graph = write_graph(levelled(vit, images.shape[-1]), images[:1], exact := static.with_suffix(".exact"))
-    weights = {tensor.name for tensor in graph.graph.initializer}
-    products = [node.name for node in graph.graph.node if node.op_type == "MatMul" and node.input[1] in weights]
-    quantize_static(
-        *(exact, static, Calibration(images)),
-        op_types_to_quantize=["MatMul"],
-        nodes_to_quantize=products,
-        per_channel=True,
-        activation_type=QuantType.QUInt8,
-    )
+    with graph_file(levelled(vit, images.shape[-1]), images[:1]) as exact:
+        graph = onnx.load(exact, load_external_data=False).graph
+        weights = {tensor.name for tensor in graph.initializer}
+        products = [node.name for node in graph.node if node.op_type == "MatMul" and node.input[1] in weights]
+        quantize_static(
+            *(exact, static, Calibration(images)),
+            op_types_to_quantize=["MatMul"],
+            nodes_to_quantize=products,
+            per_channel=True,
+            activation_type=QuantType.QUInt8,
+        )
 
 
 def on_onnxruntime(path):
@@ -76,12 +70,8 @@ def on_openvino(path, precision):
     return lambda image: torch.from_numpy(compiled(image.numpy())[0])
 
 
-def ways_of(backbone, calibrating, scratch):
+def ways_of(backbone, exact, static):
     """By precision and runtime, what takes a batch of normalised images."""
-    vit, has_bf16 = backbone.required_vit("this benchmark"), choose_precision("auto", CPU) == "bf16"
-    exact, static = scratch / "fp32.onnx", scratch / "static.onnx"
-    write_graph(vit, calibrating[:1], exact)
-    write_static_graph(vit, calibrating, static)
     ways = {("fp32", "PyTorch"): backbone.network}
     ways |= {(precision, "icon"): Encoder(backbone, CPU, precision)._of_inputs for precision in ("fp32", "int8")}
     peers = {
@@ -90,8 +80,8 @@ def ways_of(backbone, calibrating, scratch):
         ("int8", "ONNX Runtime, static"): on_onnxruntime(static),
         ("int8", "OpenVINO, static"): on_openvino(static, "f32"),
     }
-    if has_bf16:
-        ways["bf16", "icon"] = Encoder(backbone, CPU, "bf16", compiling="if possible")._of_inputs
+    if choose_precision("auto", CPU) == "bf16":
+        ways["bf16", "icon"] = Encoder(backbone, CPU, "bf16", compiling="with OpenVINO")._of_inputs
         ways["bf16", "icon, --no-compile"] = Encoder(backbone, CPU, "bf16")._of_inputs
         peers["bf16", "OpenVINO"] = on_openvino(exact, "bf16")
     return ways | {name: partial(one_by_one, run) for name, run in peers.items()}
@@ -119,10 +109,12 @@ def main(folder):
     pixels = readable(decode_all(files[:: len(files) // 24][:24], backbone.preprocessing))
     images = Uploader(backbone.preprocessing, CPU)(pixels).contiguous()
     batches = torch.cat([images[1::3], images[2::3]]).split(4)
-    with tempfile.TemporaryDirectory() as scratch:
-        ways = ways_of(backbone, images[::3], Path(scratch))
+    vit, calibrating = backbone.required_vit("this benchmark"), images[::3]
+    with tempfile.TemporaryDirectory() as scratch, graph_file(vit, calibrating[:1]) as exact:
+        write_static_graph(vit, calibrating, static := Path(scratch, "static.onnx"))
+        ways = ways_of(backbone, exact, static)
     with FlopCounterMode(display=False) as counter:
-        backbone.required_vit("this benchmark")(images[:1])
+        vit(images[:1])
     seconds, features = defaultdict(list), defaultdict(list)
     for batch in (batches[0], *batches):  # they take turns, after one to warm up
         for name, run in ways.items():

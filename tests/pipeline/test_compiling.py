@@ -13,10 +13,12 @@ import torch
 from icon_pipeline import open_cache
 from icon_pipeline.backbones import load_backbone
 from icon_pipeline.encoding import bf16, compiling
-from icon_pipeline.encoding.compiling import TorchCompiled, when_to_compile
-from icon_pipeline.encoding.encoder import Encoder, fidelity_between
+from icon_pipeline.encoding.compiling import when_to_compile
+from icon_pipeline.encoding.cosines import fidelity_between
+from icon_pipeline.encoding.encoder import Encoder
 from icon_pipeline.encoding.onnx_graphs import graph_file
 from icon_pipeline.environment import extras
+from icon_pipeline.ingest.extracting import beginning
 from samples import write_classes
 
 CPU, COMPILING = torch.device("cpu"), "Compiling the backbone with OpenVINO."
@@ -41,22 +43,22 @@ def test_a_compiled_backbone_serves_batch_after_batch(icon, extract, monkeypatch
     np.testing.assert_allclose(found, expected, atol=3e-3)
 
 
-def test_compiling_falls_back_unless_it_was_asked_for(icon, extract, monkeypatch, capsys):
+def test_compiling_falls_back_unless_it_was_asked_for(icon, extract, monkeypatch):
     def without_a_compiler(images):
         raise RuntimeError("Failed to find C compiler")
 
     monkeypatch.setattr(torch, "compile", lambda network: without_a_compiler)
     assert "C compiler" in icon.fails(*extract, "--compile")
-    network = TorchCompiled(torch.nn.ReLU(), required=False)
-    assert [network(torch.tensor(value)).item() for value in (-1.0, 2.0)] == [0, 2]
-    assert capsys.readouterr().err.count("Going on without it") == 1
+    monkeypatch.setattr(beginning, "when_to_compile", lambda asked, device, rows: "if possible")
+    assert icon.json(*extract)["complete"]
+    assert icon.err.count("Going on without it") == 1
 
 
 @pytest.mark.parametrize(
     ("asked", "device", "rows", "expected"),
     [
         (None, "cpu", 7_999, "never"),
-        (None, "cpu", 8_000, "if possible"),
+        (None, "cpu", 8_000, "with OpenVINO"),
         (None, "cuda", 8_000, "never"),
         (None, "cuda", 500_000, "if possible"),
         (False, "cpu", 500_000, "never"),
@@ -82,7 +84,7 @@ def test_openvino_continues_a_cache_that_pytorch_began(icon, extract, large_bf16
 
 
 def test_openvino_merges_tokens_and_keeps_the_order_on_two_cores(clip, large_bf16_job, two_threads):
-    encoder = Encoder(backbone := load_backbone(clip), CPU, "bf16", merge_tokens=2, compiling="if possible")
+    encoder = Encoder(backbone := load_backbone(clip), CPU, "bf16", merge_tokens=2, compiling="with OpenVINO")
     assert isinstance(encoder.network, bf16.Bf16Network)
     size = backbone.preprocessing.size
     images = [
@@ -118,7 +120,7 @@ def test_without_a_sound_openvino_pytorch_does_the_job(icon, large_bf16_job, mon
 
 def test_a_processor_without_bf16_does_not_pretend(clip, monkeypatch):
     monkeypatch.setattr("icon_pipeline.encoding.precision._cpu_has_bf16", lambda: False)
-    network = Encoder(load_backbone(clip), CPU, "bf16", compiling="if possible").network
+    network = Encoder(load_backbone(clip), CPU, "bf16", compiling="with OpenVINO").network
     assert network.blocks[0].qkv.weight.dtype == torch.bfloat16
 
 

@@ -5,10 +5,10 @@ import sys
 from types import ModuleType
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from icon_core.errors import IconError
+from icon_pipeline.encoding.cosines import fidelity_between
 from icon_pipeline.encoding.onnx_graphs import graph_file
 from icon_pipeline.encoding.pixels import patterns
 from icon_pipeline.environment.failures import explained
@@ -34,7 +34,7 @@ class Bf16Network:
             core.set_property({"ENABLE_MMAP": False})  # the file is about to be deleted
             with graph_file(network, images[:1]) as path:
                 self.compiled = core.compile_model(path, "CPU", options)
-            cosine = F.cosine_similarity(self(images), network(images)).nan_to_num(0.0).mean()
+            cosine = fidelity_between(self(images), network(images)).mean_cosine
         if cosine < LEAST_COSINE:
             raise IconError(f"OpenVINO's features have a cosine of only {cosine:.3f} to the exact ones.\n{INSTEAD}")
 

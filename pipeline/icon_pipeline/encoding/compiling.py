@@ -13,7 +13,7 @@ from icon_pipeline.environment.failures import cause_of
 from icon_pipeline.environment.terminal import note
 
 Network = Callable[[Tensor], Tensor]
-Compiling = Literal["never", "if possible", "always"]
+Compiling = Literal["never", "if possible", "always", "with OpenVINO"]
 
 FROM_ROWS_ON_CUDA, FROM_ROWS_A_THREAD = 500_000, 1_000
 
@@ -21,8 +21,9 @@ FROM_ROWS_ON_CUDA, FROM_ROWS_A_THREAD = 500_000, 1_000
 def when_to_compile(asked: bool | None, device: torch.device, rows: int) -> Compiling:
     if asked is not None:
         return "always" if asked else "never"
-    fewest = FROM_ROWS_ON_CUDA if device.type == "cuda" else FROM_ROWS_A_THREAD * torch.get_num_threads()
-    return "if possible" if rows >= fewest else "never"
+    if device.type == "cuda":
+        return "if possible" if rows >= FROM_ROWS_ON_CUDA else "never"
+    return "with OpenVINO" if rows >= FROM_ROWS_A_THREAD * torch.get_num_threads() else "never"
 
 
 def on_openvino(vit: nn.Module, size: int) -> Network | None:

@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from typing import Self
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from icon_core.errors import IconError
 from icon_pipeline.backbones.base import Backbone
 from icon_pipeline.backbones.vit import ViT
 from icon_pipeline.encoding.compiling import Compiling, Network, TorchCompiled, on_openvino
+from icon_pipeline.encoding.cosines import fidelity_between
 from icon_pipeline.encoding.lanes import side_by_side
 from icon_pipeline.encoding.onednn import packed, packing_pays
 from icon_pipeline.encoding.pixels import Pixels, Uploader
@@ -66,11 +66,11 @@ class Encoder:
             return Int8Network(network, backbone.blank_images(), identity, int8_levelling)
         if self.device.type == "cuda":
             network = copy.deepcopy(network).to(self.device)
-        if compiling == "always" or (compiling == "if possible" and self.device.type == "cuda"):
+        if compiling in ("always", "if possible"):
             return TorchCompiled(network, required=compiling == "always")
         if not backbone.vit or self.device.type != "cpu":
             return network
-        wants_openvino = self.precision == "bf16" and compiling == "if possible"
+        wants_openvino = self.precision == "bf16" and compiling == "with OpenVINO"
         if wants_openvino and (compiled := on_openvino(network, backbone.preprocessing.size)):
             return compiled
         if self.precision != "fp32":
@@ -123,11 +123,3 @@ class Encoder:
             return 16 * torch.get_num_threads()
         images = PIXELS_A_THREAD * torch.get_num_threads() / self.backbone.preprocessing.size**2
         return min(math.ceil(images), CUDA_BATCH)
-
-
-def fidelity_between(features: Tensor, exact: Tensor, inner_dimensions: int = 0) -> Fidelity:
-    """A joined row counts as its worse part. Inner tokens of any two images are alike, and would hide a loss."""
-    border = [features.shape[1] - inner_dimensions] if inner_dimensions else []
-    parts = zip(*(rows.cpu().float().tensor_split(border, dim=1) for rows in (features, exact)), strict=True)
-    cosines = torch.stack([F.cosine_similarity(*pair).nan_to_num(0.0) for pair in parts]).amin(0)
-    return Fidelity(images=len(cosines), mean_cosine=cosines.mean().item(), min_cosine=cosines.min().item())

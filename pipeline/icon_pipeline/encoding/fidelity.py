@@ -11,7 +11,8 @@ from icon_pipeline.backbones import load_backbone
 from icon_pipeline.backbones.base import Backbone
 from icon_pipeline.datasets.base import ImageSplit
 from icon_pipeline.datasets.images import is_reducible
-from icon_pipeline.encoding.encoder import Encoder, fidelity_between
+from icon_pipeline.encoding.cosines import fidelity_between
+from icon_pipeline.encoding.encoder import Encoder
 from icon_pipeline.encoding.pixels import Pixels, decode, decode_all
 from icon_pipeline.environment.devices import timed_device
 from icon_pipeline.environment.terminal import note

@@ -12,7 +12,8 @@ from icon_core.errors import IconError
 from icon_core.tuning.teaching import smaller_position_tables, teaching_loss
 from icon_pipeline.backbones.base import Backbone
 from icon_pipeline.datasets.images import RawImage, read_image
-from icon_pipeline.encoding.encoder import Encoder, fidelity_between
+from icon_pipeline.encoding.cosines import fidelity_between
+from icon_pipeline.encoding.encoder import Encoder
 from icon_pipeline.encoding.fidelity import MIN_FIDELITY
 from icon_pipeline.encoding.pixels import Pixels, decode_all
 from icon_pipeline.encoding.streaming import Job, encode_jobs
