@@ -1,7 +1,8 @@
 """The default backbone in `icon` and in other runtimes, on one thread: python runtimes.py FOLDER
 
 Static quantisation is calibrated on eight of the folder's images, and all are scored on sixteen others. bf16 is run
-where the processor has it.
+where the processor has it. The runtimes take turns in a shuffled order. Each is compared with `icon` in its precision,
+turn by turn, and the margin is two standard errors. It takes about ten minutes.
 """
 
 import sys
@@ -11,8 +12,8 @@ import timeit
 from collections import defaultdict
 from functools import partial
 from pathlib import Path
-from statistics import median
 
+import numpy as np
 import onnx
 import onnxruntime
 import torch
@@ -32,7 +33,7 @@ from icon_pipeline.encoding.onnx_graphs import graph_file
 from icon_pipeline.encoding.pixels import Uploader, decode_all
 from icon_pipeline.encoding.precision import choose_precision
 
-CPU = torch.device("cpu")
+CPU, ROUNDS = torch.device("cpu"), 8
 
 
 class Calibration(CalibrationDataReader):  # type: ignore[misc]
@@ -72,17 +73,18 @@ def on_openvino(path, precision):
 
 def ways_of(backbone, exact, static):
     """By precision and runtime, what takes a batch of normalised images."""
-    ways = {("fp32", "PyTorch"): backbone.network}
-    ways |= {(precision, "icon"): Encoder(backbone, CPU, precision)._of_inputs for precision in ("fp32", "int8")}
+    ways = {("fp32", "PyTorch"): backbone.network, ("int8", "icon"): Encoder(backbone, CPU, "int8")._of_inputs}
     peers = {
         ("fp32", "ONNX Runtime"): on_onnxruntime(exact),
         ("fp32", "OpenVINO"): on_openvino(exact, "f32"),
+        ("int8", "ONNX Runtime, dynamic"): Encoder(backbone, CPU, "int8", int8_levelling=False).network,
         ("int8", "ONNX Runtime, static"): on_onnxruntime(static),
         ("int8", "OpenVINO, static"): on_openvino(static, "f32"),
     }
-    if choose_precision("auto", CPU) == "bf16":
-        ways["bf16", "icon"] = Encoder(backbone, CPU, "bf16", compiling="with OpenVINO")._of_inputs
-        ways["bf16", "icon, --no-compile"] = Encoder(backbone, CPU, "bf16")._of_inputs
+    for precision in {"fp32", choose_precision("auto", CPU)}:
+        ways[precision, "icon"] = Encoder(backbone, CPU, precision, compiling="for another runtime")._of_inputs
+        ways[precision, "icon, --no-compile"] = Encoder(backbone, CPU, precision)._of_inputs
+    if ("bf16", "icon") in ways:
         peers["bf16", "OpenVINO"] = on_openvino(exact, "bf16")
     return ways | {name: partial(one_by_one, run) for name, run in peers.items()}
 
@@ -102,6 +104,18 @@ def matrix_peak(precision):
     return 2 * 192 * 768**2 / min(*seconds, _product_seconds("MatMul", "f4", "f4", "f4"))
 
 
+def in_turns(ways, batches):
+    """By way, its seconds an image in each turn."""
+    names, seconds, random = sorted(ways), defaultdict(list), np.random.default_rng(0)
+    for batch in batches * ROUNDS:
+        random.shuffle(names)
+        for name in names:
+            start = time.perf_counter()
+            ways[name](batch)
+            seconds[name].append((time.perf_counter() - start) / len(batch))
+    return {name: np.array(times) for name, times in seconds.items()}
+
+
 @torch.no_grad()
 def main(folder):
     torch.set_num_threads(1)
@@ -115,19 +129,19 @@ def main(folder):
         ways = ways_of(backbone, exact, static)
     with FlopCounterMode(display=False) as counter:
         vit(images[:1])
-    seconds, features = defaultdict(list), defaultdict(list)
-    for batch in (batches[0], *batches):  # they take turns, after one to warm up
-        for name, run in ways.items():
-            start = time.perf_counter()
-            features[name].append(run(batch))
-            seconds[name].append((time.perf_counter() - start) / len(batch))
-    rates, plain = {name: 1 / median(times[1:]) for name, times in seconds.items()}, ("fp32", "PyTorch")
-    print("| Precision | Runtime | Images/s | Times PyTorch | Cosine | Share of the peak |")
+    features = {name: torch.cat([run(batch) for batch in batches]) for name, run in ways.items()}  # also warms up
+    seconds, plain = in_turns(ways, batches), ("fp32", "PyTorch")
     peaks = {precision: matrix_peak(precision) for precision in {name[0] for name in ways}}
-    for name, rate in sorted(rates.items()):
-        cosine = torch.cosine_similarity(torch.cat(features[name][1:]), torch.cat(features[plain][1:])).mean()
-        share = rate * counter.get_total_flops() / peaks[name[0]]
-        print(f"| {' | '.join(name)} | {rate:.2f} | {rate / rates[plain]:.2f} | {cosine:.4f} | {share:.2f} |")
+    print("| Precision | Runtime | Images/s | Times PyTorch | Times icon | Cosine | Share of the peak |")
+    for (precision, runtime), times in sorted(seconds.items()):
+        rate, ours = 1 / times.mean(), seconds[precision, "icon"]
+        margin = 2 * np.std(ours - rate * ours.mean() * times, ddof=1) * rate / len(times) ** 0.5
+        cosine = torch.cosine_similarity(features[precision, runtime], features[plain]).mean()
+        print(
+            f"| {precision} | {runtime} | {rate:.2f} | {rate * seconds[plain].mean():.2f} "
+            f"| {rate * ours.mean():.2f} ± {margin:.2f} | {cosine:.4f} "
+            f"| {rate * counter.get_total_flops() / peaks[precision]:.2f} |"
+        )
 
 
 if __name__ == "__main__":

@@ -1,7 +1,6 @@
 """The backbone alone, and beside a busy process on every core: python sharing.py [PRECISION]
 
-A fair share is half the rate, at the same processor time an image. OpenVINO computes in fp32 on a processor
-without bf16.
+A fair share is half the rate, at the same processor time an image.
 """
 
 import subprocess
@@ -13,12 +12,10 @@ import torch
 
 from icon_pipeline.backbones import load_backbone
 from icon_pipeline.config.extraction import DEFAULT_BACKBONE
-from icon_pipeline.encoding.bf16 import Bf16Network
-from icon_pipeline.encoding.compiling import Network
 from icon_pipeline.encoding.encoder import Encoder
 from icon_pipeline.environment.cores import cpu_count
 
-BATCHES = 3
+BATCHES = 8
 
 
 def measured(encoder, images, busy):
@@ -34,18 +31,18 @@ def measured(encoder, images, busy):
 
 
 if __name__ == "__main__":
-    encoder = Encoder(load_backbone(DEFAULT_BACKBONE), torch.device("cpu"), sys.argv[1] if sys.argv[1:] else "fp32")
-    size = encoder.backbone.preprocessing.size
+    backbone, precision = load_backbone(DEFAULT_BACKBONE), sys.argv[1] if sys.argv[1:] else "fp32"
+    encoder, size = (
+        Encoder(backbone, torch.device("cpu"), precision, 0, "for another runtime"),
+        backbone.preprocessing.size,
+    )
     images = list(
         np.random.default_rng(0).integers(256, size=(BATCHES * encoder.batch_size, size, size, 3), dtype="u1")
     )
-    ways: dict[str, tuple[Network, bool]] = {
-        "each core its own images": (encoder.network, encoder._has_lanes),
-        "all cores on each product": (encoder.network, False),
-        "OpenVINO": (Bf16Network(encoder.backbone.required_vit("this benchmark"), size), False),
-    }
-    for way, (network, has_lanes) in ways.items():
-        encoder.network, encoder._has_lanes = network, has_lanes
+    ways = {"PyTorch, each core its own images": (None, True), "PyTorch, all cores on each product": (None, False)}
+    compiled = {"a large job's runtime": (encoder.runtime, True)} if encoder.runtime else {}
+    for way, (runtime, has_lanes) in (ways | compiled).items():
+        encoder.runtime, encoder._has_lanes = runtime, has_lanes
         encoder(images[: encoder.batch_size])
         (rate, cost), (shared_rate, shared_cost) = (measured(encoder, images, busy) for busy in (0, cpu_count()))
         print(

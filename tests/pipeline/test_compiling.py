@@ -12,7 +12,7 @@ import torch
 
 from icon_pipeline import open_cache
 from icon_pipeline.backbones import load_backbone
-from icon_pipeline.encoding import bf16, compiling
+from icon_pipeline.encoding import bf16, compiling, fp32
 from icon_pipeline.encoding.compiling import when_to_compile
 from icon_pipeline.encoding.cosines import fidelity_between
 from icon_pipeline.encoding.encoder import Encoder
@@ -21,14 +21,17 @@ from icon_pipeline.environment import extras
 from icon_pipeline.ingest.extracting import beginning
 from samples import write_classes
 
-CPU, COMPILING = torch.device("cpu"), "Compiling the backbone with OpenVINO."
+CPU, RUNTIMES = torch.device("cpu"), {"bf16": "OpenVINO", "fp32": "ONNX Runtime"}
+LEAST_COSINE = {"bf16": 0.99, "fp32": 0.99999}
 
 
-@pytest.fixture
-def large_bf16_job(extract, monkeypatch):
+@pytest.fixture(params=RUNTIMES)
+def precision(request, monkeypatch):
+    """Of a job that is large enough for another runtime, on a processor that suits both."""
     monkeypatch.setattr("icon_pipeline.encoding.precision._cpu_has_bf16", lambda: True)
-    monkeypatch.setattr(compiling, "FROM_ROWS_A_THREAD", 1)
-    return [*extract, "--precision", "auto"]
+    monkeypatch.setattr(compiling, "packing_pays", lambda: False)
+    monkeypatch.setattr(compiling, "FROM_ROWS_A_THREAD", 0)
+    return request.param
 
 
 def rows_of(name):
@@ -58,7 +61,7 @@ def test_compiling_falls_back_unless_it_was_asked_for(icon, extract, monkeypatch
     ("asked", "device", "rows", "expected"),
     [
         (None, "cpu", 7_999, "never"),
-        (None, "cpu", 8_000, "with OpenVINO"),
+        (None, "cpu", 8_000, "for another runtime"),
         (None, "cuda", 8_000, "never"),
         (None, "cuda", 500_000, "if possible"),
         (False, "cpu", 500_000, "never"),
@@ -70,58 +73,63 @@ def test_only_large_jobs_are_compiled_unasked(monkeypatch, asked, device, rows, 
     assert when_to_compile(asked, torch.device(device), rows) == expected
 
 
-def test_openvino_continues_a_cache_that_pytorch_began(icon, extract, large_bf16_job, photos):
-    icon(*large_bf16_job, "--inner", "--no-compile")
-    assert "OpenVINO" not in icon.err
+def test_another_runtime_continues_a_cache_that_pytorch_began(icon, extract, precision, photos):
+    job = *extract, "--precision", precision, "--inner"
+    icon(*job, "--no-compile")
+    assert "Compiling" not in icon.err
     before = rows_of("photos.zarr")
     write_classes(photos / "train", 4, {"pink": (250, 120, 200)})
-    icon(*large_bf16_job, "--inner")
-    assert COMPILING in icon.err and "PyTorch" not in icon.err
-    icon(*extract, "--inner", "--out", "exact.zarr")
+    icon(*job)
+    assert f"Compiling the backbone with {RUNTIMES[precision]}." in icon.err and "PyTorch" not in icon.err
+    icon(*extract, "--inner", "--no-compile", "--out", "exact.zarr")
     grown = rows_of("photos.zarr")
     assert len(grown) > len(before) and all((grown == row).all(1).any() for row in before)
-    assert fidelity_between(grown, rows_of("exact.zarr"), 32).min_cosine > 0.99
+    assert fidelity_between(grown, rows_of("exact.zarr"), 32).min_cosine > LEAST_COSINE[precision]
 
 
-def test_openvino_merges_tokens_and_keeps_the_order_on_two_cores(clip, large_bf16_job, two_threads):
-    encoder = Encoder(backbone := load_backbone(clip), CPU, "bf16", merge_tokens=2, compiling="with OpenVINO")
-    assert isinstance(encoder.network, bf16.Bf16Network)
-    size = backbone.preprocessing.size
-    images = [
-        np.full((size, size, 3), colour, np.uint8) for colour in np.random.default_rng(0).integers(256, size=(5, 3))
-    ]
-    found, exact = encoder(images), Encoder(backbone, CPU, merge_tokens=2)(images)
-    assert torch.cdist(found, exact).argmin(1).tolist() == list(range(5))
-    assert fidelity_between(found, exact).min_cosine > 0.99
+def test_another_runtime_takes_the_batches_that_fill_every_core(clip, precision, two_threads):
+    encoder = Encoder(backbone := load_backbone(clip), CPU, precision, merge_tokens=2, compiling="for another runtime")
+    runtime, taken, size = encoder.runtime, [], backbone.preprocessing.size
+    encoder.runtime = lambda inputs: taken.append(len(inputs)) or runtime(inputs)
+    images = list(np.random.default_rng(0).integers(256, size=(6, size, size, 3), dtype=np.uint8) // 4)
+    images = [image + np.uint8(36 * number) for number, image in enumerate(images)]
+    found = torch.cat([encoder(images[:5]), encoder(images[5:])])
+    exact = Encoder(backbone, CPU, merge_tokens=2)(images)
+    assert taken == [5] and torch.cdist(found, exact).argmin(1).tolist() == list(range(6))
+    assert fidelity_between(found, exact).min_cosine > LEAST_COSINE[precision]
+    encoder.fidelity(images[:1])
+    assert taken == [5, 1]  # the sample is smaller than the cores of a large machine
 
 
-def no_graph(network, example):
+def no_graph(network, example, any_batch=False):
     return nullcontext("nothing.onnx")
 
 
-def another_graph(network, example):
-    return graph_file(torch.nn.Sequential(torch.nn.Conv2d(3, 16, example.shape[-1]), torch.nn.Flatten()), example)
+def another_graph(network, example, any_batch=False):
+    other = torch.nn.Sequential(torch.nn.Conv2d(3, 16, example.shape[-1]), torch.nn.Flatten())
+    return graph_file(other, example, any_batch)
 
 
 @pytest.mark.parametrize(
     ("graph", "said"),
     [(None, "pip install not_installed"), (no_graph, "Could not compile"), (another_graph, "cosine of only")],
 )
-def test_without_a_sound_openvino_pytorch_does_the_job(icon, large_bf16_job, monkeypatch, graph, said):
+def test_without_a_sound_runtime_pytorch_does_the_job(icon, extract, precision, monkeypatch, graph, said):
+    module, extra = {"bf16": (bf16, "openvino"), "fp32": (fp32, "onnx")}[precision]
     if graph:
-        monkeypatch.setattr(bf16, "graph_file", graph)
+        monkeypatch.setattr(module, "graph_file", graph)
     else:
-        monkeypatch.setitem(extras.MODULES, "openvino", ["not_installed"])
-    icon(*large_bf16_job)
+        monkeypatch.setitem(extras.MODULES, extra, ["not_installed"])
+    icon(*extract, "--precision", precision)
     assert icon.err.count(said) == 1
-    icon(*large_bf16_job, "--no-compile", "--out", "plain.zarr")
+    icon(*extract, "--precision", precision, "--no-compile", "--out", "plain.zarr")
     assert torch.equal(rows_of("photos.zarr"), rows_of("plain.zarr"))
 
 
-def test_a_processor_without_bf16_does_not_pretend(clip, monkeypatch):
+def test_no_runtime_is_used_on_a_processor_that_it_does_not_suit(clip, precision, monkeypatch):
     monkeypatch.setattr("icon_pipeline.encoding.precision._cpu_has_bf16", lambda: False)
-    network = Encoder(load_backbone(clip), CPU, "bf16", compiling="with OpenVINO").network
-    assert network.blocks[0].qkv.weight.dtype == torch.bfloat16
+    monkeypatch.setattr(compiling, "packing_pays", lambda: True)
+    assert Encoder(load_backbone(clip), CPU, precision, compiling="for another runtime").runtime is None
 
 
 def test_openvinos_usage_statistics_are_never_loaded(tmp_path, monkeypatch):

@@ -72,7 +72,7 @@ class ExtractOptions(Frozen):
     batch_size: Annotated[int | None, Positive, Flag("By default what suits the device.", SPEED)] = None
     chunk_size: Annotated[int, Field(ge=1, le=65_536), Flag("Rows that are stored at a time.", SPEED)] = 256
     compile: Annotated[
-        bool | None, Flag("Use torch.compile. Unasked, large jobs use it on CUDA, and OpenVINO on a CPU.", SPEED)
+        bool | None, Flag("Use torch.compile. Unasked, large jobs use it on CUDA, and another runtime on a CPU.", SPEED)
     ] = None
     ray: Annotated[str | None, Flag("Spread the work over Ray: local, or a cluster's address.", SPEED)] = None
     workers: Annotated[int | None, Positive, Flag("Ray actors. By default one for each GPU.", SPEED)] = None

@@ -7,36 +7,24 @@ from types import ModuleType
 import torch
 from torch import Tensor, nn
 
-from icon_core.errors import IconError
-from icon_pipeline.encoding.cosines import fidelity_between
 from icon_pipeline.encoding.onnx_graphs import graph_file
-from icon_pipeline.encoding.pixels import patterns
-from icon_pipeline.environment.failures import explained
-
-LEAST_COSINE = 0.99
-INSTEAD = "Going on with PyTorch."
 
 
 class Bf16Network:
-    """Runs each image alone, one on each core. It is checked when built, since it may continue PyTorch's rows."""
+    """Runs each image alone, one on each core."""
 
-    @torch.no_grad()
-    def __init__(self, network: nn.Module, size: int) -> None:
-        images, lanes = patterns(size), torch.get_num_threads()
+    def __init__(self, network: nn.Module, example: Tensor) -> None:
+        lanes = torch.get_num_threads()
         options = {
             "INFERENCE_PRECISION_HINT": "bf16",
             "INFERENCE_NUM_THREADS": lanes,
             "NUM_STREAMS": lanes,
             "ENABLE_CPU_PINNING": False,  # or two commands would take the same cores
         }
-        with explained("compile the backbone with OpenVINO", INSTEAD):
-            core = quiet_openvino().Core()
-            core.set_property({"ENABLE_MMAP": False})  # the file is about to be deleted
-            with graph_file(network, images[:1]) as path:
-                self.compiled = core.compile_model(path, "CPU", options)
-            cosine = fidelity_between(self(images), network(images)).mean_cosine
-        if cosine < LEAST_COSINE:
-            raise IconError(f"OpenVINO's features have a cosine of only {cosine:.3f} to the exact ones.\n{INSTEAD}")
+        core = quiet_openvino().Core()
+        core.set_property({"ENABLE_MMAP": False})  # the file is about to be deleted
+        with graph_file(network, example[:1]) as path:
+            self.compiled = core.compile_model(path, "CPU", options)
 
     def __call__(self, images: Tensor) -> Tensor:
         requests = [self.compiled.create_infer_request() for _ in images]

@@ -1,4 +1,4 @@
-"""Networks that take a while to build and then run faster: by torch.compile, or by OpenVINO on a CPU."""
+"""Networks that take a while to build and then run faster: by torch.compile, or on a CPU by another runtime."""
 
 from collections.abc import Callable
 from typing import Any, Literal
@@ -7,15 +7,19 @@ import torch
 from torch import Tensor, nn
 
 from icon_core.errors import IconError
+from icon_pipeline.encoding.cosines import fidelity_between
+from icon_pipeline.encoding.onednn import packing_pays
+from icon_pipeline.encoding.pixels import patterns
 from icon_pipeline.encoding.precision import choose_precision
 from icon_pipeline.environment.extras import require
-from icon_pipeline.environment.failures import cause_of
+from icon_pipeline.environment.failures import cause_of, explained
 from icon_pipeline.environment.terminal import note
 
 Network = Callable[[Tensor], Tensor]
-Compiling = Literal["never", "if possible", "always", "with OpenVINO"]
+Compiling = Literal["never", "if possible", "always", "for another runtime"]
 
 FROM_ROWS_ON_CUDA, FROM_ROWS_A_THREAD = 500_000, 1_000
+INSTEAD = "Going on with PyTorch."
 
 
 def when_to_compile(asked: bool | None, device: torch.device, rows: int) -> Compiling:
@@ -23,22 +27,41 @@ def when_to_compile(asked: bool | None, device: torch.device, rows: int) -> Comp
         return "always" if asked else "never"
     if device.type == "cuda":
         return "if possible" if rows >= FROM_ROWS_ON_CUDA else "never"
-    return "with OpenVINO" if rows >= FROM_ROWS_A_THREAD * torch.get_num_threads() else "never"
+    return "for another runtime" if rows >= FROM_ROWS_A_THREAD * torch.get_num_threads() else "never"
 
 
-def on_openvino(vit: nn.Module, size: int) -> Network | None:
-    """In bf16, if it can run so here."""
-    if choose_precision("auto", torch.device("cpu")) != "bf16":  # OpenVINO would quietly compute in fp32
-        return None
+def on_another_runtime(vit: nn.Module, size: int, precision: str) -> Network | None:
+    """Where one is faster than PyTorch on this processor, and can be built."""
     try:
-        require("openvino", "A faster bf16")
-        from icon_pipeline.encoding.bf16 import Bf16Network
+        # Without the processor's bf16, OpenVINO would quietly compute in fp32.
+        if precision == "bf16" == choose_precision("auto", torch.device("cpu")):
+            require("openvino", "A faster bf16")
+            from icon_pipeline.encoding.bf16 import Bf16Network
 
-        note("Compiling the backbone with OpenVINO.")
-        return Bf16Network(vit, size)
+            return _checked("OpenVINO", Bf16Network, vit, size, least_cosine=0.99)
+        if precision == "fp32" and not packing_pays():
+            require("onnx", "A faster fp32")
+            from icon_pipeline.encoding.fp32 import Fp32Network
+
+            return _checked("ONNX Runtime", Fp32Network, vit, size, least_cosine=0.9999)
     except IconError as error:
         note(str(error))
-        return None
+    return None
+
+
+@torch.no_grad()
+def _checked(
+    name: str, build: Callable[[nn.Module, Tensor], Network], vit: nn.Module, size: int, least_cosine: float
+) -> Network:
+    """Compared with PyTorch, whose rows it may continue."""
+    note(f"Compiling the backbone with {name}.")
+    images = patterns(size)
+    with explained(f"compile the backbone with {name}", INSTEAD):
+        compiled = build(vit, images)
+        cosine = fidelity_between(compiled(images), vit(images)).mean_cosine
+    if cosine < least_cosine:
+        raise IconError(f"{name}'s features have a cosine of only {cosine:.4f} to the exact ones.\n{INSTEAD}")
+    return compiled
 
 
 class TorchCompiled:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from icon_core.errors import IconError
 from icon_pipeline.backbones.base import Backbone
 from icon_pipeline.backbones.vit import ViT
-from icon_pipeline.encoding.compiling import Compiling, Network, TorchCompiled, on_openvino
+from icon_pipeline.encoding.compiling import Compiling, Network, TorchCompiled, on_another_runtime
 from icon_pipeline.encoding.cosines import fidelity_between
 from icon_pipeline.encoding.lanes import side_by_side
 from icon_pipeline.encoding.onednn import packed, packing_pays
@@ -40,6 +40,7 @@ class Encoder:
         self._largest_that_fits: int | None = None
         self._in_use = threading.Lock()
         self._upload = Uploader(backbone.preprocessing, device)
+        self.runtime: Network | None = None  # takes over the batches that have an image for every core
         self.network = self._build(compiling, int8_levelling)
         # Another library's network may not be safe to call from several threads.
         self._has_lanes = device.type == "cpu" and isinstance(self.network, ViT)
@@ -70,9 +71,8 @@ class Encoder:
             return TorchCompiled(network, required=compiling == "always")
         if not backbone.vit or self.device.type != "cpu":
             return network
-        wants_openvino = self.precision == "bf16" and compiling == "with OpenVINO"
-        if wants_openvino and (compiled := on_openvino(network, backbone.preprocessing.size)):
-            return compiled
+        if compiling == "for another runtime":
+            self.runtime = on_another_runtime(network, backbone.preprocessing.size, self.precision)
         if self.precision != "fp32":
             return with_weights_in(self.precision, network)
         return packed(network) if packing_pays() else network
@@ -101,9 +101,11 @@ class Encoder:
     def _of_inputs(self, inputs: Tensor) -> Tensor:
         lanes = torch.get_num_threads()
         with self._in_use:
-            if self._has_lanes and len(inputs) >= lanes:
-                return side_by_side(self._features, inputs.tensor_split(lanes))
-            return self._features(inputs)
+            if not self._has_lanes or len(inputs) < lanes:
+                return self._features(inputs)
+            if self.runtime:
+                return self.runtime(inputs)
+            return side_by_side(self._features, inputs.tensor_split(lanes))
 
     def _features(self, inputs: Tensor) -> Tensor:
         with torch.no_grad(), computing_in(self.precision, self.device):
@@ -112,8 +114,10 @@ class Encoder:
     @torch.no_grad()
     def fidelity(self, images: Sequence[Pixels]) -> Fidelity:
         """To the backbone's own network in fp32 on the CPU."""
-        exact = torch.cat([self.backbone.network(batch) for batch in self._upload(images).cpu().split(4)])
-        return fidelity_between(self(images), exact, self.backbone.inner_dimensions)
+        inputs = self._upload(images).cpu()
+        exact = torch.cat([self.backbone.network(batch) for batch in inputs.split(4)])
+        found = self.runtime(inputs) if self.runtime else self(images)
+        return fidelity_between(found, exact, self.backbone.inner_dimensions)
 
     def _usual_batch_size(self) -> int:
         """A CPU is fastest while a batch's activations stay in its caches."""

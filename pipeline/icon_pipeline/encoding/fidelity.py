@@ -59,7 +59,7 @@ def checked_fidelity(encoder: Encoder, split: ImageSplit, least: float | None) -
 
 def _fidelity_once(encoder: Encoder, split: ImageSplit) -> Fidelity:
     """Measured on the first dataset that a backbone meets on a device, and remembered if it is good."""
-    runtime = type(encoder.network).__name__, torch.__version__
+    runtime = type(encoder.runtime or encoder.network).__name__, torch.__version__
     how = encoder.precision, encoder.merge_tokens, timed_device(encoder.device), runtime
     path = kept_path(f"fidelity-{digest(encoder.backbone.identity.of_the_network(), how)}.json")
     with contextlib.suppress(OSError, ValueError):

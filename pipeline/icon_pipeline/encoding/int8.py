@@ -1,6 +1,7 @@
 """A backbone with 8-bit matrix products, on ONNX Runtime."""
 
 import timeit
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,7 @@ from icon_pipeline.backbones.vit import ViT
 from icon_pipeline.encoding.lanes import side_by_side
 from icon_pipeline.encoding.levelling import levelled
 from icon_pipeline.encoding.onnx_graphs import graph_file
+from icon_pipeline.encoding.onnx_runtime import features_from, one_thread_session
 from icon_pipeline.environment.failures import explained
 from icon_pipeline.environment.terminal import note
 from icon_pipeline.storage.atomic import replacing
@@ -39,14 +41,11 @@ class Int8Network:
                 _quantise(network, example, scratch)
             make_room_beside(path)
         with explained(f"open {path}", "Delete that file, and it will be made again."):
-            self.session = _one_thread_session(path)
+            self.session = one_thread_session(path)
         self.path = path
 
     def __call__(self, images: Tensor) -> Tensor:
-        def run(image: Tensor) -> Tensor:
-            return torch.from_numpy(self.session.run(None, {"images": image.contiguous().numpy()})[0])
-
-        return side_by_side(run, images.split(1))
+        return side_by_side(partial(features_from, self.session), images.split(1))
 
 
 def pays_here(instead_of: str = "fp32") -> bool:
@@ -69,14 +68,8 @@ def _product_seconds(operator: str, inputs: str, weights: str, outputs: str) -> 
     node = onnx.helper.make_node(operator, ["x", "w"], ["y"])
     graph = onnx.helper.make_graph([node], "product", [declared("x", inputs)], [declared("y", outputs)], [matrix])
     model = onnx.helper.make_model_gen_version(graph, opset_imports=[onnx.helper.make_opsetid("", 17)])
-    session, rows = _one_thread_session(model.SerializeToString()), np.ones((192, 768), inputs)
+    session, rows = one_thread_session(model.SerializeToString()), np.ones((192, 768), inputs)
     return min(timeit.repeat(lambda: session.run(None, {"x": rows}), number=1, repeat=20))
-
-
-def _one_thread_session(graph: Path | bytes) -> onnxruntime.InferenceSession:
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, 3
-    return onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
 
 
 def _quantise(network: nn.Module, example: Tensor, target: Path) -> None:

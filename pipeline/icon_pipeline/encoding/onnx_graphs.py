@@ -39,9 +39,9 @@ def export_graph(
 
 
 @contextmanager
-def graph_file(network: nn.Module, example: Tensor) -> Iterator[Path]:
+def graph_file(network: nn.Module, example: Tensor, any_batch: bool = False) -> Iterator[Path]:
     """A temporary graph from `images` to `features`, of any size, for another runtime to read."""
-    graph = export_graph(network, example, "images", ["features"])
+    graph = export_graph(network, example, "images", ["features"], any_batch)
     del graph.graph.value_info[:]  # the quantiser infers shapes again, and trips over recorded ones
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "fp32.onnx")
