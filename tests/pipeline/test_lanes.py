@@ -1,4 +1,6 @@
+import signal
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -35,3 +37,27 @@ def test_lanes_keep_the_order_and_the_precision(clip, two_threads, monkeypatch, 
     assert types == dict.fromkeys((2, 3), precision == "bf16") and not together.requires_grad
     alone = torch.cat([encoder([image]) for image in images])
     torch.testing.assert_close(together, alone, atol=0.05 if precision == "bf16" else 1e-4, rtol=0)
+
+
+@pytest.fixture
+def press_ctrl_c():
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job begins by ignoring it
+    yield lambda: signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+    signal.signal(signal.SIGINT, before)
+
+
+def test_two_interrupts_leave_no_part_running_and_begin_no_other(two_threads, press_ctrl_c):
+    finished, interrupted = [], threading.Event()
+
+    def work(part):
+        if part == 0:
+            for step in (press_ctrl_c, press_ctrl_c, interrupted.set):
+                time.sleep(0.3)
+                step()
+        interrupted.wait()
+        finished.append(int(part))
+        return part
+
+    with pytest.raises(KeyboardInterrupt):
+        side_by_side(work, torch.arange(4).split(1))
+    assert sorted(finished) == [0, 1] and torch.get_num_threads() == 2
