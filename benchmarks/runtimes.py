@@ -13,6 +13,9 @@ from collections import defaultdict
 from functools import partial
 from pathlib import Path
 
+import icon_pipeline  # noqa: F401 (first, since it turns off ONNX Runtime's usage statistics)
+
+# isort: split
 import numpy as np
 import onnx
 import onnxruntime

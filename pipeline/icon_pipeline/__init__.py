@@ -1,6 +1,7 @@
 """Continual learning on frozen vision models. Only the names in `__all__` are public."""
 
 import importlib
+import os
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -9,6 +10,9 @@ if TYPE_CHECKING:
     from icon_pipeline.api.predictor import load_model
 
 __all__ = ["IconClassifier", "extract", "load_model", "open_cache", "run_scenario"]
+
+# ONNX Runtime sends usage statistics unless this is set before it loads.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 
 def __getattr__(name: str) -> Any:

@@ -141,3 +141,17 @@ def test_openvinos_usage_statistics_are_never_loaded(tmp_path, monkeypatch):
         for code in ("import openvino", program)
     )
     assert "it was imported" in plain.stderr and quiet.returncode == 0, quiet.stderr
+
+
+def test_onnx_runtime_keeps_no_device_id_and_no_events(tmp_path, monkeypatch):
+    (home := tmp_path / "empty home").mkdir()
+    monkeypatch.delenv("ORT_DISABLE_TELEMETRY")
+    for name in ("HOME", "XDG_CACHE_HOME"):
+        monkeypatch.setenv(name, str(home))
+    program = (
+        "import os, sys, icon_pipeline\n"
+        "assert os.environ['ORT_DISABLE_TELEMETRY'] == '1' and 'onnxruntime' not in sys.modules\n"  # or it would send
+        "from icon_pipeline.encoding.int8 import pays_here; pays_here()"
+    )
+    subprocess.run([sys.executable, "-c", program], check=True)
+    assert not [path for path in home.rglob("*") if "onnxruntime" in path.name]
