@@ -18,7 +18,6 @@ import icon_pipeline  # noqa: F401 (first, since it turns off ONNX Runtime's usa
 # isort: split
 import numpy as np
 import onnx
-import onnxruntime
 import torch
 from onnxruntime.quantization import CalibrationDataReader, QuantType, quantize_static
 from torch.utils.flop_counter import FlopCounterMode
@@ -33,6 +32,7 @@ from icon_pipeline.encoding.int8 import _bf16_product_seconds, _product_seconds
 from icon_pipeline.encoding.levelling import levelled
 from icon_pipeline.encoding.onednn import packed
 from icon_pipeline.encoding.onnx_graphs import graph_file
+from icon_pipeline.encoding.onnx_runtime import features_from, one_thread_session
 from icon_pipeline.encoding.pixels import Uploader, decode_all
 from icon_pipeline.encoding.precision import choose_precision
 
@@ -62,10 +62,7 @@ def write_static_graph(vit, images, static):
 
 
 def on_onnxruntime(path):
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 1
-    session = onnxruntime.InferenceSession(path, options)
-    return lambda image: torch.from_numpy(session.run(None, {"images": image.numpy()})[0])
+    return partial(features_from, one_thread_session(path))
 
 
 def on_openvino(path, precision):

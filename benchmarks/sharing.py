@@ -12,6 +12,7 @@ import torch
 
 from icon_pipeline.backbones import load_backbone
 from icon_pipeline.config.extraction import DEFAULT_BACKBONE
+from icon_pipeline.encoding.compiling import Network
 from icon_pipeline.encoding.encoder import Encoder
 from icon_pipeline.environment.cores import cpu_count
 
@@ -32,16 +33,18 @@ def measured(encoder, images, busy):
 
 if __name__ == "__main__":
     backbone, precision = load_backbone(DEFAULT_BACKBONE), sys.argv[1] if sys.argv[1:] else "fp32"
-    encoder, size = (
-        Encoder(backbone, torch.device("cpu"), precision, 0, "for another runtime"),
-        backbone.preprocessing.size,
-    )
+    encoder = Encoder(backbone, torch.device("cpu"), precision, compiling="for another runtime")
+    size = backbone.preprocessing.size
     images = list(
         np.random.default_rng(0).integers(256, size=(BATCHES * encoder.batch_size, size, size, 3), dtype="u1")
     )
-    ways = {"PyTorch, each core its own images": (None, True), "PyTorch, all cores on each product": (None, False)}
-    compiled = {"a large job's runtime": (encoder.runtime, True)} if encoder.runtime else {}
-    for way, (runtime, has_lanes) in (ways | compiled).items():
+    ways: dict[str, tuple[Network | None, bool]] = {
+        "PyTorch, each core its own images": (None, True),
+        "PyTorch, all cores on each product": (None, False),
+    }
+    if encoder.runtime:
+        ways["a large job's runtime"] = encoder.runtime, True
+    for way, (runtime, has_lanes) in ways.items():
         encoder.runtime, encoder._has_lanes = runtime, has_lanes
         encoder(images[: encoder.batch_size])
         (rate, cost), (shared_rate, shared_cost) = (measured(encoder, images, busy) for busy in (0, cpu_count()))
