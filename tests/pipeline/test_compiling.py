@@ -13,7 +13,7 @@ import torch
 from icon_pipeline import open_cache
 from icon_pipeline.backbones import load_backbone
 from icon_pipeline.encoding import bf16, compiling, fp32
-from icon_pipeline.encoding.compiling import when_to_compile
+from icon_pipeline.encoding.compiling import TorchCompiled, when_to_compile
 from icon_pipeline.encoding.cosines import fidelity_between
 from icon_pipeline.encoding.encoder import Encoder
 from icon_pipeline.encoding.onnx_graphs import graph_file
@@ -55,6 +55,8 @@ def test_compiling_falls_back_unless_it_was_asked_for(icon, extract, monkeypatch
     monkeypatch.setattr(beginning, "when_to_compile", lambda asked, device, rows: "if possible")
     assert icon.json(*extract)["complete"]
     assert icon.err.count("Going on without it") == 1
+    network = TorchCompiled(torch.nn.ReLU(), required=False)
+    assert [network(torch.tensor(value)).item() for value in (-1.0, 2.0)] == [0, 2]
 
 
 @pytest.mark.parametrize(
@@ -76,7 +78,7 @@ def test_only_large_jobs_are_compiled_unasked(monkeypatch, asked, device, rows, 
 def test_another_runtime_continues_a_cache_that_pytorch_began(icon, extract, precision, photos):
     job = *extract, "--precision", precision, "--inner"
     icon(*job, "--no-compile")
-    assert "Compiling" not in icon.err
+    assert RUNTIMES[precision] not in icon.err
     before = rows_of("photos.zarr")
     write_classes(photos / "train", 4, {"pink": (250, 120, 200)})
     icon(*job)
@@ -90,6 +92,7 @@ def test_another_runtime_continues_a_cache_that_pytorch_began(icon, extract, pre
 def test_another_runtime_takes_the_batches_that_fill_every_core(clip, precision, two_threads):
     encoder = Encoder(backbone := load_backbone(clip), CPU, precision, merge_tokens=2, compiling="for another runtime")
     runtime, taken, size = encoder.runtime, [], backbone.preprocessing.size
+    assert isinstance(runtime, {"bf16": bf16.Bf16Network, "fp32": fp32.Fp32Network}[precision])
     encoder.runtime = lambda inputs: taken.append(len(inputs)) or runtime(inputs)
     images = list(np.random.default_rng(0).integers(256, size=(6, size, size, 3), dtype=np.uint8) // 4)
     images = [image + np.uint8(36 * number) for number, image in enumerate(images)]
@@ -129,7 +132,9 @@ def test_without_a_sound_runtime_pytorch_does_the_job(icon, extract, precision, 
 def test_no_runtime_is_used_on_a_processor_that_it_does_not_suit(clip, precision, monkeypatch):
     monkeypatch.setattr("icon_pipeline.encoding.precision._cpu_has_bf16", lambda: False)
     monkeypatch.setattr(compiling, "packing_pays", lambda: True)
-    assert Encoder(load_backbone(clip), CPU, precision, compiling="for another runtime").runtime is None
+    encoder = Encoder(load_backbone(clip), CPU, precision, compiling="for another runtime")
+    assert encoder.runtime is None
+    assert precision != "bf16" or encoder.network.blocks[0].qkv.weight.dtype == torch.bfloat16
 
 
 def test_openvinos_usage_statistics_are_never_loaded(tmp_path, monkeypatch):
