@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 
+from icon_core import IconError
 from icon_pipeline import open_cache
 from icon_pipeline.backbones import load_backbone
 from icon_pipeline.encoding import bf16, compiling, fp32
@@ -127,6 +128,16 @@ def test_without_a_sound_runtime_pytorch_does_the_job(icon, extract, precision, 
     assert icon.err.count(said) == 1
     icon(*extract, "--precision", precision, "--no-compile", "--out", "plain.zarr")
     assert torch.equal(rows_of("photos.zarr"), rows_of("plain.zarr"))
+
+
+def test_the_inner_blocks_do_not_hide_that_a_runtime_gets_the_own_feature_wrong(clip):
+    backbone, signs = load_backbone(clip).joining((1, 2)), torch.tensor([-1] * 16 + [1] * 64)
+
+    def build(vit, example):
+        return lambda images: signs * vit(images)
+
+    with pytest.raises(IconError, match="cosine of only -1"):  # of the whole row it is 1/3
+        compiling._checked("it", build, backbone.vit, backbone, least_cosine=0.3)
 
 
 def test_no_runtime_is_used_on_a_processor_that_it_does_not_suit(clip, precision, monkeypatch):

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from icon_core.errors import IconError
+from icon_pipeline.backbones.base import Backbone
 from icon_pipeline.encoding.cosines import fidelity_between
 from icon_pipeline.encoding.onednn import packing_pays
 from icon_pipeline.encoding.pixels import patterns
@@ -30,7 +31,7 @@ def when_to_compile(asked: bool | None, device: torch.device, rows: int) -> Comp
     return "for another runtime" if rows >= FROM_ROWS_A_THREAD * torch.get_num_threads() else "never"
 
 
-def on_another_runtime(vit: nn.Module, size: int, precision: str) -> Network | None:
+def on_another_runtime(vit: nn.Module, backbone: Backbone, precision: str) -> Network | None:
     """Where one is faster than PyTorch on this processor, and can be built."""
     try:
         # Without the processor's bf16, OpenVINO would quietly compute in fp32.
@@ -38,12 +39,12 @@ def on_another_runtime(vit: nn.Module, size: int, precision: str) -> Network | N
             require("openvino", "A faster bf16")
             from icon_pipeline.encoding.bf16 import Bf16Network
 
-            return _checked("OpenVINO", Bf16Network, vit, size, least_cosine=0.99)
+            return _checked("OpenVINO", Bf16Network, vit, backbone, least_cosine=0.99)
         if precision == "fp32" and not packing_pays():
             require("onnx", "A faster fp32")
             from icon_pipeline.encoding.fp32 import Fp32Network
 
-            return _checked("ONNX Runtime", Fp32Network, vit, size, least_cosine=0.9999)
+            return _checked("ONNX Runtime", Fp32Network, vit, backbone, least_cosine=0.9999)
     except IconError as error:
         note(str(error))
     return None
@@ -51,14 +52,14 @@ def on_another_runtime(vit: nn.Module, size: int, precision: str) -> Network | N
 
 @torch.no_grad()
 def _checked(
-    name: str, build: Callable[[nn.Module, Tensor], Network], vit: nn.Module, size: int, least_cosine: float
+    name: str, build: Callable[[nn.Module, Tensor], Network], vit: nn.Module, backbone: Backbone, least_cosine: float
 ) -> Network:
     """Compared with PyTorch, whose rows it may continue."""
     note(f"Compiling the backbone with {name}.")
-    images = patterns(size)
+    images = patterns(backbone.preprocessing.size)
     with explained(f"compile the backbone with {name}", INSTEAD):
         compiled = build(vit, images)
-        cosine = fidelity_between(compiled(images), vit(images)).mean_cosine
+        cosine = fidelity_between(compiled(images), vit(images), backbone.inner_dimensions).mean_cosine
     if cosine < least_cosine:
         raise IconError(f"{name}'s features have a cosine of only {cosine:.4f} to the exact ones.\n{INSTEAD}")
     return compiled

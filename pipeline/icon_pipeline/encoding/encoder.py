@@ -72,7 +72,7 @@ class Encoder:
         if not backbone.vit or self.device.type != "cpu":
             return network
         if compiling == "for another runtime":
-            self.runtime = on_another_runtime(network, backbone.preprocessing.size, self.precision)
+            self.runtime = on_another_runtime(network, backbone, self.precision)
         if self.precision != "fp32":
             return with_weights_in(self.precision, network)
         return packed(network) if packing_pays() else network
