@@ -122,6 +122,15 @@ def test_tensor_file_round_trip(header, shape, dtype):
     assert torch.equal(torch.as_tensor(read_arrays(Path("file"), "")[1]["shared"]), tensor)
 
 
+def test_a_tensor_is_copied_for_writing_only_where_it_must_be(monkeypatch):
+    whole, given_to_save, save = torch.arange(12.0).view(3, 4), {}, tensor_files.save
+    tensors = {"whole": whole, "row": whole[1], "turned": whole.clone().T, "one of a column": torch.ones(1, 4)[:, 0]}
+    monkeypatch.setattr(tensor_files, "save", lambda plain, more: given_to_save.update(plain) or save(plain, more))
+    tensor_files.write_tensors(Path("file"), {}, tensors)
+    assert [name for name, one in tensors.items() if one.data_ptr() == given_to_save[name].data_ptr()] == ["whole"]
+    torch.testing.assert_close(tensor_files.read_tensors(Path("file"), "")[1], tensors, rtol=0, atol=0)
+
+
 @given(st.integers(1, 6), st.integers(0, 2))
 def test_run_round_trip(cache, tasks, seed):
     results = run_scenario(cache, method="ncm", tasks=tasks, seed=seed)

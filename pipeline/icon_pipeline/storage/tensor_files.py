@@ -18,7 +18,7 @@ Tensors = dict[str, Tensor]
 
 
 def write_tensors(path: Path, header: Json, tensors: Mapping[str, Any], kind: Format = MODEL) -> None:
-    plain, text = on_the_cpu(tensors), json.dumps(header)
+    plain, text = _storable(tensors), json.dumps(header)
     metadata = {"format": kind.name, "version": str(kind.version), "header": text, "checksum": checksum(text, plain)}
     write_file(path, save(plain, metadata))
 
@@ -30,7 +30,7 @@ def read_tensors(path: Path, remedy: str, kind: Format = MODEL) -> tuple[Json, T
 
 def checksum_of(header: Json, tensors: Mapping[str, Tensor]) -> str:
     """The one that `write_tensors` would store."""
-    return checksum(json.dumps(header), on_the_cpu(tensors))
+    return checksum(json.dumps(header), _storable(tensors))
 
 
 def on_the_cpu(tensors: Mapping[str, Any]) -> Tensors:
@@ -39,6 +39,18 @@ def on_the_cpu(tensors: Mapping[str, Any]) -> Tensors:
         name: torch.as_tensor(one).detach().cpu().clone(memory_format=torch.contiguous_format)
         for name, one in tensors.items()
     }
+
+
+def _storable(tensors: Mapping[str, Any]) -> Tensors:
+    """Contiguous, and each in memory of its own. Only those that are not are copied, since a state may be gigabytes."""
+    storable, taken = {}, set()
+    for name, one in tensors.items():
+        tensor = torch.as_tensor(one).detach().cpu()
+        address = tensor.untyped_storage().data_ptr()
+        is_ready = tensor.numel() > 1 and tensor.is_contiguous() and address not in taken
+        storable[name] = tensor if is_ready else tensor.clone(memory_format=torch.contiguous_format)
+        taken.add(address)
+    return storable
 
 
 def tensors_digest(tensors: Mapping[str, Tensor]) -> str:
