@@ -10,7 +10,6 @@ from torch import Tensor
 
 from icon_core.errors import Diverged, IconError, some
 from icon_core.learner import (
-    ROWS_SCORED_AT_ONCE,
     FeatureSpace,
     Learner,
     Recorder,
@@ -20,6 +19,7 @@ from icon_core.learner import (
     Task,
     assign_state,
     plain_torch,
+    scoring_batches,
     seeded,
     threads_for,
 )
@@ -57,6 +57,11 @@ class Classifier(torch.nn.Module):
     def can_regroup(self) -> bool:
         return type(self.learner).regroup is not Learner.regroup
 
+    @property
+    def class_count(self) -> int:
+        """For sizing the work. A learner's state does not tell it, so it is 0 unless a subclass knows."""
+        return 0
+
     def learn(
         self,
         features: Tensor,
@@ -68,7 +73,7 @@ class Classifier(torch.nn.Module):
         tuned_on: Tensor | None = None,
     ) -> None:
         # A seed for each task is what lets a resumed run end like an undisturbed one.
-        with self._working_on(features), seeded(self.seed, 1 + self.tasks_learned):
+        with self._working_on(features, classes), seeded(self.seed, 1 + self.tasks_learned):
             # The copy is an ordinary tensor even if the caller's was made in inference mode.
             features, labels = self.as_learned(features), labels.to(self.device, copy=True)
             texts = None if texts is None else F.normalize(texts[:classes].to(self.device).float(), dim=1)
@@ -130,11 +135,14 @@ class Classifier(torch.nn.Module):
         probabilities, novelty = self.scores(features).softmax(1), self.learner.novelty(self.mapped(features))
         return (probabilities,) if novelty is None else (probabilities, novelty)
 
+    def batches(self, rows: Tensor) -> tuple[Tensor, ...]:
+        return scoring_batches(rows, self.class_count)
+
     @torch.no_grad()
     def top(self, features: Tensor, count: int = 1, among: int | None = None) -> tuple[Tensor, Tensor]:
         """The best `count` of the first `among` classes for each row: probabilities and classes, on the CPU."""
         values, classes = [], []
-        for batch in features.split(ROWS_SCORED_AT_ONCE):
+        for batch in self.batches(features):
             scores = self._checked_scores(batch)[:, :among]
             best = scores.topk(min(count, scores.shape[1])).indices
             values.append(scores.softmax(1).gather(1, best).cpu())
@@ -143,23 +151,22 @@ class Classifier(torch.nn.Module):
 
     @torch.no_grad()
     def probabilities(self, features: Tensor) -> Tensor:
-        batches = features.split(ROWS_SCORED_AT_ONCE)
-        return torch.cat([self._checked_scores(batch).softmax(1).cpu() for batch in batches])
+        return torch.cat([self._checked_scores(batch).softmax(1).cpu() for batch in self.batches(features)])
 
     def novelty(self, features: Tensor) -> Tensor | None:
         """For each row, on the CPU: the share of the known classes' own images that look more familiar."""
-        with self._working_on(features):
-            parts = [self.learner.novelty(self.mapped(batch)) for batch in features.split(ROWS_SCORED_AT_ONCE)]
+        with self._working_on(features, self.class_count):
+            parts = [self.learner.novelty(self.mapped(batch)) for batch in self.batches(features)]
         return None if parts[0] is None else torch.cat([part for part in parts if part is not None]).cpu()
 
     @contextmanager
-    def _working_on(self, features: Tensor) -> Iterator[None]:
-        """However few the rows, a covariance has the square of the dimensions."""
-        with plain_torch(self.device), threads_for(max(features.shape) * features.shape[1]):
+    def _working_on(self, features: Tensor, classes: int) -> Iterator[None]:
+        """However few the rows, a covariance has one for each dimension, and the means one for each class."""
+        with plain_torch(self.device), threads_for(max(classes, *features.shape) * features.shape[1]):
             yield
 
     def _checked_scores(self, features: Tensor) -> Tensor:
-        with self._working_on(features):
+        with self._working_on(features, self.class_count):
             scores = self.scores(features)
         if scores.isnan().any() or scores.isposinf().any():
             raise Diverged(f"{self.method} gave scores that are not numbers. If it is trained by gradient, lower lr.")

@@ -19,7 +19,7 @@ SharedWork = dict[Hashable, Any]
 """Results that a sweep's trials have in common, under keys that the learner chooses."""
 
 VALUES_A_THREAD = 2**20
-ROWS_SCORED_AT_ONCE = 1024
+ROWS_SCORED_AT_ONCE, FEWEST_SCORED_AT_ONCE, SCORES_AT_ONCE = 1024, 64, 2**21
 
 
 class Settings(BaseModel):
@@ -179,6 +179,12 @@ def state_bytes(state: State) -> int:
 def grown(tensor: Tensor, rows: int) -> Tensor:
     """A copy of `tensor` with zero rows added up to `rows`."""
     return torch.cat([tensor, tensor.new_zeros(rows - len(tensor), *tensor.shape[1:])])
+
+
+def scoring_batches(rows: Tensor, classes: int) -> tuple[Tensor, ...]:
+    """Fewer rows for many classes. A method makes dozens of tables of scores, and large ones are slow to allocate."""
+    size = min(ROWS_SCORED_AT_ONCE, max(FEWEST_SCORED_AT_ONCE, SCORES_AT_ONCE // max(1, classes)))
+    return torch.split(rows, size)
 
 
 def first_members(places: Tensor) -> Tensor:

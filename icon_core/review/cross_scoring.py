@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from icon_core.learner import ROWS_SCORED_AT_ONCE
+from icon_core.learner import scoring_batches
 from icon_core.methods.baselines.closed_form import CLIP_TEMPERATURE
 from icon_core.methods.icon.head_weights import Scores
 from icon_core.methods.icon.settings import IconSettings
@@ -59,7 +59,7 @@ class Folds:
             if not others.counts.any():
                 continue
             scorer = Scorer(others, self.input_map, self.texts)
-            for rows in (self.folds == fold).nonzero()[:, 0].split(ROWS_SCORED_AT_ONCE):
+            for rows in scoring_batches((self.folds == fold).nonzero()[:, 0], self.classes):
                 yield rows, scorer(self.unit[rows]), others.counts > 0
 
     def _moments(self, chosen: Tensor) -> ShrunkMoments:

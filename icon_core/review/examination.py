@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from icon_core.classifier import Classifier
-from icon_core.learner import ROWS_SCORED_AT_ONCE, plain_torch, seeded
+from icon_core.learner import ROWS_SCORED_AT_ONCE, plain_torch, scoring_batches, seeded
 from icon_core.methods.icon.head_weights import COARSE_PRIORS, Prior
 from icon_core.methods.icon.novelty import familiarity
 from icon_core.methods.icon.state import IconState
@@ -105,7 +105,7 @@ class _Labelled:
         """Each row's novelty and likeliest class. Where no class has two rows, novelty is a rank among these rows."""
         assert self.folds
         scorer, familiarities, best = self.folds.scorer(), [], []
-        for scores in map(scorer, unit.split(ROWS_SCORED_AT_ONCE)):
+        for scores in map(scorer, scoring_batches(unit, self.folds.classes)):
             familiarities.append(familiarity(scores["two_covariances"]))
             best.append(torch.stack([COARSE_PRIORS[name].mean * one for name, one in scores.items()]).sum(0).argmax(1))
         found = torch.cat(familiarities)
@@ -123,7 +123,7 @@ def _doubts_of(known: Known, features: Tensor, labels: Tensor, copies: Tensor, c
     rivalries = Rivalries(labels, classes, {"model": MODEL_PRIOR})
     is_known = torch.zeros(classes, dtype=torch.bool).index_fill(0, known.classes, True)
     unseen = (~torch.isin(copies[: len(labels)], copies[known.has_seen])).nonzero()[:, 0]
-    for rows in unseen.split(ROWS_SCORED_AT_ONCE) if len(unseen) else ():
+    for rows in scoring_batches(unseen, classes) if len(unseen) else ():
         scores = torch.zeros(len(rows), classes)
         scores[:, known.classes] = known.classifier.probabilities(features[rows]).clamp_min(1e-6).log()
         rivalries.enter(rows, {"model": scores}, is_known)

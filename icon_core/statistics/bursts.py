@@ -24,6 +24,8 @@ def find_bursts(features: Tensor, labels: Tensor) -> Tensor:
             distances = torch.cdist(deviations, deviations).square().fill_diagonal_(0)
             usual = distances[:: -(-len(rows) // ROWS_FOR_THE_QUANTILE)].sort().values[:, 1:].quantile(USUAL)
             near = max(NEAR * float(usual), SAME)
+            if (distances <= near).sum() == len(rows):  # each row is near itself alone
+                continue
             firsts = _first_of_each_burst(distances, near)
             # Where another class is as near, the small differences are what tells the two apart.
             heads = (firsts.bincount() > 1).nonzero()[:, 0]

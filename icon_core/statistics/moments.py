@@ -82,6 +82,10 @@ class ShrunkMoments(ClassMoments):
         self.ridge = ridge
         self._whitened: tuple[Tensor, Tensor, bool] | None = None  # a scatter, its whitener, and if it is triangular
 
+    def add(self, features: Tensor, labels: Tensor, classes: int) -> None:
+        self._whitened = None  # two large matrices, freed before more are made
+        super().add(features, labels, classes)
+
     def leading(self, dimensions: int) -> "ShrunkMoments":
         """The moments of the first dimensions alone."""
         if dimensions == len(self.scatter):

@@ -35,7 +35,7 @@ def stored_covariances(mixtures):
 
 @pytest.fixture
 def two_blocks(monkeypatch):
-    monkeypatch.setattr("icon_core.methods.icon.heads.CLASSES_AT_ONCE", 2)
+    monkeypatch.setattr("icon_core.methods.icon.heads.SPREADS_AT_ONCE", 16)
 
 
 @pytest.mark.parametrize("rank", [0, 2, 8])
@@ -135,10 +135,10 @@ def test_two_covariances_against_dense_gaussians():
     features, moments = torch.randn(65, 8) + 2 * torch.randn(3, 8)[labels], ShrunkMoments(8, 0.1)
     moments.add(features, labels, 3)
     head, identity = TwoCovariances(moments), torch.eye(8)
-    means, votes = (moments.means - head.middle) @ head.whitener, moments.counts / (moments.counts + 30)
+    means, votes = head.whitened(moments.means), moments.counts / (moments.counts + 30)
     between = (means.T * votes) @ means / votes.sum()
     between = (1 - EVEN_SHARE) * between + EVEN_SHARE * between.trace() / 8 * identity
-    points, stretches, expected = (features[:9] - head.middle) @ head.whitener, torch.linspace(0.2, 3, 3000), []
+    points, stretches, expected = head.whitened(features[:9]), torch.linspace(0.2, 3, 3000), []
     for mean, count in zip(means, moments.counts, strict=True):
         doubt = (between.inverse() + count * identity).inverse()
         density = MultivariateNormal(doubt @ (count * mean), identity + (doubt + doubt.T) / 2)

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from icon_core.errors import Diverged
-from icon_core.learner import ROWS_SCORED_AT_ONCE, Task, assign_state, seeded
+from icon_core.learner import Task, assign_state, scoring_batches, seeded
 from icon_core.methods.icon.earlier import earlier_logits, score_as_today
 from icon_core.methods.icon.head_weights import BANK_ROWS, FINE_PRIORS, INNER, Prior, with_inner
 from icon_core.methods.icon.network import NetworkSettings
@@ -99,16 +99,17 @@ class Icon(IconState):
         learned = int(self.mixtures.moments.counts.sum()) + len(task.labels)
         has_rows = len(self.coarse_weights.filled) >= ROWS_CROSS_SCORED and len(task.labels) >= ROWS_FOR_ONE_FOLD
         is_wide = self.space.own_dimensions > WIDEST_FOR_ALL_FOLDS
-        for rows, moments in folds(task, self.mixtures.moments, one_is_enough=has_rows or is_wide):
+        for fold, moments in folds(task, self.mixtures.moments, one_is_enough=has_rows or is_wide):
             head = None if moments is self.mixtures.moments else self.coarse_head_of(moments)
-            scores = coarse_scores(self, raw[rows], head)
-            self.coarse_weights.deposit(scores, task.labels[rows])
-            self.novelty_scale.deposit(scores["two_covariances"], learned)
+            for rows in scoring_batches(fold, task.classes):
+                scores = coarse_scores(self, raw[rows], head)
+                self.coarse_weights.deposit(scores, task.labels[rows])
+                self.novelty_scale.deposit(scores["two_covariances"], learned)
         self.coarse_weights.refit()
 
     def _weigh_fine_heads(self, held: Task) -> None:
-        for start in range(max(0, len(held.labels) - BANK_ROWS), len(held.labels), ROWS_SCORED_AT_ONCE):
-            rows = slice(start, start + ROWS_SCORED_AT_ONCE)
+        newest = torch.arange(len(held.labels), device=held.labels.device)[-BANK_ROWS:]
+        for rows in scoring_batches(newest, held.classes) if len(newest) else ():
             scores = with_stand_in(head_scores(self, held.features[rows]), self.trained_rows)
             if self.settings.nce_head:  # credited to the network, so that the other weights do not grow with it
                 scores["nce"] = RECENCY * scores["nce"]

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from icon_core.methods.icon.head_weights import Scores
 from icon_core.statistics.mixtures import ClassMixtures
 
-CLASSES_AT_ONCE = 64
+SPREADS_AT_ONCE = 4096
 CENTRE_SHARPNESS = 40.0
 NO_CENTRE = -1e4  # as a log share; finite, so that it survives any arithmetic
 SHORTEST = 1e-3  # of a whitened vector whose direction is more than rounding
@@ -35,6 +35,7 @@ class MixtureHeads(Derived):
     middle: Tensor
     whitener: Tensor
     means: Tensor  # whitened, from the middle
+    mean_squares: Tensor
     mean_directions: Tensor  # not whitened
     mean_errors: Tensor
     spreads: Tensor  # (classes, centres + directions, dimensions), whitened
@@ -55,7 +56,7 @@ class MixtureHeads(Derived):
         shares, centres = mixtures.shares()[:, used], int(filled.sum())
         spreads, mixers = (means.new_empty(*shares.shape, size) for size in (len(middle), shares.shape[1]))
         lengths, log_determinants = means.new_empty(len(means), centres), torch.empty_like(weights)
-        for block in _class_blocks(len(means)):
+        for block in _class_blocks(len(means), len(used)):
             spreads[block] = moments.whitened(mixtures.spreads(block)[:, used])
             lengths[block] = (spreads[block, :centres] + means[block, None]).norm(dim=2)
             mixers[block], log_determinants[block] = _woodbury(spreads[block], shares[block] * weights[block, None])
@@ -63,9 +64,10 @@ class MixtureHeads(Derived):
             middle=middle,
             whitener=whitener,
             means=means,
+            mean_squares=means.square().sum(1),
             mean_directions=F.normalize(moments.means - middle, dim=1),
             # The squared distance to a mean of n rows is too long by this much on average.
-            mean_errors=(len(whitener) - moments.added_variance() * whitener.square().sum()) / counts,
+            mean_errors=(len(whitener) - moments.added_variance() * whitener.norm(dim=1).square().sum()) / counts,
             spreads=spreads,
             mixers=mixers,
             offsets=mixers @ (spreads @ means[..., None]),
@@ -74,19 +76,23 @@ class MixtureHeads(Derived):
             log_shares=shares[:, :centres, None].log().clamp_min(NO_CENTRE),
         )
 
+    def halve(self) -> None:
+        """Keeps its largest part in float16, as the state keeps what that is made from."""
+        self.spreads = self.spreads.half()
+
     def forward(self, features: Tensor) -> Scores:
         """Each (rows, classes). The likelihoods are logarithms, up to a constant."""
         points = (features - self.middle) @ self.whitener
         squares, with_means = points.square().sum(1), self.means @ points.T
         lengths, explained, near = squares.sqrt().clamp_min(SHORTEST), [], []
-        for block in _class_blocks(len(self.means)):
-            spreads = self.spreads[block]
+        for block in _class_blocks(*self.spreads.shape[:2]):
+            spreads = self.spreads[block].float()
             products = (spreads.flatten(0, 1) @ points.T).unflatten(0, spreads.shape[:2])
             explained.append((self.mixers[block] @ products).sub_(self.offsets[block]).square_().sum(1))
             with_centres = products[:, : self.log_shares.shape[1]] + with_means[block, None]
             logits = with_centres.mul_(self.sharpnesses[block]).div_(lengths).add_(self.log_shares[block])
             near.append(logits.logsumexp(1))
-        pooled = squares[:, None] - 2 * with_means.T + self.means.square().sum(1)
+        pooled = squares[:, None] - 2 * with_means.T + self.mean_squares
         return {
             "class_likelihood": self._log_density(pooled - torch.cat(explained).T) - self.log_determinants / 2,
             "pooled_likelihood": self._log_density(pooled),
@@ -113,5 +119,6 @@ def _woodbury(spreads: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
     return mixers, 2 * lower.diagonal(dim1=1, dim2=2).log().sum(1)
 
 
-def _class_blocks(classes: int) -> list[slice]:
-    return [slice(start, start + CLASSES_AT_ONCE) for start in range(0, classes, CLASSES_AT_ONCE)]
+def _class_blocks(classes: int, spreads_each: int) -> list[slice]:
+    size = -(-SPREADS_AT_ONCE // spreads_each)
+    return [slice(start, start + size) for start in range(0, classes, size)]

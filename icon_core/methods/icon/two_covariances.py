@@ -20,7 +20,7 @@ SMALLEST_VARIANCE = 1e-6
 
 class TwoCovariances(Derived):
     middle: Tensor
-    whitener: Tensor
+    whitener: Tensor  # the moments' own, which other heads share
     axes: Tensor  # (dimensions, K), spanning the whitened means
     precisions: Tensor  # (K + 1, classes); the last is of all other axes
     pulls: Tensor  # (K, classes): each centre times its precisions
@@ -29,8 +29,9 @@ class TwoCovariances(Derived):
     def __init__(self, moments: ShrunkMoments) -> None:
         super().__init__()
         counts, middle = moments.counts[:, None].float(), moments.means.mean(0)
-        whitener = moments.whitener() * _scale_to_unit_variance(moments)
-        means, votes = (moments.means - middle) @ whitener, counts / (counts + ROWS_FOR_HALF_A_VOTE)
+        self.keep(middle=middle, whitener=moments.whitener())
+        self.scale = _scale_to_unit_variance(moments)
+        means, votes = self.whitened(moments.means), counts / (counts + ROWS_FOR_HALF_A_VOTE)
         _, spreads, axes = torch.linalg.svd(means * (votes / votes.sum()).sqrt(), full_matrices=False)
         along = torch.cat([spreads.square(), spreads.new_zeros(1)])
         between = (1 - EVEN_SHARE) * along + EVEN_SHARE * along.sum() / len(middle)
@@ -38,13 +39,14 @@ class TwoCovariances(Derived):
         centres, precisions = means @ axes.T * counts * doubts[:, :-1], 1 / (1 + doubts)
         log_determinants = doubts[:, :-1].log1p().sum(1) + (len(middle) - len(axes)) * doubts[:, -1].log1p()
         self.keep(
-            middle=middle,
-            whitener=whitener,
             axes=axes.T.contiguous(),
             precisions=precisions.T.contiguous(),
             pulls=(centres * precisions[:, :-1]).T.contiguous(),
             constants=-((centres.square() * precisions[:, :-1]).sum(1) + log_determinants) / 2,
         )
+
+    def whitened(self, features: Tensor) -> Tensor:
+        return (features - self.middle) @ self.whitener * self.scale
 
     def forward(self, features: Tensor) -> Scores:
         """Log-likelihoods (rows, classes), up to a constant.
@@ -52,7 +54,7 @@ class TwoCovariances(Derived):
         A plain or blurred image lies nearer the middle than a vivid one of its class. So each row is first stretched
         by the most likely factor a, whose log-prior is STIFFNESS · (log a − a² / 2).
         """
-        points = (features - self.middle) @ self.whitener
+        points = self.whitened(features)
         along = points @ self.axes
         elsewhere = (points.square().sum(1, keepdim=True) - along.square().sum(1, keepdim=True)).clamp_min(0)
         lengths = torch.cat([along.square(), elsewhere], 1) @ self.precisions + STIFFNESS

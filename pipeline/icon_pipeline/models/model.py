@@ -71,6 +71,10 @@ class Model(Classifier):
         return with_named_classes(super().scores(features), features, torch.cat([self.texts.to(texts), texts]))
 
     @property
+    def class_count(self) -> int:
+        return len(self.class_names) + len(self.named)
+
+    @property
     def all_names(self) -> list[str]:
         """The learned classes, and then the named ones."""
         return [*self.class_names, *self.named]

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from icon_core.classifier import Classifier
 from icon_core.errors import IconError
-from icon_core.learner import ROWS_SCORED_AT_ONCE
 from icon_core.scenarios.tasks import Indices
 from icon_core.stability.breakdown import Breakdown, breakdown, extreme_edges, shift_breakdown
 from icon_pipeline.cache.reader import Cache, Rows
@@ -113,7 +112,7 @@ def _hits_and_scores(
 ) -> tuple[NDArray[np.bool_], NDArray[np.float64]]:
     """Whether each row is labelled right, and its probability of the true class."""
     hits, scores = [], []
-    for batch, truth in zip(features.split(ROWS_SCORED_AT_ONCE), labels.split(ROWS_SCORED_AT_ONCE), strict=True):
+    for batch, truth in zip(classifier.batches(features), classifier.batches(labels), strict=True):
         probabilities = classifier.probabilities(batch)
         hits.append(probabilities.argmax(1) == truth)
         scores.append(probabilities.gather(1, truth[:, None])[:, 0])
