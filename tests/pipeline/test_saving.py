@@ -2,7 +2,9 @@
 
 from pathlib import Path
 
+import numpy as np
 import pytest
+import torch
 
 from icon_core import IconError
 from icon_pipeline import IconClassifier
@@ -57,3 +59,26 @@ def test_a_graph_that_onnx_cannot_hold_is_refused(icon, model, monkeypatch):
     monkeypatch.setattr(graphs, "LARGEST_GRAPH", 1000)
     assert "2 GB at the most" in icon.fails("export", model, "--out", "new.icon", "--onnx-images", "new.onnx")
     assert not list(Path().glob("*new*"))
+
+
+@pytest.fixture
+def full_classes():
+    """Its centres and directions are most of its size."""
+    data = blobs(classes=8, train=300, dimensions=256, noise=8)
+    return IconClassifier(settings={"nce_head": False}).fit(data["train/features"], data["train/labels"])._model
+
+
+def test_the_heads_that_are_made_for_scoring_count_toward_a_graphs_size(full_classes, monkeypatch):
+    monkeypatch.setattr(graphs, "LARGEST_GRAPH", full_classes.state_bytes + 1)
+    with pytest.raises(IconError, match="2 GB at the most"):
+        graphs.graph_from_features(full_classes)
+
+
+def test_halved_centres_make_a_smaller_graph_and_leave_the_model_as_it_was(full_classes):
+    rows = torch.randn(200, 256, generator=torch.Generator().manual_seed(0))
+    exact, (whole, _) = full_classes.probabilities(rows), graphs.graph_from_features(full_classes)
+    with graphs._halved(full_classes):
+        small, _ = graphs.graph_from_features(full_classes)
+    assert len(whole) - len(small) > 0.95 * full_classes.learner.fine_heads.own.spreads.nbytes / 2
+    np.testing.assert_allclose(graphs.probabilities_of(small, rows.numpy()), exact, atol=5e-4)
+    assert torch.equal(full_classes.probabilities(rows), exact)

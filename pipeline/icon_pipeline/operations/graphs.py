@@ -2,6 +2,8 @@
 
 import copy
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +16,8 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from icon_core.errors import IconError
-from icon_core.learner import state_bytes
+from icon_core.methods.icon.heads import MixtureHeads
+from icon_core.methods.icon.state import IconState
 from icon_pipeline.backbones.base import Backbone
 from icon_pipeline.encoding.encoder import Encoder
 from icon_pipeline.encoding.int8 import Int8Network
@@ -59,7 +62,8 @@ def graph_from_pixels(model: Model, backbone: Backbone, precision: str) -> bytes
         before = export_graph(nn.Sequential(normalising, nn.Unflatten(1, (1, 3))), probe[:2], "images", ["each"], True)
         features = quantised(normalising(probe))[:, None]
         part = f"the score function of {model.method}"
-        after, expected = _exported(classifying, "features", features, part, quantised.path.stat().st_size)
+        with _halved(model):
+            after, expected = _exported(classifying, "features", features, part, quantised.path.stat().st_size)
         graph = for_each_image(before, onnx.load(quantised.path), after)
     else:
         network = copy.copy(backbone.vit) if backbone.vit else backbone.network
@@ -100,20 +104,41 @@ class Classifying(nn.Module):
         return outputs
 
 
+@contextmanager
+def _halved(model: Model) -> Iterator[None]:
+    """Beside an int8 backbone, the classes' centres are much of a graph's size, and their rounding is as nothing."""
+    if not isinstance(learner := model.learner, IconState) or not model.class_names:
+        yield
+        return
+    for head in learner.fine_heads.children():
+        assert isinstance(head, MixtureHeads)
+        head.halve()
+    try:
+        yield
+    finally:
+        learner.drop_heads()
+
+
 @torch.no_grad()
 def _exported(network: nn.Module, input_name: str, probe: Tensor, part: str, more_bytes: int = 0) -> tuple[Any, Tensor]:
     """The graph, and PyTorch's probabilities for `probe`."""
     expected = network.requires_grad_(False).eval()(probe)  # first, since a learner may build its heads when asked
-    if (size := state_bytes(network.state_dict()) + more_bytes) > LARGEST_GRAPH:
-        raise IconError(
-            f"This graph would take {size / 1e9:.1f} GB, and an ONNX file holds 2 GB at the most. "
-            "Use a smaller backbone, or run it yourself and export the rest with --onnx."
-        )
+    _check_size(sum(weight.nbytes for weight in network.parameters()) + more_bytes)  # known before the long export
     outputs = ["probabilities", "novelty"][: len(expected)]
     try:
-        return export_graph(network, probe[:2], input_name, outputs, any_batch=True), expected[0]
+        graph = export_graph(network, probe[:2], input_name, outputs, any_batch=True)
     except torch.onnx.OnnxExporterError as error:
         raise IconError(f"ONNX cannot express {part}.") from error
+    _check_size(sum(len(weight.raw_data) for weight in graph.graph.initializer) + more_bytes)
+    return graph, expected[0]
+
+
+def _check_size(size: int) -> None:
+    if size > LARGEST_GRAPH:
+        raise IconError(
+            f"This graph would take {size / 1e9:.1f} GB or more, and an ONNX file holds 2 GB at the most. "
+            "If the backbone is the large part, run it yourself and export the rest with --onnx."
+        )
 
 
 def _checked(
