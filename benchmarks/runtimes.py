@@ -105,15 +105,18 @@ def matrix_peak(precision):
 
 
 def in_turns(ways, batches):
-    """By way, its seconds an image in each turn."""
+    """By way, its seconds an image in each turn. And by precision, the highest peak between any two turns."""
     names, seconds, random = sorted(ways), defaultdict(list), np.random.default_rng(0)
+    peaks = {precision: 0.0 for precision, _ in names}
     for batch in batches * ROUNDS:
+        for precision in peaks:
+            peaks[precision] = max(peaks[precision], matrix_peak(precision))
         random.shuffle(names)
         for name in names:
             start = time.perf_counter()
             ways[name](batch)
             seconds[name].append((time.perf_counter() - start) / len(batch))
-    return {name: np.array(times) for name, times in seconds.items()}
+    return {name: np.array(times) for name, times in seconds.items()}, peaks
 
 
 @torch.no_grad()
@@ -130,8 +133,7 @@ def main(folder):
     with FlopCounterMode(display=False) as counter:
         vit(images[:1])
     features = {name: torch.cat([run(batch) for batch in batches]) for name, run in ways.items()}  # also warms up
-    seconds, plain = in_turns(ways, batches), ("fp32", "PyTorch")
-    peaks = {precision: matrix_peak(precision) for precision in {name[0] for name in ways}}
+    (seconds, peaks), plain = in_turns(ways, batches), ("fp32", "PyTorch")
     print("| Precision | Runtime | Images/s | Times PyTorch | Times icon | Cosine | Share of the peak |")
     for (precision, runtime), times in sorted(seconds.items()):
         rate, ours = 1 / times.mean(), seconds[precision, "icon"]

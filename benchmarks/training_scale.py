@@ -14,7 +14,7 @@ import numpy as np
 from common import run_icon
 
 CASES = [f"{case}:512" for case in ("50000:100:10", "500000:1000:10", "500000:1000:100", "1300000:1000:10")]
-CASES += ["5000:1000:1:512", "50000:10000:1:512", "20:4:1:8192"]
+CASES += ["20:4:1:8192"]
 TEST_ROWS, BLOCK = 2_000, 50_000
 
 
@@ -30,21 +30,27 @@ def write_features(path, rows, classes, dimensions):
                 features[start : start + BLOCK] = (block + random.standard_normal(block.shape, "f4")).astype("f2")
 
 
+def measured(case, *flags):
+    """Prints the case's figures, and returns its seconds of training."""
+    rows, classes, tasks, dimensions = map(int, case.split(":"))
+    with tempfile.TemporaryDirectory() as folder:
+        write_features(Path(folder, "features.h5"), rows, classes, dimensions)
+        run_icon("import", "features.h5", "--out", "cache", folder=folder)
+        seconds, megabytes, output = run_icon(
+            "train", "--cache", "cache", "--tasks", tasks, "--json", *flags, folder=folder
+        )
+    results = json.loads(output)
+    print(
+        f"{rows:9,} rows {classes:6,} classes {tasks:3} tasks {dimensions:4} wide: "
+        f"{results['train_seconds']:5.1f} s training, "
+        f"{seconds:4.0f} s in all, peak {megabytes:5,.0f} MB, state {results['state_bytes'] / 1e6:3.0f} MB, "
+        f"Last {results['last_accuracy']:.1f}",
+        flush=True,
+    )
+    return results["train_seconds"]
+
+
 if __name__ == "__main__":
     flags = [argument for argument in sys.argv[1:] if argument.startswith("--")]
     for case in [argument for argument in sys.argv[1:] if argument not in flags] or CASES:
-        rows, classes, tasks, dimensions = map(int, case.split(":"))
-        with tempfile.TemporaryDirectory() as folder:
-            write_features(Path(folder, "features.h5"), rows, classes, dimensions)
-            run_icon("import", "features.h5", "--out", "cache", folder=folder)
-            seconds, megabytes, output = run_icon(
-                "train", "--cache", "cache", "--tasks", tasks, "--json", *flags, folder=folder
-            )
-        results = json.loads(output)
-        print(
-            f"{rows:9,} rows {classes:5,} classes {tasks:3} tasks {dimensions:4} wide: "
-            f"{results['train_seconds']:5.1f} s training, "
-            f"{seconds:4.0f} s in all, peak {megabytes:5,.0f} MB, state {results['state_bytes'] / 1e6:3.0f} MB, "
-            f"Last {results['last_accuracy']:.1f}",
-            flush=True,
-        )
+        measured(case, *flags)
