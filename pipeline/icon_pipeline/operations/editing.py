@@ -122,4 +122,4 @@ def _require_same_features(model: Model, other: Model, both: str) -> None:
 
 
 def _changed(model: Model, out: Path, replaced: str | None) -> Changed:
-    return Changed(model=str(out), classes=len(model.all_names), class_counts=model.class_counts, replaced=replaced)
+    return Changed(model=str(out), classes=model.class_count, class_counts=model.class_counts, replaced=replaced)

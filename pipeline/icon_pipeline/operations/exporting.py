@@ -67,7 +67,7 @@ def export(
         replaced = save(model, step_now("export")) if save else None
     return Exported(
         model=str(out) if out else None,
-        classes=len(model.all_names),
+        classes=model.class_count,
         onnx=str(from_features) if from_features else None,
         onnx_max_difference=difference,
         onnx_images=str(from_pixels) if from_pixels else None,

@@ -104,7 +104,7 @@ def learn_names(
 def _result(model: Model, out: Path, replaced: str | None, **done: Any) -> Learned:
     nothing: dict[str, Any] = {key: {} for key in ("added", "updated", "outdated", "relearned")}
     nothing |= {"repeated": 0, "relabelled": [], "named": [], "doubts": []}
-    classes, size = len(model.all_names), model.state_bytes
+    classes, size = model.class_count, model.state_bytes
     return Learned(model=str(out), replaced=replaced, classes=classes, state_bytes=size, **nothing | done)
 
 
