@@ -61,8 +61,8 @@ def reference(features, labels, tested):
     )
     between, axes = np.linalg.eigh((means * votes).T @ means / votes.sum())
     between = 0.4 * between + 0.6 * between.mean()
-    doubts, points = between / (1 + counts * between), points @ axes
-    centres, precisions = means @ axes * counts * doubts, 1 / (1 + doubts)
+    variances, points = between / (1 + counts * between), points @ axes
+    centres, precisions = means @ axes * counts * variances, 1 / (1 + variances)
     distances = points**2 @ precisions.T - 2 * points @ (centres * precisions).T + (centres**2 * precisions).sum(1)
     return (-(30 + len(within)) * np.log1p(distances / 30) + np.log(precisions).sum(1)).argmax(1)
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from icon_core.scenarios.tasks import DEFAULT_SEED
+from icon_core.scenarios import DEFAULT_SEED
 from icon_pipeline import open_cache, run_scenario
 from icon_pipeline.ingest.importing.features import import_features
 

@@ -14,7 +14,7 @@ import torch
 
 from icon_core.classifier import Classifier
 from icon_core.loop import run_tasks
-from icon_core.methods.icon import nce_heads, network
+from icon_core.methods.icon import network
 from icon_core.objectives import gaussian_kl
 from icon_core.statistics.input_map import InputMap
 from icon_pipeline.cache.reader import Cache
@@ -42,7 +42,7 @@ def all_texts(texts):
     def add_classes(self, task, encode):
         self.class_vectors = torch.nn.Parameter(texts.clone())
 
-    return mock.patch.object(nce_heads.CosineHead, "add_classes", add_classes)
+    return mock.patch.object(network.CosineHead, "add_classes", add_classes)
 
 
 READINGS = {

@@ -15,7 +15,7 @@ from sklearn.preprocessing import normalize
 
 from common import run_icon
 from icon_core.review.examination import examine
-from icon_core.scenarios.tasks import ranks_within_class
+from icon_core.scenarios import ranks_within_class
 from icon_pipeline import IconClassifier, open_cache
 
 SEEDS, PLANTED = range(3), 0.08
@@ -66,10 +66,10 @@ def labels(cache):
                 cross_val_predict(regression, scaled, given, method="predict_proba"),
                 examined(features, given, texts),
             )
-            rankings = {"icon": found.doubts.log_odds.argsort(descending=True).numpy()}
+            rankings = {"icon": found.issues.log_odds.argsort(descending=True).numpy()}
             if texts is not None:
                 rankings["icon without texts"] = (
-                    examined(features, given).doubts.log_odds.argsort(descending=True).numpy()
+                    examined(features, given).issues.log_odds.argsort(descending=True).numpy()
                 )
             for score in ("self_confidence", "normalized_margin"):
                 rankings[f"cleanlab, {score}"] = get_label_quality_scores(given, probabilities, method=score).argsort()

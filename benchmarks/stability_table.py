@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from icon_core import IconError
-from icon_core.stability.fitting import OBJECTIVES
+from icon_core.feature_maps import OBJECTIVES
 from icon_pipeline import open_cache
 from icon_pipeline.config.keys import make_config
 from icon_pipeline.environment.devices import choose_device

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from icon_core.errors import Diverged, IconError, some
+from icon_core.feature_maps import FeatureMap
 from icon_core.learner import (
-    FeatureSpace,
     Learner,
     Recorder,
     Settings,
@@ -24,7 +24,7 @@ from icon_core.learner import (
     threads_for,
 )
 from icon_core.methods import method_named
-from icon_core.stability.maps import FeatureMap
+from icon_core.space import FeatureSpace
 
 MAP_PREFIX = "feature_map:"
 
@@ -39,7 +39,10 @@ class Classifier(torch.nn.Module):
         kind = method_named(method)
         if kind.needs_aligned_text and not space.text_aligned:
             raise IconError(f"{method} needs class texts in the same space as the images, as CLIP gives them.")
-        self.method, self.space, self.seed, self.device = method, space, seed, device
+        self.method = method
+        self.space = space
+        self.seed = seed
+        self.device = device
         if kind.needs_aligned_text:
             space = replace(space, dimensions=space.own_dimensions, inner_dimensions=0)
         self._begin(kind, settings, space)
@@ -75,7 +78,8 @@ class Classifier(torch.nn.Module):
         # A seed for each task is what lets a resumed run end like an undisturbed one.
         with self._working_on(features, classes), seeded(self.seed, 1 + self.tasks_learned):
             # The copy is an ordinary tensor even if the caller's was made in inference mode.
-            features, labels = self.as_learned(features), labels.to(self.device, copy=True)
+            features = self.as_learned(features)
+            labels = labels.to(self.device, copy=True)
             texts = None if texts is None else F.normalize(texts[:classes].to(self.device).float(), dim=1)
             tuned_on = None if tuned_on is None else tuned_on.to(self.device)
             task = Task(self.tasks_learned, features, labels, classes, texts, record, shared, tuned_on)
@@ -132,7 +136,8 @@ class Classifier(torch.nn.Module):
         return self.learner.score(self.mapped(features))
 
     def forward(self, features: Tensor) -> tuple[Tensor, ...]:
-        probabilities, novelty = self.scores(features).softmax(1), self.learner.novelty(self.mapped(features))
+        probabilities = self.scores(features).softmax(1)
+        novelty = self.learner.novelty(self.mapped(features))
         return (probabilities,) if novelty is None else (probabilities, novelty)
 
     def batches(self, rows: Tensor) -> tuple[Tensor, ...]:
@@ -141,7 +146,8 @@ class Classifier(torch.nn.Module):
     @torch.no_grad()
     def top(self, features: Tensor, count: int = 1, among: int | None = None) -> tuple[Tensor, Tensor]:
         """The best `count` of the first `among` classes for each row: probabilities and classes, on the CPU."""
-        values, classes = [], []
+        values = []
+        classes = []
         for batch in self.batches(features):
             scores = self._checked_scores(batch)[:, :among]
             best = scores.topk(min(count, scores.shape[1])).indices

@@ -1,7 +1,15 @@
-"""The one exception for problems that a user can fix, and helpers to word it."""
+"""The one exception for problems that a user can fix, helpers to word it, and the limits of the input."""
 
 import difflib
 from collections.abc import Iterable
+
+LIMITS = {
+    "classes": 50_000,
+    "dimensions": 8_192,
+    "rows": 50_000_000,
+    "pixels": 150_000_000,
+    "pixels a side": 2_048,
+}
 
 
 class IconError(ValueError):
@@ -44,3 +52,8 @@ def plural(count: int, noun: str, verbs: str = "") -> str:
     """As "1 class" and "1,000 classes". `verbs`, such as "is/are", follow in the form that fits."""
     ending = "" if count == 1 else "es" if noun.endswith("s") else "s"
     return f"{count:,} {noun}{ending} {verbs.split('/')[-(count != 1)]}".rstrip()
+
+
+def check_limit(unit: str, count: int, subject: str) -> None:
+    if count > LIMITS[unit]:
+        raise IconError(f"{subject} has {count:,} {unit}; the limit is {LIMITS[unit]:,}.")

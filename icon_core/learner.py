@@ -19,7 +19,9 @@ SharedWork = dict[Hashable, Any]
 """Results that a sweep's trials have in common, under keys that the learner chooses."""
 
 VALUES_A_THREAD = 2**20
-ROWS_SCORED_AT_ONCE, FEWEST_SCORED_AT_ONCE, SCORES_AT_ONCE = 1024, 64, 2**21
+ROWS_SCORED_AT_ONCE = 1024
+FEWEST_SCORED_AT_ONCE = 64
+SCORES_AT_ONCE = 2**21
 
 
 class Settings(BaseModel):
@@ -120,7 +122,8 @@ class Learner(nn.Module):
 
     def __init__(self, settings: Any, space: FeatureSpace) -> None:
         super().__init__()
-        self.settings, self.space = settings, space
+        self.settings = settings
+        self.space = space
         self.uses_texts = self.needs_aligned_text
 
     def learn(self, task: Task) -> None:

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from icon_core.classifier import Classifier
 from icon_core.learner import Recorder, SharedWork
+from icon_core.metrics import auroc
 from icon_core.optimisation import GradientSettings
-from icon_core.scenarios.metrics import auroc
-from icon_core.scenarios.tasks import Indices, Scenario
+from icon_core.scenarios import Indices, Scenario
 
 
 @dataclass(frozen=True)
@@ -57,12 +57,15 @@ class Step:
 
 def predict_tested(classifier: Classifier, benchmark: Benchmark, step: int) -> Predictions:
     """Scores among all classes seen so far. The learner is told no task and no label."""
-    rows, scenario = benchmark.tested_rows(step), benchmark.scenario
+    rows = benchmark.tested_rows(step)
+    scenario = benchmark.scenario
     labels = benchmark.test_labels[rows].cpu().numpy()
-    predictions, confidences = labels[:0], np.zeros(0)
+    predictions = labels[:0]
+    confidences = np.zeros(0)
     if len(rows):
         probabilities, classes = classifier.top(benchmark.test_features[rows], among=scenario.classes_seen[step])
-        predictions, confidences = classes[:, 0].numpy(), probabilities[:, 0].double().numpy()
+        predictions = classes[:, 0].numpy()
+        confidences = probabilities[:, 0].double().numpy()
     ends = np.cumsum([len(task) for task in scenario.test_rows[:step]], dtype=int)
     correct = [int(hits.sum()) for hits in np.split(predictions == labels, ends)]
     return Predictions(labels, predictions, confidences, correct)
@@ -70,7 +73,8 @@ def predict_tested(classifier: Classifier, benchmark: Benchmark, step: int) -> P
 
 def novelty_auroc(classifier: Classifier, benchmark: Benchmark, step: int) -> float | None:
     """How well novelty tells the test rows of the classes not yet seen from those tested so far."""
-    scenario, known = benchmark.scenario, benchmark.tested_rows(step)
+    scenario = benchmark.scenario
+    known = benchmark.tested_rows(step)
     rows = np.concatenate(scenario.test_rows)
     unknown = rows[benchmark.test_labels[rows].cpu().numpy() >= scenario.classes_seen[step]]
     if not len(known) or not len(unknown):
@@ -92,12 +96,15 @@ def run_tasks(
         # A process's first optimiser takes seconds to set up, and the clock would charge one method for that.
         torch.optim.AdamW([torch.zeros(1)])
     for step in range(first_step, len(scenario)):
-        rows, classes = scenario.train_rows[step], scenario.classes_seen[step]
+        rows = scenario.train_rows[step]
+        classes = scenario.classes_seen[step]
         if classifier.learner.sees_future:
-            rows, classes = np.concatenate(scenario.train_rows), scenario.classes_seen[-1]
+            rows = np.concatenate(scenario.train_rows)
+            classes = scenario.classes_seen[-1]
         start = time.perf_counter()
         if step == 0 or not classifier.learner.sees_future:
-            features, labels = benchmark.train_features[rows], benchmark.train_labels[rows]
+            features = benchmark.train_features[rows]
+            labels = benchmark.train_labels[rows]
             tuned_on = None if benchmark.tuned_on is None else benchmark.tuned_on[rows]
             classifier.learn(features, labels, classes, benchmark.texts, record, shared, tuned_on)
         if classifier.device.type == "cuda":

@@ -19,7 +19,8 @@ class LatentPrior(nn.Module):
     def __init__(self, outputs: Tensor, groups: Tensor, group_count: int, latent_dim: int) -> None:
         """Starts from the moments of a flow's `outputs` (rows, dimensions)."""
         super().__init__()
-        latents, noise = outputs[:, :latent_dim], outputs[:, latent_dim:]
+        latents = outputs[:, :latent_dim]
+        noise = outputs[:, latent_dim:]
         means = group_sums(latents, groups, group_count) / groups.bincount(minlength=group_count).clamp_min(1)[:, None]
 
         def log_std(deviations: Tensor) -> Tensor:
@@ -36,7 +37,8 @@ class LatentPrior(nn.Module):
 
     def negative_log_likelihood(self, outputs: Tensor, groups: Tensor) -> Tensor:
         """Eq. 12 and 13, in nats for each row. A GIN's log-determinant is zero."""
-        rows, sparse = len(outputs), bool(self.sparse)
+        rows = len(outputs)
+        sparse = bool(self.sparse)
         mean = torch.cat([F.embedding(groups, self.means, sparse=sparse), self.noise_mean.expand(rows, -1)], 1)
         log_std = torch.cat([F.embedding(groups, self.log_stds, sparse=sparse), self.noise_log_std.expand(rows, -1)], 1)
         log_std = log_std.clamp_min(math.log(SMALLEST_STD))

@@ -38,7 +38,10 @@ class Fitting:
         scales_loss: bool = False,  # as fp16 needs
         sparse: Collection[nn.Parameter] = (),  # those of the parameters of which a step reads only some rows
     ) -> None:
-        self.parameters, self.rates, self.stage, self.steps_done = list(parameters), rates, stage, 0
+        self.parameters = list(parameters)
+        self.rates = rates
+        self.stage = stage
+        self.steps_done = 0
         dense = [parameter for parameter in self.parameters if not any(parameter is other for other in sparse)]
         self.optimiser = torch.optim.AdamW(dense, betas=betas, weight_decay=weight_decay, fused=True)
         self.others = [torch.optim.SparseAdam(sparse, betas=betas)] if sparse else []

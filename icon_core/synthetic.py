@@ -16,7 +16,8 @@ from icon_core.learner import seeded
 from icon_core.objectives import LatentPrior, gaussian_kl
 from icon_core.optimisation import GradientSettings, minimise
 
-SHARED, SPECIFIC = 8, 8
+SHARED = 8
+SPECIFIC = 8
 DIMENSIONS = SHARED + SPECIFIC
 POINTS_PLOTTED = 1000
 
@@ -44,7 +45,8 @@ class Simulation:
 
 def generate(tasks: int, points: int) -> tuple[Tensor, Tensor]:
     """Latents and observations, each (tasks, points, 16). The first eight latents are the shared ones."""
-    means, variances = torch.rand(tasks, 1, SPECIFIC) * 8 - 4, torch.rand(tasks, 1, SPECIFIC) * 0.9 + 0.1
+    means = torch.rand(tasks, 1, SPECIFIC) * 8 - 4
+    variances = torch.rand(tasks, 1, SPECIFIC) * 0.9 + 0.1
     specific = means + variances.sqrt() * torch.randn(tasks, points, SPECIFIC)
     latents = torch.cat([torch.randn(tasks, points, SHARED), specific], 2)
     first, second = (torch.linalg.qr(torch.randn(DIMENSIONS, DIMENSIONS)).Q for _ in range(2))
@@ -82,7 +84,9 @@ def simulate(settings: SyntheticSettings, seed: int, with_kl: bool) -> Simulatio
     with seeded(seed):
         latents, observations = generate(settings.tasks, settings.points)
         cut = settings.points * 4 // 5
-        ata, ptas, stores = Density(settings), list[Density](), list[tuple[Tensor, Gaussian]]()
+        ata = Density(settings)
+        ptas = list[Density]()
+        stores = list[tuple[Tensor, Gaussian]]()
         for points in observations[:, :cut]:
             pta = _learn_task(ata, points, stores, settings, with_kl)
             kept = points[: settings.exemplars] if settings.replay == "exemplars" else pta.sample(len(ptas), cut)
@@ -94,7 +98,8 @@ def simulate(settings: SyntheticSettings, seed: int, with_kl: bool) -> Simulatio
 def _learn_task(
     ata: Density, points: Tensor, stores: list[tuple[Tensor, Gaussian]], settings: SyntheticSettings, with_kl: bool
 ) -> Density:
-    task, size = len(stores), settings.batch_size
+    task = len(stores)
+    size = settings.batch_size
     ata.add_task(points)
     pta = copy.deepcopy(ata)
 
@@ -102,7 +107,8 @@ def _learn_task(
         new = points[torch.randint(len(points), (size,))]
         picks = [torch.randint(len(kept), (max(1, size // task),)) for kept, _ in stores]
         old = [kept[rows] for (kept, _), rows in zip(stores, picks, strict=True)]
-        posterior, partial = ata.flow(torch.cat([*old, new])), pta.flow(new)
+        posterior = ata.flow(torch.cat([*old, new]))
+        partial = pta.flow(new)
         by_task = [Gaussian(*pair) for pair in zip(*(t.split([*map(len, old), size]) for t in posterior), strict=True)]
         anchors = [*(anchor.rows(rows) for (_, anchor), rows in zip(stores, picks, strict=True)), partial]
         terms = {
@@ -125,9 +131,12 @@ def _measure(ata: Density, ptas: list[Density], latents: Tensor, observations: T
     def rmse(decoder: Density, codes: Tensor, points: Tensor) -> float:
         return float(F.mse_loss(decoder.flow.gin.inverse(codes), points).sqrt())
 
-    rows, partials, wholes = [], [], []
+    rows = []
+    partials = []
+    wholes = []
     for task, (pta, points) in enumerate(zip(ptas, observations, strict=True)):
-        partial, whole = pta.flow(points), ata.flow(points)
+        partial = pta.flow(points)
+        whole = ata.flow(points)
         partials.append(partial.mean)
         wholes.append(whole.mean)
         rows.append(
@@ -140,7 +149,8 @@ def _measure(ata: Density, ptas: list[Density], latents: Tensor, observations: T
                 "forgetting": float(ata.nats(whole.mean, task) - pta.nats(partial.mean, task)),
             }
         )
-    truth, found = latents.flatten(0, 1), torch.cat(wholes)
+    truth = latents.flatten(0, 1)
+    found = torch.cat(wholes)
     metrics = {name: float(np.mean([row[name] for row in rows])) for name in rows[0]} | {
         "r2_shared": explained_variance(found, truth[:, :SHARED]),
         "r2_specific": explained_variance(found, truth[:, SHARED:]),
@@ -151,7 +161,8 @@ def _measure(ata: Density, ptas: list[Density], latents: Tensor, observations: T
 
 def explained_variance(found: Tensor, truth: Tensor) -> float:
     """R² of a linear regression of `truth` on `found`, fitted on the even rows and scored on the odd ones."""
-    design, truth = F.pad(found, (0, 1), value=1.0).double(), truth.double()
+    design = F.pad(found, (0, 1), value=1.0).double()
+    truth = truth.double()
     errors = design[1::2] @ torch.linalg.lstsq(design[::2], truth[::2]).solution - truth[1::2]
     return float((1 - errors.square().mean(0) / truth[1::2].var(0, correction=0)).mean())
 

@@ -10,11 +10,11 @@ from PIL import Image
 from safetensors.torch import save_file
 
 from icon_core.classifier import Classifier
-from icon_core.learner import FeatureSpace
 from icon_core.loop import Benchmark
 from icon_core.methods import METHODS
 from icon_core.methods.baselines.prompts import PromptLearner
-from icon_core.scenarios.tasks import by_class, task_sizes
+from icon_core.scenarios import by_class, task_sizes
+from icon_core.space import FeatureSpace
 from icon_pipeline import commands
 from icon_pipeline.config.reading import ReadingChoices
 from icon_pipeline.datasets import load_dataset

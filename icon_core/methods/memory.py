@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from icon_core.scenarios.tasks import ranks_within_class
+from icon_core.scenarios import ranks_within_class
 
 
 def ranks_by(priorities: Tensor, labels: Tensor) -> Tensor:
@@ -40,7 +40,8 @@ class Memory(nn.Module):
         labels = torch.cat([self.labels, labels])
         kept = (ranks_by(priorities, labels) + priorities.double()).argsort(stable=True)[: self.capacity]
         self.rows = torch.cat([self.rows, rows.clamp(-65_504, 65_504).half()])[kept]
-        self.labels, self.priorities = labels[kept], priorities[kept]
+        self.labels = labels[kept]
+        self.priorities = priorities[kept]
 
     def regroup(self, places: Tensor) -> None:
         labels = places[self.labels]

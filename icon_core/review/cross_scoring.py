@@ -9,8 +9,8 @@ from torch import Tensor
 from icon_core.learner import scoring_batches
 from icon_core.methods.baselines.closed_form import CLIP_TEMPERATURE
 from icon_core.methods.icon.head_weights import Scores
-from icon_core.methods.icon.settings import IconSettings
-from icon_core.methods.icon.two_covariances import TwoCovariances
+from icon_core.methods.icon.heads import TwoCovariances
+from icon_core.methods.icon.state import IconSettings
 from icon_core.methods.memory import ranks_by
 from icon_core.objectives import group_sums, nce_logits
 from icon_core.review.neighbours import nearest
@@ -25,7 +25,9 @@ class Scorer:
     """The default method's coarse scores, from unit rows. `texts` are aligned ones, a row for each class."""
 
     def __init__(self, moments: ShrunkMoments, input_map: InputMap, texts: Tensor | None) -> None:
-        self.head, self.input_map, self.texts = TwoCovariances(moments), input_map, texts
+        self.head = TwoCovariances(moments)
+        self.input_map = input_map
+        self.texts = texts
 
     def __call__(self, unit: Tensor) -> Scores:
         scores: Scores = self.head(self.input_map(unit))
@@ -38,7 +40,10 @@ class Folds:
     """Near-copies share a fold, and each class's rows are dealt evenly."""
 
     def __init__(self, unit: Tensor, labels: Tensor, copies: Tensor, texts: Tensor | None, classes: int) -> None:
-        self.unit, self.labels, self.texts, self.classes = unit, labels, texts, classes
+        self.unit = unit
+        self.labels = labels
+        self.texts = texts
+        self.classes = classes
         self.input_map = InputMap(unit.shape[1])
         self.input_map.fit(F.pad(unit[:: -(-len(unit) // ROWS_ADDED_AT_ONCE)], (0, 0, 0, 1)), rotate=False)
         _, groups = copies.unique(return_inverse=True)
@@ -73,13 +78,17 @@ class Likenesses:
     """Two more scores, from whitened `points`: the cosine to each class's mean, and to its nearest row."""
 
     def __init__(self, points: Tensor, folds: Folds, copies: Tensor) -> None:
-        self.points, self.folds, self.copies, self.neighbours = points, folds, copies, nearest(points)
+        self.points = points
+        self.folds = folds
+        self.copies = copies
+        self.neighbours = nearest(points)
         self.sums = group_sums(points, folds.labels, folds.classes)
         self.means: dict[int, Tensor] = {}  # of the latest fold's others
 
     def __call__(self, rows: Tensor) -> Scores:
         """The rows are of one fold."""
-        labels, classes = self.folds.labels, self.folds.classes
+        labels = self.folds.labels
+        classes = self.folds.classes
         if (fold := int(self.folds.folds[rows[0]])) not in self.means:
             own = self.folds.folds == fold
             self.means = {fold: F.normalize(self.sums - group_sums(self.points[own], labels[own], classes))}

@@ -13,8 +13,8 @@ from icon_core.methods.icon.novelty import familiarity
 from icon_core.methods.icon.state import IconState
 from icon_core.review.cross_scoring import Folds, Likenesses
 from icon_core.review.neighbours import Sketcher, Whitener, class_spread, copy_groups, nearest
-from icon_core.review.pile import Pile
-from icon_core.review.wrong_labels import Doubts, Rivalries
+from icon_core.review.unlabelled import UnlabelledPool
+from icon_core.review.wrong_labels import LabelIssues, Rivalries
 
 FEWEST_FOR_A_SCALE = 10
 PRIORS = {
@@ -40,8 +40,8 @@ class Known:
 class Examination:
     """Training rows come first, then test rows, then unlabelled ones. Each tensor's rows count in that order."""
 
-    suspects: Tensor  # the most doubtful first
-    doubts: Doubts  # of the training rows
+    suspects: Tensor  # the most suspect first
+    issues: LabelIssues  # of the training rows
     typicality: Tensor  # of each training row, for its label
     copies: Tensor  # a number that near-copies share
     picks: Tensor
@@ -68,18 +68,20 @@ def examine(
         copies = copy_groups(neighbours, class_spread(unit, labels), sketcher)
         whitener = Whitener(unit, neighbours, _middle_of(unit, known))
         labelled = _Labelled(unit[: len(labels)], labels, copies[: len(labels)], texts, whitener)
-        doubts = labelled.doubts
+        issues = labelled.issues
         if known:
-            doubts = doubts.or_else(_doubts_of(known, features, labels, copies, classes))
-        pile = torch.arange(len(labels) + tested, len(unit))
-        novelty, guesses = _opinions_on(pile, features, unit, labelled, known)
-        worth_asking = _one_of_each_new_picture(pile, copies, len(labels))
-        picked, groups = pile[:0], list[Tensor]()
+            issues = issues.or_else(_issues_by(known, features, labels, copies, classes))
+        pool = torch.arange(len(labels) + tested, len(unit))
+        novelty, guesses = _opinions_on(pool, features, unit, labelled, known)
+        worth_asking = _one_of_each_new_picture(pool, copies, len(labels))
+        picked = pool[:0]
+        groups = list[Tensor]()
         if len(worth_asking):
-            found = Pile(whitener(worth_asking), None if novelty is None else novelty[worth_asking])
-            picked, groups = worth_asking[found.picks(picks)], [worth_asking[group] for group in found.groups()]
-        groups = [torch.cat([group, _copies_of(group, pile, copies)]) for group in groups]
-    return Examination(doubts.worth_a_look(), doubts, labelled.typicality, copies, picked, groups, guesses)
+            found = UnlabelledPool(whitener(worth_asking), None if novelty is None else novelty[worth_asking])
+            picked = worth_asking[found.picks(picks)]
+            groups = [worth_asking[group] for group in found.groups()]
+        groups = [torch.cat([group, _copies_of(group, pool, copies)]) for group in groups]
+    return Examination(issues.worth_a_look(), issues, labelled.typicality, copies, picked, groups, guesses)
 
 
 class _Labelled:
@@ -89,7 +91,8 @@ class _Labelled:
         classes = int(labels.max()) + 1 if len(labels) else 0
         priors = PRIORS | ({} if texts is None else {"zero_shot": TEXT_PRIOR})
         texts = None if texts is None else texts[:classes]
-        rivalries, self.typicality = Rivalries(labels, classes, priors), torch.zeros(len(labels))
+        rivalries = Rivalries(labels, classes, priors)
+        self.typicality = torch.zeros(len(labels))
         self.folds = Folds(unit, labels, copies, texts, classes) if classes else None
         scale = [torch.zeros(0)]
         if self.folds:
@@ -99,12 +102,15 @@ class _Labelled:
                 rivalries.enter(rows, scores, is_known)
                 self.typicality[rows] = scores["class_mean"].gather(1, labels[rows, None])[:, 0]
                 scale.append(familiarity(scores["two_covariances"])[is_known[labels[rows]]])
-        self.doubts, self.scale = rivalries.doubts(), torch.cat(scale)
+        self.issues = rivalries.label_issues()
+        self.scale = torch.cat(scale)
 
     def opinion(self, unit: Tensor) -> tuple[Tensor, Tensor]:
         """Each row's novelty and likeliest class. Where no class has two rows, novelty is a rank among these rows."""
         assert self.folds
-        scorer, familiarities, best = self.folds.scorer(), [], []
+        scorer = self.folds.scorer()
+        familiarities = []
+        best = []
         for scores in map(scorer, scoring_batches(unit, self.folds.classes)):
             familiarities.append(familiarity(scores["two_covariances"]))
             best.append(torch.stack([COARSE_PRIORS[name].mean * one for name, one in scores.items()]).sum(0).argmax(1))
@@ -118,7 +124,7 @@ def _share_above(values: Tensor, scale: Tensor) -> Tensor:
     return 0.99 * shares + 0.01 * values.argsort(descending=True).argsort() / len(values)
 
 
-def _doubts_of(known: Known, features: Tensor, labels: Tensor, copies: Tensor, classes: int) -> Doubts:
+def _issues_by(known: Known, features: Tensor, labels: Tensor, copies: Tensor, classes: int) -> LabelIssues:
     """The model speaks only of rows that it has not seen, not even as a near-copy."""
     rivalries = Rivalries(labels, classes, {"model": MODEL_PRIOR})
     is_known = torch.zeros(classes, dtype=torch.bool).index_fill(0, known.classes, True)
@@ -127,38 +133,40 @@ def _doubts_of(known: Known, features: Tensor, labels: Tensor, copies: Tensor, c
         scores = torch.zeros(len(rows), classes)
         scores[:, known.classes] = known.classifier.probabilities(features[rows]).clamp_min(1e-6).log()
         rivalries.enter(rows, {"model": scores}, is_known)
-    return rivalries.doubts()
+    return rivalries.label_issues()
 
 
 def _opinions_on(
-    pile: Tensor, features: Tensor, unit: Tensor, labelled: _Labelled, known: Known | None
+    pool: Tensor, features: Tensor, unit: Tensor, labelled: _Labelled, known: Known | None
 ) -> tuple[Tensor | None, Tensor]:
-    """For all rows, of which the pile's count: the novelty and the class, by whichever finds a row more familiar."""
-    novelty, guesses, opinions = torch.full((len(unit),), torch.inf), torch.full((len(unit),), -1), []
-    if len(pile) and labelled.folds:
-        opinions.append(labelled.opinion(unit[pile[0] :]))
-    if len(pile) and known:
-        confidences, best = (column[:, 0] for column in known.classifier.top(features[pile[0] :]))
-        own = known.classifier.novelty(features[pile[0] :])
+    """For all rows, of which the pool's count: the novelty and the class, by whichever finds a row more familiar."""
+    novelty = torch.full((len(unit),), torch.inf)
+    guesses = torch.full((len(unit),), -1)
+    opinions = []
+    if len(pool) and labelled.folds:
+        opinions.append(labelled.opinion(unit[pool[0] :]))
+    if len(pool) and known:
+        confidences, best = (column[:, 0] for column in known.classifier.top(features[pool[0] :]))
+        own = known.classifier.novelty(features[pool[0] :])
         opinions.append((_share_above(confidences, confidences) if own is None else own, known.classes[best]))
     for own, best in opinions:
-        guesses[pile] = torch.where(own < novelty[pile], best, guesses[pile])
-        novelty[pile] = own.minimum(novelty[pile])
+        guesses[pool] = torch.where(own < novelty[pool], best, guesses[pool])
+        novelty[pool] = own.minimum(novelty[pool])
     return novelty if opinions else None, guesses
 
 
 def _middle_of(unit: Tensor, known: Known | None) -> Tensor:
-    """A pile of one new class is no group when it is seen from its own middle, so the model's classes count too."""
+    """Images of one new class are no group when seen from their own middle, so the model's classes count too."""
     learner = known.classifier.learner if known and known.classifier.feature_map is None else None
     if isinstance(learner, IconState) and len(means := learner.mixtures.moments.means):
         return (unit.mean(0) + F.normalize(learner.input_map.inverse(means)).mean(0)) / 2
     return unit.mean(0)
 
 
-def _one_of_each_new_picture(pile: Tensor, copies: Tensor, trained: int) -> Tensor:
-    firsts = torch.full_like(copies, len(copies)).scatter_reduce(0, copies[pile], pile, "amin")
-    return pile[(firsts[copies[pile]] == pile) & ~torch.isin(copies[pile], copies[:trained])]
+def _one_of_each_new_picture(pool: Tensor, copies: Tensor, trained: int) -> Tensor:
+    firsts = torch.full_like(copies, len(copies)).scatter_reduce(0, copies[pool], pool, "amin")
+    return pool[(firsts[copies[pool]] == pool) & ~torch.isin(copies[pool], copies[:trained])]
 
 
-def _copies_of(group: Tensor, pile: Tensor, copies: Tensor) -> Tensor:
-    return pile[torch.isin(copies[pile], copies[group]) & ~torch.isin(pile, group)]
+def _copies_of(group: Tensor, pool: Tensor, copies: Tensor) -> Tensor:
+    return pool[torch.isin(copies[pool], copies[group]) & ~torch.isin(pool, group)]

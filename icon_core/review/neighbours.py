@@ -13,9 +13,14 @@ from torch import Tensor
 from icon_core.statistics.moments import with_ridge
 
 NEIGHBOURS = 32
-RIDGE, NEIGHBOURS_COMPARED = 0.5, (0, 3, 9)
-MOST_COMPARED, LEAF_ROWS, TREES = 4096, 1024, 8
-NEAR, FARTHEST_COPY, SAME = 0.2, 0.1, 1e-5  # a share of the usual squared distance, and two such distances
+RIDGE = 0.5
+NEIGHBOURS_COMPARED = (0, 3, 9)
+MOST_COMPARED = 4096
+LEAF_ROWS = 1024
+TREES = 8
+NEAR = 0.2  # of the usual squared distance
+FARTHEST_COPY = 0.1  # a squared distance
+SAME = 1e-5  # likewise
 SKETCH_TOLERANCE = 0.4
 
 Sketcher = Callable[[Tensor], Tensor]
@@ -31,13 +36,16 @@ class Neighbours(NamedTuple):
 
 def nearest(unit: Tensor) -> Neighbours:
     """Exact for few rows. Of more, each is compared with those that share a leaf with it in some random tree."""
-    count, is_exact = min(NEIGHBOURS, len(unit) - 1), len(unit) <= MOST_COMPARED
-    rows, cosines = torch.zeros(len(unit), count, dtype=torch.long), unit.new_full((len(unit), count), -torch.inf)
+    count = min(NEIGHBOURS, len(unit) - 1)
+    is_exact = len(unit) <= MOST_COMPARED
+    rows = torch.zeros(len(unit), count, dtype=torch.long)
+    cosines = unit.new_full((len(unit), count), -torch.inf)
     everything = torch.arange(len(unit))
     for leaf in [everything] if is_exact else (leaf for _ in range(TREES) for leaf in _leaves(unit, everything)):
         points = unit[leaf]
         found, places = (points @ points.T).fill_diagonal_(-torch.inf).topk(count)
-        both, candidates = torch.cat([cosines[leaf], found], 1), torch.cat([rows[leaf], leaf[places]], 1)
+        both = torch.cat([cosines[leaf], found], 1)
+        candidates = torch.cat([rows[leaf], leaf[places]], 1)
         is_repeated = (leaf[places][..., None] == rows[leaf][:, None]).any(2) & cosines[leaf, :1].isfinite()
         both[:, count:][is_repeated] = -torch.inf
         cosines[leaf], best = both.topk(count)
@@ -70,7 +78,8 @@ class Whitener:
         steps = (unit[some, None] - unit[neighbours.rows[some][:, places]]).flatten(0, 1)
         scatter = steps.T @ steps
         ridge = (RIDGE + unit.shape[1] / max(1, len(steps))) * float(scatter.diagonal().mean()) + 1e-9
-        self.unit, self.middle = unit, middle
+        self.unit = unit
+        self.middle = middle
         self.matrix = torch.linalg.cholesky(with_ridge(scatter, ridge)).inverse().T.float()
 
     def __call__(self, rows: Tensor) -> Tensor:
@@ -82,7 +91,8 @@ def class_spread(unit: Tensor, labels: Tensor) -> float | None:
     """The median squared distance between two rows of one class, if there are such. A label of -1 is none."""
     shuffled = torch.randperm(len(labels))
     ordered = shuffled[labels[shuffled].argsort(stable=True)]
-    first, second = ordered[:-1], ordered[1:]
+    first = ordered[:-1]
+    second = ordered[1:]
     pairs = ((labels[first] == labels[second]) & (labels[first] >= 0)).nonzero()[:, 0]
     pairs = pairs[torch.randperm(len(pairs))[:MOST_COMPARED]]
     return float((unit[first[pairs]] - unit[second[pairs]]).square().sum(1).median()) if len(pairs) else None

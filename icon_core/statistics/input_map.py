@@ -63,7 +63,8 @@ class JoinedMap(nn.Module):
     def __init__(self, own_dimensions: int, inner_dimensions: int) -> None:
         super().__init__()
         self.widths = [own_dimensions, inner_dimensions]
-        self.own, self.inner = InputMap(own_dimensions), InputMap(inner_dimensions)
+        self.own = InputMap(own_dimensions)
+        self.inner = InputMap(inner_dimensions)
 
     @property
     def is_rotated(self) -> bool:

@@ -38,8 +38,10 @@ class ClassMixtures(nn.Module):
 
     def add(self, features: Tensor, labels: Tensor, classes: int) -> None:
         self.moments.add(features, labels, classes)
-        self.centres, self.sizes = grown(self.centres, classes), grown(self.sizes, classes)
-        self.directions, self.remainder = grown(self.directions, classes), self.remainder.clone()
+        self.centres = grown(self.centres, classes)
+        self.sizes = grown(self.sizes, classes)
+        self.directions = grown(self.directions, classes)
+        self.remainder = self.remainder.clone()
         for label, rows in enumerate(labels.argsort(stable=True).split(labels.bincount().tolist())):
             if len(rows):
                 self._fit_class(label, [label], features[rows])
@@ -49,14 +51,17 @@ class ClassMixtures(nn.Module):
         if dimensions == len(self.remainder):
             return self
         part = ClassMixtures(0, 0, 0, self.moments.ridge)
-        part.moments, part.sizes = self.moments.leading(dimensions), self.sizes
-        part.centres, part.directions = self.centres[..., :dimensions], self.directions[..., :dimensions]
+        part.moments = self.moments.leading(dimensions)
+        part.sizes = self.sizes
+        part.centres = self.centres[..., :dimensions]
+        part.directions = self.directions[..., :dimensions]
         part.remainder = self.remainder[:dimensions, :dimensions]
         return part
 
     def append(self, other: "ClassMixtures") -> None:
         self.moments.append(other.moments)
-        self.centres, self.sizes = torch.cat([self.centres, other.centres]), torch.cat([self.sizes, other.sizes])
+        self.centres = torch.cat([self.centres, other.centres])
+        self.sizes = torch.cat([self.sizes, other.sizes])
         self.directions = torch.cat([self.directions, other.directions])
         self.remainder = self.remainder + other.remainder
 
@@ -64,11 +69,15 @@ class ClassMixtures(nn.Module):
         """As `Learner.regroup`."""
         self.remainder = self.remainder * self.moments.counts[places >= 0].sum() / self.moments.counts.sum()
         self.moments.regroup(places)
-        self.centres, self.sizes, self.directions = self.centres.clone(), self.sizes.clone(), self.directions.clone()
+        self.centres = self.centres.clone()
+        self.sizes = self.sizes.clone()
+        self.directions = self.directions.clone()
         first = first_members(places)
         for place in (places[places >= 0].bincount() > 1).nonzero()[:, 0].tolist():
             self._fit_class(int(first[place]), (places == place).nonzero()[:, 0].tolist(), self.remainder[:0])
-        self.centres, self.sizes, self.directions = self.centres[first], self.sizes[first], self.directions[first]
+        self.centres = self.centres[first]
+        self.sizes = self.sizes[first]
+        self.directions = self.directions[first]
 
     def move(self, matrix: Tensor, offset: Tensor) -> None:
         """To the statistics of `x @ matrix + offset`."""
@@ -80,7 +89,8 @@ class ClassMixtures(nn.Module):
 
     def _fit_class(self, label: int, members: list[int], rows: Tensor) -> None:
         """From new rows and the classes `members`, whose centres count as weighted rows."""
-        used, clusters = self.sizes[members] > 0, self.sizes.shape[1]
+        used = self.sizes[members] > 0
+        clusters = self.sizes.shape[1]
         points = torch.cat([self.centres[members][used].float(), rows])
         weights = torch.cat([self.sizes[members][used], rows.new_ones(len(rows))])
         centres, sizes, nearest = k_means(points, weights, clusters)
@@ -95,7 +105,8 @@ class ClassMixtures(nn.Module):
             self.remainder.addmm_(rest.T, rest)
         else:
             directions = torch.linalg.svd(spread, full_matrices=False).U.T @ spread  # so that none is a row
-        self.centres[label], self.sizes[label] = grown(centres, clusters), grown(sizes, clusters)
+        self.centres[label] = grown(centres, clusters)
+        self.sizes[label] = grown(sizes, clusters)
         self.directions[label] = grown(directions, rank) / weights.sum().sqrt()
 
     def trust(self) -> Tensor:
@@ -114,7 +125,8 @@ class ClassMixtures(nn.Module):
 
     def batches(self, classes: Tensor, size: int) -> Iterator[tuple[Tensor, Tensor]]:
         """Samples and their labels without end, equally from each of `classes`."""
-        device, dimensions = classes.device, self.remainder.shape[0]
+        device = classes.device
+        dimensions = self.remainder.shape[0]
 
         def noise(covariance: Tensor) -> Tensor:
             floor = 1e-4 * float(covariance.diagonal().mean()) + 1e-8
@@ -123,9 +135,11 @@ class ClassMixtures(nn.Module):
 
         own_noise = noise(self.remainder / self.moments.counts.sum())
         pooled_noise = noise(self.moments.covariance)
-        trust, means = self.trust(), self.moments.means
+        trust = self.trust()
+        means = self.moments.means
         each = -(-max(ROWS_SAMPLED_AT_ONCE, size) // len(classes))
-        own_share, pooled_share = trust[classes, None, None].sqrt(), (1 - trust[classes, None, None]).sqrt()
+        own_share = trust[classes, None, None].sqrt()
+        pooled_share = (1 - trust[classes, None, None]).sqrt()
         labels = classes.repeat_interleave(each)
         while True:
             picks = torch.randint(NOISE_ROWS, (2, len(classes), each), device=device)

@@ -35,20 +35,26 @@ class ClassMoments(nn.Module):
         self._merge(other.counts, other.means, self.scatter + other.scatter)
 
     def _merge(self, counts: Tensor, means: Tensor, both_scatters: Tensor) -> None:
-        old_counts, old_means = grown(self.counts, len(counts)), grown(self.means, len(counts))
+        old_counts = grown(self.counts, len(counts))
+        old_means = grown(self.means, len(counts))
         share = counts / (old_counts + counts).clamp_min(1)
         between = (means - old_means) * (old_counts * share).sqrt()[:, None]
         self.scatter = both_scatters.addmm_(between.T, between)
-        self.counts, self.means = old_counts + counts, old_means.lerp(means, share[:, None])
+        self.counts = old_counts + counts
+        self.means = old_means.lerp(means, share[:, None])
 
     def append(self, other: "ClassMoments") -> None:
-        self.counts, self.means = torch.cat([self.counts, other.counts]), torch.cat([self.means, other.means])
+        self.counts = torch.cat([self.counts, other.counts])
+        self.means = torch.cat([self.means, other.means])
         self.scatter = self.scatter + other.scatter
 
     def regroup(self, places: Tensor) -> None:
         """As `Learner.regroup`. A dropped class cannot be taken out of the pooled covariance, which stays."""
-        kept, classes = places >= 0, int(places.max()) + 1
-        counts, means, covariance = self.counts[kept], self.means[kept], self.covariance
+        kept = places >= 0
+        classes = int(places.max()) + 1
+        counts = self.counts[kept]
+        means = self.means[kept]
+        covariance = self.covariance
         self.counts = counts.new_zeros(classes).index_add(0, places[kept], counts)
         self.means = group_sums(means * counts[:, None], places[kept], classes) / self.counts.clamp_min(1)[:, None]
         between = (means - self.means[places[kept]]) * counts.sqrt()[:, None]
@@ -91,13 +97,15 @@ class ShrunkMoments(ClassMoments):
         if dimensions == len(self.scatter):
             return self
         part = ShrunkMoments(0, self.ridge)
-        part.counts, part.means = self.counts, self.means[:, :dimensions]
+        part.counts = self.counts
+        part.means = self.means[:, :dimensions]
         part.scatter = self.scatter[:dimensions, :dimensions]
         return part
 
     def added_variance(self) -> float:
         """The ridge of the pooled covariance, which grows as rows get few."""
-        dimensions, variance = len(self.scatter), self.variance
+        dimensions = len(self.scatter)
+        variance = self.variance
         scarcity = min(dimensions / self.degrees_of_freedom, 4.0)
         return (variance if variance > 1e-4 else 1.0) * (self.ridge + scarcity)
 
@@ -119,7 +127,9 @@ class ShrunkMoments(ClassMoments):
 
     def _whitener_of_few_rows(self) -> Tensor | None:
         """Outside the rows' span the covariance is only the ridge, so nothing large need be inverted."""
-        dimensions, rank, ridge = len(self.scatter), self.degrees_of_freedom, self.added_variance()
+        dimensions = len(self.scatter)
+        rank = self.degrees_of_freedom
+        ridge = self.added_variance()
         if dimensions <= max(WIDE, 8 * rank):
             return None
         probes = torch.randn(dimensions, rank + 8, generator=torch.Generator().manual_seed(0))
@@ -127,17 +137,20 @@ class ShrunkMoments(ClassMoments):
         variances, axes = torch.linalg.eigh((span.T @ self.scatter @ span).double() / rank)
         if variances.sum() < (1 - 1e-4) * dimensions * self.variance:  # it still holds classes that were dropped
             return None
-        axes, changes = span @ axes.float(), (variances.clamp_min(0) + ridge) ** -0.5 - ridge**-0.5
+        axes = span @ axes.float()
+        changes = (variances.clamp_min(0) + ridge) ** -0.5 - ridge**-0.5
         whitener: Tensor = (axes * changes.float()) @ axes.T
         whitener.diagonal().add_(ridge**-0.5)
         return whitener
 
     def whitened(self, points: Tensor) -> Tensor:
         """`points @ whitener()`, without the work on a triangular matrix's zeros."""
-        whitener, width = self.whitener(), PANEL_COLUMNS // 2
+        whitener = self.whitener()
+        width = PANEL_COLUMNS // 2
         if self._whitened and not self._whitened[2]:
             return points @ whitener
-        rows, ends = points.reshape(-1, len(whitener)), range(width, len(whitener) + width, width)
+        rows = points.reshape(-1, len(whitener))
+        ends = range(width, len(whitener) + width, width)
         return torch.cat([rows[:, :end] @ whitener[:end, end - width : end] for end in ends], 1).view(points.shape)
 
 

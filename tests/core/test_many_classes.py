@@ -5,7 +5,7 @@ import torch.nn.functional as F
 
 from icon_core import learner, objectives
 from icon_core.methods.icon.head_weights import HeadWeights, Prior
-from icon_core.methods.icon.two_covariances import TwoCovariances
+from icon_core.methods.icon.heads import TwoCovariances
 from icon_pipeline import IconClassifier
 from samples import blobs
 

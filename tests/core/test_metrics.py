@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from icon_core.scenarios.metrics import Counts, bootstrap_interval, calibration_error, row_shares
+from icon_core.metrics import Counts, bootstrap_interval, calibration_error, row_shares
 
 
 def test_a_table_with_unequal_tasks():

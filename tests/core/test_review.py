@@ -4,7 +4,8 @@ import torch
 import torch.nn.functional as F
 
 from icon_core.learner import seeded
-from icon_core.review import neighbours, pile
+from icon_core.review import neighbours
+from icon_core.review import unlabelled as pool
 from icon_core.review.examination import examine
 from icon_core.statistics.moments import ClassMoments
 from samples import blobs
@@ -27,7 +28,7 @@ def test_wrong_labels_come_first_with_their_true_class(step):
     labels[wrong] = (truth[wrong] + (1 + wrong % 9 if step == "random" else 1)) % 10
     found = examined(features, labels)
     assert 38 <= len(found.suspects) <= 46 and torch.isin(found.suspects[:40], wrong).sum() >= 38
-    assert (found.doubts.suggested[wrong] == truth[wrong]).sum() >= 38
+    assert (found.issues.suggested[wrong] == truth[wrong]).sum() >= 38
     assert len(examined(features, truth).suspects) <= 3
 
 
@@ -43,7 +44,7 @@ def test_a_burst_of_one_wrong_label_does_not_vouch_for_itself():
 def test_a_handful_of_rows(labels, unlabelled):
     features, labels = data(train=1)[0], torch.tensor(labels, dtype=torch.long)
     found = examined(features[: len(labels)], labels, features[-unlabelled:], picks=3)
-    assert len(set(found.picks.tolist())) == min(3, unlabelled) and not found.doubts.log_odds.isnan().any()
+    assert len(set(found.picks.tolist())) == min(3, unlabelled) and not found.issues.log_odds.isnan().any()
 
 
 def test_trees_find_the_copies_that_all_pairs_would(monkeypatch):
@@ -60,7 +61,7 @@ def test_trees_find_the_copies_that_all_pairs_would(monkeypatch):
 
 @pytest.mark.parametrize("most_compared", [4096, 150])
 def test_picks_and_groups_find_the_rare_classes(monkeypatch, most_compared):
-    monkeypatch.setattr(pile, "MOST_COMPARED", most_compared), monkeypatch.setattr(pile, "PICKS_AT_ONCE", 8)
+    monkeypatch.setattr(pool, "MOST_COMPARED", most_compared), monkeypatch.setattr(pool, "PICKS_AT_ONCE", 8)
     features, labels = data(16, 80)
     ranks = torch.arange(len(labels)) % 80
     trained, piled = (labels < 8) & (ranks < 20), torch.where(labels < 8, ranks >= 20, ranks < 7)

@@ -4,8 +4,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from icon_core.errors import IconError
-from icon_core.scenarios.protocols import blurred, few_shot, long_tailed
-from icon_core.scenarios.tasks import by_class, by_task_column, hold_out, incremental_sizes, seeded_order, task_sizes
+from icon_core.scenarios import (
+    blurred,
+    by_class,
+    by_task_column,
+    few_shot,
+    hold_out,
+    incremental_sizes,
+    long_tailed,
+    seeded_order,
+    task_sizes,
+)
 
 LABELS = np.arange(1000) % 10
 PLAIN = by_class(range(9, -1, -1), [4, 3, 3], LABELS, LABELS)

@@ -4,11 +4,10 @@ import torch
 import torch.nn.functional as F
 from sklearn.linear_model import Ridge
 
+from icon_core import feature_maps as objectives
+from icon_core.feature_maps import OBJECTIVES, MapSettings, Pairs, describe, fit_map, has_collapsed
 from icon_core.learner import seeded
-from icon_core.stability import objectives
-from icon_core.stability.breakdown import Level, breakdown, extreme_edges, extreme_shifts
-from icon_core.stability.fitting import OBJECTIVES, MapSettings, Pairs, fit_map
-from icon_core.stability.geometry import describe, has_collapsed
+from icon_core.metrics import Level, breakdown, extreme_edges, extreme_shifts
 
 A, B, QUEUE = np.random.default_rng(0).normal(size=(3, 6, 4))
 

@@ -5,10 +5,9 @@ from scipy.stats import multivariate_t
 from torch.distributions import MultivariateNormal
 
 from icon_core.methods.icon.head_weights import BANK_ROWS, HeadWeights, Prior
-from icon_core.methods.icon.heads import MixtureHeads
+from icon_core.methods.icon.heads import EVEN_SHARE, STIFFNESS, MixtureHeads, TwoCovariances
+from icon_core.methods.icon.rows import find_near_duplicates
 from icon_core.methods.icon.scoring import refined
-from icon_core.methods.icon.two_covariances import EVEN_SHARE, STIFFNESS, TwoCovariances
-from icon_core.statistics.bursts import find_bursts
 from icon_core.statistics.input_map import InputMap
 from icon_core.statistics.mixtures import SMALLEST_CLUSTER, ClassMixtures, leading_row_mixes
 from icon_core.statistics.moments import ShrunkMoments
@@ -162,9 +161,9 @@ def test_the_whitener_whitens_across_panels_and_through_the_span_of_few_rows(wid
     torch.testing.assert_close(moments.whitened(points), points @ whitener)
 
 
-def test_bursts_are_found_and_nothing_else():
+def test_near_duplicates_are_found_and_nothing_else():
     def leaders(features, labels):
-        return find_bursts(torch.nn.functional.normalize(features), labels).tolist()
+        return find_near_duplicates(torch.nn.functional.normalize(features), labels).tolist()
 
     torch.manual_seed(0)
     photos, sizes = torch.randn(9, 64), torch.tensor([1, 3, 1, 5, 1, 1, 2, 1, 4])

@@ -4,8 +4,7 @@ from torch import nn
 
 from icon_core.errors import Diverged
 from icon_core.optimisation import Fitting, linear_rates
-from icon_core.tuning.low_rank import LowRankLinear, folded, with_replaced
-from icon_core.tuning.teaching import smaller_position_tables, teaching_loss
+from icon_core.tuning import LowRankLinear, distillation_loss, folded, smaller_position_tables, with_replaced
 
 
 def test_an_update_starts_at_nothing_and_folds_into_one_layer():
@@ -25,7 +24,7 @@ def test_replacing_a_module_leaves_the_original_and_shares_the_rest():
 
 
 def test_the_loss_is_two_less_twice_the_cosine():
-    assert teaching_loss(torch.tensor([[3.0, 4.0]]), torch.tensor([[2.0, 0.0]])) == pytest.approx(2 - 2 * 0.6)
+    assert distillation_loss(torch.tensor([[3.0, 4.0]]), torch.tensor([[2.0, 0.0]])) == pytest.approx(2 - 2 * 0.6)
 
 
 def test_smaller_tables_keep_the_class_token_and_one_keeps_the_edges():

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from icon_core.errors import IconError
-from icon_core.scenarios.tasks import hold_out_together
+from icon_core.scenarios import hold_out_together
 from icon_pipeline import open_cache
 from samples import COLOURS, RIGHT, contents_of, picture, read_dataset, write_classes, write_flat
 

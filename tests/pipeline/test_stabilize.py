@@ -6,7 +6,7 @@ import torch
 from PIL import Image
 
 import samples
-from icon_core.stability.fitting import OBJECTIVES
+from icon_core.feature_maps import OBJECTIVES
 from icon_pipeline import open_cache
 from icon_pipeline.encoding.views import View
 from icon_pipeline.runs import training

@@ -9,14 +9,16 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from icon_core.flows import Gaussian
-from icon_core.learner import FeatureSpace, Learner, Task
+from icon_core.learner import Learner, Task
 from icon_core.methods.baselines.closed_form import CLIP_TEMPERATURE
 from icon_core.methods.memory import Memory
 from icon_core.objectives import gaussian_kl
 from icon_core.optimisation import GradientSettings, minimise, shuffled_batches
+from icon_core.space import FeatureSpace
 
 PRIOR_WEIGHT = 0.001
-FIRST_STD, SMALLEST_STD = 0.005, 0.001
+FIRST_STD = 0.005
+SMALLEST_STD = 0.001
 
 
 class ClapSettings(GradientSettings):
@@ -55,7 +57,9 @@ class Clap(Learner):
         assert task.texts is not None
         if task.classes > len(self.texts):
             self._add_adapter(task.texts[len(self.texts) :])
-        self.texts, settings, unit = task.texts.clone(), self.settings, F.normalize(task.features, dim=1)
+        self.texts = task.texts.clone()
+        settings = self.settings
+        unit = F.normalize(task.features, dim=1)
         rows = self.memory.joined_with(unit, task.labels)
         self._fit(task, *rows, self.owners[task.labels].unique().tolist(), settings, "train")
         self.memory.add(unit, task.labels)
@@ -75,7 +79,8 @@ class Clap(Learner):
 
     def _add_adapter(self, texts: Tensor) -> None:
         """μ starts from the second moment of the task's texts."""
-        size, adapter = self.space.dimensions, self.adapters.new_zeros(1, *self.adapters.shape[1:])
+        size = self.space.dimensions
+        adapter = self.adapters.new_zeros(1, *self.adapters.shape[1:])
         adapter[0, :size, :size] = texts.T @ texts / size
         adapter[0, size, size:] = math.log(FIRST_STD)
         self.owners = torch.cat([self.owners, self.owners.new_full((len(texts),), len(self.adapters))])
@@ -97,7 +102,8 @@ class Clap(Learner):
         """Trains the `live` adapters, and in training mode the attention too."""
         adapters = [nn.Parameter(one) if index in live else one for index, one in enumerate(self.adapters)]
         is_live = torch.isin(self.owners, self.owners.new_tensor(live))
-        classes, other_task = is_live.nonzero()[:, 0], self.owners[is_live, None] != self.owners
+        classes = is_live.nonzero()[:, 0]
+        other_task = self.owners[is_live, None] != self.owners
         batches = shuffled_batches(len(labels), settings.batch_size, labels.device)
 
         def losses() -> dict[str, Tensor]:
@@ -111,7 +117,8 @@ class Clap(Learner):
             sampled = logits + deviations * torch.randn(settings.samples, *logits.shape, device=logits.device)
             own = posterior.rows(classes)
             likeness = (own.mean @ self.texts.T).masked_fill(other_task, -torch.inf)
-            truth, unit_normal = labels[rows].repeat(settings.samples), Gaussian(*logits.new_zeros(2, 1, 1))
+            truth = labels[rows].repeat(settings.samples)
+            unit_normal = Gaussian(*logits.new_zeros(2, 1, 1))
             return {
                 "cross_entropy": F.cross_entropy(sampled.flatten(0, 1) / CLIP_TEMPERATURE, truth),
                 "prior": PRIOR_WEIGHT * len(live) * gaussian_kl(own, unit_normal).mean(),

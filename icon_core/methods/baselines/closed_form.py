@@ -7,12 +7,15 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor
 
-from icon_core.learner import FeatureSpace, Learner, Settings, Task, grown
+from icon_core.learner import Learner, Settings, Task, grown
 from icon_core.objectives import group_sums, nce_logits
+from icon_core.space import FeatureSpace
 from icon_core.statistics.moments import ClassMoments, with_ridge
 
 CLIP_TEMPERATURE = 0.01
 COSINE_TEMPERATURE = 0.05
+# The learned classes add up their texts' votes, which would cost the named ones about six points.
+LEAD_OF_THE_NAMED = 0.6
 
 
 class ZeroShot(Learner):
@@ -75,19 +78,26 @@ class Fecam(Learner):
         self.whiteners: dict[int, Tensor] = {}
 
     def learn(self, task: Task) -> None:
-        self.counts, self.means = grown(self.counts, task.classes), grown(self.means, task.classes)
+        self.counts = grown(self.counts, task.classes)
+        self.means = grown(self.means, task.classes)
         self.scatters = grown(self.scatters, task.classes)
         for label in task.labels.unique().tolist():
-            rows, one = F.normalize(task.features[task.labels == label], dim=1), ClassMoments(0)
-            one.counts, one.means, one.scatter = self.counts[label, None], self.means[label, None], self.scatters[label]
+            rows = F.normalize(task.features[task.labels == label], dim=1)
+            one = ClassMoments(0)
+            one.counts = self.counts[label, None]
+            one.means = self.means[label, None]
+            one.scatter = self.scatters[label]
             one.add(rows, task.labels.new_zeros(len(rows)), 1)
-            self.counts[label], self.means[label], self.scatters[label] = one.counts[0], one.means[0], one.scatter
+            self.counts[label] = one.counts[0]
+            self.means[label] = one.means[0]
+            self.scatters[label] = one.scatter
             self.whiteners.pop(label, None)
 
     def prepare(self) -> None:
         for label in set(range(len(self.counts))) - self.whiteners.keys():
             covariance = self.scatters[label].double()
-            size, variance = len(covariance), max(float(covariance.diagonal().mean()), 1e-12)
+            size = len(covariance)
+            variance = max(float(covariance.diagonal().mean()), 1e-12)
             off_diagonal = max(0.0, float(covariance.sum() - covariance.trace()) / (size * (size - 1)))
             # The authors raise γ by hand for few-shot data; here it rises as rows get few.
             gamma = self.settings.shrinkage * (1 + size / int(self.counts[label]))
@@ -100,5 +110,17 @@ class Fecam(Learner):
             self.whiteners[label] = torch.linalg.solve_triangular(lower, identity, upper=False).T.float()
 
     def score(self, features: Tensor) -> Tensor:
-        unit, means = F.normalize(features, dim=1), F.normalize(self.means, dim=1)
+        unit = F.normalize(features, dim=1)
+        means = F.normalize(self.means, dim=1)
         return -torch.stack([((unit - mean) @ self.whiteners[c]).square().sum(1) for c, mean in enumerate(means)], 1)
+
+
+def with_named_classes(learned: Tensor, features: Tensor, texts: Tensor) -> Tensor:
+    """Scores for the `learned` classes and then the named ones, from `texts` of both in that order.
+
+    The texts choose between the two groups, and the learner among its own.
+    """
+    by_text = nce_logits(features[:, : texts.shape[1]], texts, CLIP_TEMPERATURE)
+    of_learned = by_text[:, : learned.shape[1]]
+    of_named = by_text[:, learned.shape[1] :]
+    return torch.cat([learned.log_softmax(1) + of_learned.logsumexp(1, keepdim=True), of_named + LEAD_OF_THE_NAMED], 1)

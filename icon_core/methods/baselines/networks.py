@@ -5,12 +5,15 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor, nn
 
-from icon_core.learner import FeatureSpace, Learner, Task, grown
+from icon_core.learner import Learner, Settings, Task, grown
 from icon_core.methods.baselines.closed_form import CLIP_TEMPERATURE
 from icon_core.methods.memory import Memory
 from icon_core.objectives import nce_logits
 from icon_core.optimisation import GradientSettings, minimise, shuffled_batches
+from icon_core.space import FeatureSpace
 from icon_core.statistics.input_map import InputMap
+
+MOST_STEPS = 100
 
 
 class RehearsingLearner(Learner):
@@ -96,7 +99,8 @@ class Adapter(RehearsingLearner):
 
     def __init__(self, settings: AdapterSettings, space: FeatureSpace) -> None:
         super().__init__(settings, space)
-        size, narrow = space.dimensions, max(1, space.dimensions // 4)
+        size = space.dimensions
+        narrow = max(1, space.dimensions // 4)
         self.bottleneck = nn.Sequential(
             nn.Linear(size, narrow, bias=False), nn.ReLU(), nn.Linear(narrow, size, bias=False), nn.ReLU()
         )
@@ -111,3 +115,49 @@ class Adapter(RehearsingLearner):
     def score(self, features: Tensor) -> Tensor:
         unit = F.normalize(features, dim=1)
         return nce_logits(unit.lerp(self.bottleneck(unit), self.settings.ratio), self.texts, CLIP_TEMPERATURE)
+
+
+class LogisticSettings(Settings):
+    ridge: float = Field(default=100, gt=0)  # on the weights, against the summed loss, for inputs of unit variance
+    memory: int = Field(default=2000, ge=0)
+
+
+class Logistic(Learner):
+    """The logits are adjusted for the classes' unequal numbers, as those of `replay` are."""
+
+    defaults = LogisticSettings()
+    weights: Tensor  # (classes, dimensions + 1), the biases last
+
+    def __init__(self, settings: LogisticSettings, space: FeatureSpace) -> None:
+        super().__init__(settings, space)
+        self.input_map = InputMap(space.dimensions)
+        self.memory = Memory(settings.memory, space.dimensions)
+        self.register_buffer("weights", torch.zeros(0, space.dimensions + 1))
+
+    def learn(self, task: Task) -> None:
+        features, labels = self.memory.joined_with(task.features, task.labels)
+        self.input_map.fit(features, rotate=False)
+        inputs = self._inputs(features)
+        log_priors = labels.bincount(minlength=task.classes).clamp_min(1).log()
+        weights = grown(self.weights, task.classes).requires_grad_()
+        optimiser = torch.optim.LBFGS(
+            [weights], max_iter=MOST_STEPS, tolerance_change=1e-5, history_size=10, line_search_fn="strong_wolfe"
+        )
+
+        def loss() -> Tensor:
+            optimiser.zero_grad()
+            penalty = self.settings.ridge / 2 * weights.square().sum() / len(labels)
+            total: Tensor = F.cross_entropy(inputs @ weights.T + log_priors, labels) + penalty
+            total.backward()
+            return total.detach()
+
+        optimiser.step(loss)
+        self.weights = weights.detach()
+        self.memory.add(task.features, task.labels)
+
+    def score(self, features: Tensor) -> Tensor:
+        return self._inputs(features) @ self.weights.T
+
+    def _inputs(self, features: Tensor) -> Tensor:
+        """The constant is as long as a row, so that the ridge hardly holds the biases back."""
+        return F.pad(self.input_map(features), (0, 1), value=self.space.dimensions**0.5)

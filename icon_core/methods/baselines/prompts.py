@@ -8,13 +8,17 @@ from pydantic import Field, model_validator
 from torch import Tensor, nn
 
 from icon_core.errors import IconError
-from icon_core.learner import FeatureSpace, Learner, Task
+from icon_core.learner import Learner, Task
 from icon_core.methods.baselines.closed_form import CLIP_TEMPERATURE
 from icon_core.methods.memory import Memory
 from icon_core.objectives import nce_logits
 from icon_core.optimisation import GradientSettings, minimise, shuffled_batches
+from icon_core.space import FeatureSpace
 
-KEY_WEIGHT, DIVERSITY_WEIGHT, FIRST_KEY_STD, FIRST_PROMPT_STD = 0.7, 0.3, 0.02, 0.002
+KEY_WEIGHT = 0.7
+DIVERSITY_WEIGHT = 0.3
+FIRST_KEY_STD = 0.02
+FIRST_PROMPT_STD = 0.002
 
 
 class PromptTower(Protocol):
@@ -50,8 +54,10 @@ class PromptLearner(Learner):
     def learn(self, task: Task) -> None:
         if self.tower is None:
             raise IconError("A method that learns prompts needs a text tower: train it on a cache, with icon train.")
-        tower, (features, labels) = self.tower, self.memory.joined_with(task.features, task.labels)
-        features, (classes, labels) = F.normalize(features, dim=1), labels.unique(return_inverse=True)
+        tower = self.tower
+        (features, labels) = self.memory.joined_with(task.features, task.labels)
+        features = F.normalize(features, dim=1)
+        (classes, labels) = labels.unique(return_inverse=True)
         if not self.prompts.numel():
             self.prompts = nn.Parameter(self.first_prompts(tower.width).to(labels.device))
         batches = shuffled_batches(len(labels), self.settings.batch_size, labels.device)

@@ -5,8 +5,9 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor
 
-from icon_core.learner import FeatureSpace, Learner, Settings, Task, grown
+from icon_core.learner import Learner, Settings, Task, grown
 from icon_core.objectives import group_sums
+from icon_core.space import FeatureSpace
 
 PANEL_COLUMNS = 1000
 ROWS_AT_ONCE = 5000

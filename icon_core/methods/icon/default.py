@@ -1,5 +1,8 @@
-"""The default method, and when it trains. `state` is what it remembers, and `scoring` how it scores."""
+"""The default method, and how it trains. `state` is what it remembers, and `scoring` how it scores."""
 
+import copy
+import math
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Self
 
@@ -9,21 +12,34 @@ from torch import Tensor
 
 from icon_core.errors import Diverged
 from icon_core.learner import Task, assign_state, scoring_batches, seeded
-from icon_core.methods.icon.earlier import earlier_logits, score_as_today
 from icon_core.methods.icon.head_weights import BANK_ROWS, FINE_PRIORS, INNER, Prior, with_inner
-from icon_core.methods.icon.network import NetworkSettings
-from icon_core.methods.icon.rehearsal import rehearse
-from icon_core.methods.icon.rows import ROWS_CROSS_SCORED, folds, held_out, one_row_a_burst, some_rows
-from icon_core.methods.icon.scoring import coarse_scores, head_scores, logits, with_stand_in
-from icon_core.methods.icon.settings import IconSettings
-from icon_core.methods.icon.state import IconState
-from icon_core.statistics.bursts import find_bursts
+from icon_core.methods.icon.network import Batch, NetworkSettings
+from icon_core.methods.icon.rows import (
+    ROWS_CROSS_SCORED,
+    find_near_duplicates,
+    folds,
+    held_out,
+    some_rows,
+    without_near_duplicates,
+)
+from icon_core.methods.icon.scoring import (
+    coarse_scores,
+    earlier_logits,
+    head_scores,
+    logits,
+    score_as_today,
+    with_stand_in,
+)
+from icon_core.methods.icon.state import IconSettings, IconState
 
-ROWS_THAT_MAY_WAIT, SHARE_THAT_MAY_WAIT = 32, 1 / 12  # for the network's next training
+ROWS_THAT_MAY_WAIT = 32  # for the network's next training
+SHARE_THAT_MAY_WAIT = 1 / 12
 ROWS_FOR_ONE_FOLD = 300
 WIDEST_FOR_ALL_FOLDS = 1024  # each fold inverts a covariance
 ROWS_SAMPLED_A_CLASS = 500  # of an appended learner
 RECENCY = 1.2  # rows of the classes that the network has just learned are easier than later ones, by about this
+EXEMPLAR_SHARE = 0.1  # of the replayed rows
+ANCHORED_SHARE = 0.25  # of the replayed rows, those that the KL is estimated on
 
 
 class Icon(IconState):
@@ -52,8 +68,9 @@ class Icon(IconState):
             self._fit_input_map(task.features)
         if self.uses_texts and task.texts is not None:
             self.texts = task.texts.clone()
-        task = one_row_a_burst(task, find_bursts(F.normalize(task.features), task.labels))
-        mapped, seed = replace(task, features=self.input_map(task.features)), int(torch.randint(2**31, ()))
+        task = without_near_duplicates(task, find_near_duplicates(F.normalize(task.features), task.labels))
+        mapped = replace(task, features=self.input_map(task.features))
+        seed = int(torch.randint(2**31, ()))
         if self.settings.fit_head_weights:
             self._weigh_coarse_heads(task.features, mapped)
 
@@ -62,7 +79,8 @@ class Icon(IconState):
         else:
             self._train(task, mapped, seed)
         self.memory.add(mapped.features, task.labels)
-        fine, coarse = self.fine_weights.weights, self.coarse_weights.weights
+        fine = self.fine_weights.weights
+        coarse = self.coarse_weights.weights
         task.record({"stage": "heads", "names": list(fine), "weights": list(fine.values()), "coarse": coarse})
 
     def append(self, other: Self) -> None:
@@ -86,7 +104,8 @@ class Icon(IconState):
 
     def _train(self, task: Task, mapped: Task, seed: int) -> None:
         """A few rows are held out of the network's training, to weigh the fine heads."""
-        waiting, held = self.waiting_rows, held_out(task) & self.settings.fit_head_weights
+        waiting = self.waiting_rows
+        held = held_out(task) & self.settings.fit_head_weights
         self._add_statistics(some_rows(mapped, ~held), seed, "kept")
         rehearse(self, some_rows(mapped, ~held), waiting)
         self._weigh_fine_heads(some_rows(task, held))
@@ -139,3 +158,71 @@ class Icon(IconState):
             self.mixtures.add(task.features, task.labels, task.classes)
         if task.shared is not None:
             task.shared[key] = self.mixtures.state_dict()
+
+
+def rehearse(state: IconState, task: Task, waiting: Tensor) -> None:
+    """`waiting` counts each earlier class's rows that the network has not seen. Samples stand in for them."""
+    if state.settings.nce_head:
+        if waiting.any():
+            features, labels = next(state.mixtures.batches(waiting.nonzero()[:, 0], int(waiting.sum())))
+            task = replace(task, features=torch.cat([task.features, features]), labels=torch.cat([task.labels, labels]))
+        _train_network(state, task)
+    state.rehearsed = state.mixtures.moments.counts.clone()
+
+
+def _train_network(state: IconState, task: Task) -> None:
+    settings = state.settings
+    counts = task.labels.bincount(minlength=task.classes)
+    if settings.statistical_replay:
+        earlier = torch.arange(len(state.rehearsed), device=task.labels.device)
+    else:
+        earlier = state.memory.labels.unique()
+    present = int(counts.count_nonzero())
+    # The new task gets its fair share of a batch, or `new_share` if that is more.
+    share = max(settings.new_share, present / (present + len(earlier)))
+    new = max(1, min(round(share * settings.batch_size), settings.batch_size - bool(len(earlier))))
+    if len(earlier):  # a few rows are not repeated until they fill their share
+        new = min(new, 2 * len(task.labels))
+
+    priors = (counts > 0) * (new / present)
+    priors[earlier] += (settings.batch_size - new) / max(1, len(earlier))
+    log_priors = priors.clamp_min(1e-3).log() if settings.adjust_logits else None
+    rows = round(len(task.labels) / settings.new_share)
+    state.latest_pta = [state.network.learn(task, _batches(state, task, earlier, new), rows, log_priors)]
+
+
+def _batches(state: IconState, task: Task, earlier: Tensor, new: int) -> Iterator[Batch]:
+    """Class-balanced batches. Until it is trained further, the ATA flow is the PTA flow of all earlier tasks."""
+    settings = state.settings
+    memory = state.memory
+    earlier_pta = copy.deepcopy(state.network.ata)
+    stored = old = settings.batch_size - new if len(earlier) else 0
+    if settings.statistical_replay:
+        stored = int(EXEMPLAR_SHARE * old) if len(memory) else 0
+    streams = [_balanced(task.features, task.labels, new)]
+    if stored:
+        streams.append(_balanced(memory.rows.float(), memory.labels, stored))
+    if old > stored:
+        streams.append(state.mixtures.batches(earlier, old - stored))
+    anchored = math.ceil(ANCHORED_SHARE * old) if settings.kl_weight else 0
+
+    def batch() -> Batch:
+        with torch.no_grad():
+            features, labels = (torch.cat(parts) for parts in zip(*map(next, streams), strict=True))
+            return Batch(features, labels, new, earlier_pta(features[-anchored:]) if anchored else None)
+
+    return iter(batch, None)
+
+
+def _balanced(features: Tensor, labels: Tensor, size: int) -> Iterator[tuple[Tensor, Tensor]]:
+    """Batches without end in which every class is as likely, and a class's rows take turns."""
+    present, counts = labels.unique(return_counts=True)
+    each = max(len(labels) // len(present), -(-size // len(present)))
+    turns = torch.arange(each, device=labels.device)
+    starts = (counts.cumsum(0) - counts)[:, None]
+    while True:
+        order = torch.randperm(len(labels), device=labels.device)
+        rows = order[labels[order].argsort(stable=True)][starts + turns % counts[:, None]].flatten()
+        rows = rows[torch.randperm(len(rows), device=labels.device)]
+        for batch in rows[: len(rows) // size * size].split(size):
+            yield features[batch], labels[batch]

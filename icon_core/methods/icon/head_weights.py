@@ -87,10 +87,11 @@ class HeadWeights(nn.Module):
         margins = {name: scores[name] - scores[name].gather(1, labels[:, None]) for name in self.scores}
         logits = self(margins)
         if logits.shape[1] > MANY_CLASSES:
-            # A true class that was let in below all its rivals would teach that low scores win.
+            # A true class that was let in below all its rivals would suggest that low scores win.
             ranks_high = (logits > 0).sum(1) < RIVALS
             margins = {name: margin[ranks_high] for name, margin in margins.items()}
-            logits, labels = logits[ranks_high], labels[ranks_high]
+            logits = logits[ranks_high]
+            labels = labels[ranks_high]
         logits = logits.scatter(1, labels[:, None], torch.inf)
         rivals = logits.topk(min(RIVALS, logits.shape[1])).indices
         # The newest rows stay, since they were scored against the most classes.
@@ -106,7 +107,8 @@ class HeadWeights(nn.Module):
         kept = (labels >= 0) | (self.labels < 0)
         for score in self.scores.values():
             score.bank = score.bank[kept]
-        self.filled, self.labels = self.filled[kept], labels[kept]
+        self.filled = self.filled[kept]
+        self.labels = labels[kept]
 
     def append(self, other: "HeadWeights", known: int) -> None:
         """Half of the bank for each, where both could fill it. The other's classes follow the `known` ones."""

@@ -1,16 +1,24 @@
-"""The closed-form heads that need a class to have many rows."""
+"""The closed-form heads of the default method."""
+
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from icon_core.methods.icon.head_weights import Scores
+from icon_core.methods.icon.head_weights import INNER, Scores
+from icon_core.space import FeatureSpace
 from icon_core.statistics.mixtures import ClassMixtures
+from icon_core.statistics.moments import ShrunkMoments
 
 SPREADS_AT_ONCE = 4096
 CENTRE_SHARPNESS = 40.0
 NO_CENTRE = -1e4  # as a log share; finite, so that it survives any arithmetic
 SHORTEST = 1e-3  # of a whitened vector whose direction is more than rounding
+ROWS_FOR_HALF_A_VOTE = 30  # on the covariance of the centres
+EVEN_SHARE = 0.6  # of that covariance, which is spread over all axes: new classes lie where no known one does
+STIFFNESS = 30.0  # of a row's length, in dimensions
+SMALLEST_VARIANCE = 1e-6
 
 
 class Derived(nn.Module):
@@ -47,15 +55,20 @@ class MixtureHeads(Derived):
 
     def __init__(self, mixtures: ClassMixtures, class_weight: float) -> None:
         super().__init__()
-        moments, weights = mixtures.moments, class_weight * mixtures.trust()
-        middle, whitener, counts = moments.means.mean(0), moments.whitener(), moments.counts.clamp_min(1)
+        moments = mixtures.moments
+        weights = class_weight * mixtures.trust()
+        middle = moments.means.mean(0)
+        whitener = moments.whitener()
+        counts = moments.counts.clamp_min(1)
         means = (moments.means - middle) @ whitener
         # Small classes leave most of their clusters and directions empty.
         filled = mixtures.sizes.any(0)
         used = torch.cat([filled, mixtures.directions.any(2).any(0)])
-        shares, centres = mixtures.shares()[:, used], int(filled.sum())
+        shares = mixtures.shares()[:, used]
+        centres = int(filled.sum())
         spreads, mixers = (means.new_empty(*shares.shape, size) for size in (len(middle), shares.shape[1]))
-        lengths, log_determinants = means.new_empty(len(means), centres), torch.empty_like(weights)
+        lengths = means.new_empty(len(means), centres)
+        log_determinants = torch.empty_like(weights)
         for block in _class_blocks(len(means), len(used)):
             spreads[block] = moments.whitened(mixtures.spreads(block)[:, used])
             lengths[block] = (spreads[block, :centres] + means[block, None]).norm(dim=2)
@@ -83,8 +96,11 @@ class MixtureHeads(Derived):
     def forward(self, features: Tensor) -> Scores:
         """Each (rows, classes). The likelihoods are logarithms, up to a constant."""
         points = (features - self.middle) @ self.whitener
-        squares, with_means = points.square().sum(1), self.means @ points.T
-        lengths, explained, near = squares.sqrt().clamp_min(SHORTEST), [], []
+        squares = points.square().sum(1)
+        with_means = self.means @ points.T
+        lengths = squares.sqrt().clamp_min(SHORTEST)
+        explained = []
+        near = []
         for block in _class_blocks(*self.spreads.shape[:2]):
             spreads = self.spreads[block].float()
             products = (spreads.flatten(0, 1) @ points.T).unflatten(0, spreads.shape[:2])
@@ -122,3 +138,93 @@ def _woodbury(spreads: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
 def _class_blocks(classes: int, spreads_each: int) -> list[slice]:
     size = -(-SPREADS_AT_ONCE // spreads_each)
     return [slice(start, start + size) for start in range(0, classes, size)]
+
+
+class TwoCovariances(Derived):
+    """The score that means the same for a class of any size (PLDA; Ioffe, 2006).
+
+    Class centres are normal about their middle, and rows about their centre. Along an axis where the centres' variance
+    is b and the rows' is 1, the centre of a class of n rows has the variance s = b / (1 + n·b). Its next row is
+    expected at n·s times its mean, with variance 1 + s.
+    """
+
+    middle: Tensor
+    whitener: Tensor  # the moments' own, which other heads share
+    axes: Tensor  # (dimensions, K), spanning the whitened means
+    precisions: Tensor  # (K + 1, classes); the last is of all other axes
+    pulls: Tensor  # (K, classes): each centre times its precisions
+    constants: Tensor
+
+    def __init__(self, moments: ShrunkMoments) -> None:
+        super().__init__()
+        counts = moments.counts[:, None].float()
+        middle = moments.means.mean(0)
+        self.keep(middle=middle, whitener=moments.whitener())
+        self.scale = _scale_to_unit_variance(moments)
+        means = self.whitened(moments.means)
+        votes = counts / (counts + ROWS_FOR_HALF_A_VOTE)
+        _, spreads, axes = torch.linalg.svd(means * (votes / votes.sum()).sqrt(), full_matrices=False)
+        along = torch.cat([spreads.square(), spreads.new_zeros(1)])
+        between = (1 - EVEN_SHARE) * along + EVEN_SHARE * along.sum() / len(middle)
+        variances = between / (1 + counts * between)
+        centres = means @ axes.T * counts * variances[:, :-1]
+        precisions = 1 / (1 + variances)
+        log_determinants = variances[:, :-1].log1p().sum(1) + (len(middle) - len(axes)) * variances[:, -1].log1p()
+        self.keep(
+            axes=axes.T.contiguous(),
+            precisions=precisions.T.contiguous(),
+            pulls=(centres * precisions[:, :-1]).T.contiguous(),
+            constants=-((centres.square() * precisions[:, :-1]).sum(1) + log_determinants) / 2,
+        )
+
+    def whitened(self, features: Tensor) -> Tensor:
+        return (features - self.middle) @ self.whitener * self.scale
+
+    def forward(self, features: Tensor) -> Scores:
+        """Log-likelihoods (rows, classes), up to a constant.
+
+        A plain or blurred image lies nearer the middle than a vivid one of its class. So each row is first stretched
+        by the most likely factor a, whose log-prior is STIFFNESS · (log a − a² / 2).
+        """
+        points = self.whitened(features)
+        along = points @ self.axes
+        elsewhere = (points.square().sum(1, keepdim=True) - along.square().sum(1, keepdim=True)).clamp_min(0)
+        lengths = torch.cat([along.square(), elsewhere], 1) @ self.precisions + STIFFNESS
+        agreements = along @ self.pulls
+        freedom = len(self.middle) + STIFFNESS
+        # The positive root of lengths·a² − agreements·a = freedom, in the form that cancels nothing.
+        outward = (agreements.square() + 4 * freedom * lengths).sqrt() + agreements.abs()
+        stretches = torch.where(agreements > 0, outward / (2 * lengths), 2 * freedom / outward)
+        return {"two_covariances": stretches * agreements / 2 + freedom * stretches.log() + self.constants}
+
+
+def _scale_to_unit_variance(moments: ShrunkMoments) -> float:
+    """Undoes the ridge's growth of the variance. One imagined row, as far off as half the classes' own variance,
+    gives that variance a value before any class has two rows."""
+    freedom = int(moments.counts.sum() - moments.counts.count_nonzero())
+    imagined = moments.means.var(0, correction=0)
+    variance = (freedom * moments.variance + float(imagined.mean()) / 2) / (freedom + 1)
+    return float(((moments.variance + moments.added_variance()) / max(variance, SMALLEST_VARIANCE)) ** 0.5)
+
+
+class ByPart(nn.Module):
+    """A head's scores of the own feature, and what the inner blocks add to each.
+
+    With no weight on the latter, a learner scores as if there were no inner blocks.
+    """
+
+    def __init__(self, space: FeatureSpace, head_of_width: Callable[[int], nn.Module]) -> None:
+        super().__init__()
+        self.own_dimensions = space.own_dimensions
+        self.own = head_of_width(space.own_dimensions)
+        self.joined = head_of_width(space.dimensions) if space.inner_dimensions else None
+
+    def of_own_part(self, features: Tensor) -> Scores:
+        scores: Scores = self.own(features[:, : self.own_dimensions])
+        return scores
+
+    def forward(self, features: Tensor) -> Scores:
+        own = self.of_own_part(features)
+        if self.joined is None:
+            return own
+        return own | {INNER + name: scores - own[name] for name, scores in self.joined(features).items()}

@@ -1,7 +1,7 @@
 """ICON's flow and NCE head, and the three stages in which they learn a task."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Annotated, Literal, NamedTuple
 
 import torch
@@ -9,15 +9,64 @@ import torch.nn.functional as F
 from pydantic import AfterValidator, Field
 from torch import Tensor, nn
 
+from icon_core.errors import LIMITS
 from icon_core.flows import Gaussian, PosteriorFlow
-from icon_core.learner import FeatureSpace, Task
-from icon_core.limits import LIMITS
-from icon_core.methods.icon.nce_heads import CosineHead, DotHead
-from icon_core.objectives import LatentPrior, are_sampled, gaussian_kl, sampled_rivals
+from icon_core.learner import Task, grown
+from icon_core.objectives import LatentPrior, are_sampled, gaussian_kl, group_sums, nce_logits, sampled_rivals
 from icon_core.optimisation import GradientSettings, minimise
+from icon_core.space import FeatureSpace
 
+LEARNED_VECTOR_DIMENSIONS = 128
+Encode = Callable[[Tensor], Tensor]
 ROWS_FOR_ESTIMATES = 1024
 KL_STAGE_RATE = 0.25  # the flows start this stage close together, and full steps would shake them apart
+
+
+class CosineHead(nn.Module):
+    """As published: an MLP, then the cosine to the class texts over τ. Without texts the vectors are learned."""
+
+    def __init__(self, latent_dim: int, width: int, text_dimensions: int, temperature: float) -> None:
+        super().__init__()
+        size = text_dimensions or LEARNED_VECTOR_DIMENSIONS
+        self.temperature = temperature
+        self.fixed = bool(text_dimensions)
+        self.mlp = nn.Sequential(nn.Linear(latent_dim, width), nn.GELU(), nn.Linear(width, size))
+        self.class_vectors = nn.Parameter(torch.zeros(0, size))
+
+    def add_classes(self, task: Task, encode: Encode) -> None:
+        """A learned vector starts in the direction in which its class's rows already lie, if the task has any."""
+        if self.fixed and task.texts is not None:
+            self.class_vectors = nn.Parameter(task.texts.clone())
+            return
+        known = len(self.class_vectors)
+        vectors = grown(self.class_vectors.detach(), task.classes)
+        embeddings = torch.cat([F.normalize(self.mlp(encode(batch)), dim=1) for batch in task.features.split(8192)])
+        sums = group_sums(embeddings, task.labels, task.classes)[known:]
+        vectors[known:] = F.normalize(torch.where(sums.any(1, keepdim=True), sums, embeddings.mean(0)), dim=1)
+        self.class_vectors = nn.Parameter(vectors)
+
+    def forward(self, latents: Tensor, classes: Tensor | None = None) -> Tensor:
+        vectors = self.class_vectors.detach() if self.fixed else self.class_vectors
+        return nce_logits(self.mlp(latents), _of(classes, vectors), self.temperature)
+
+
+class DotHead(nn.Module):
+    """Learned vectors of free length. A new one grows from zero, so it does not crowd out the old ones."""
+
+    def __init__(self, latent_dim: int, width: int) -> None:
+        super().__init__()
+        self.hidden = nn.Linear(latent_dim, width)
+        self.class_vectors = nn.Parameter(torch.zeros(0, width))
+
+    def add_classes(self, task: Task, encode: Encode) -> None:
+        self.class_vectors = nn.Parameter(grown(self.class_vectors.detach(), task.classes))
+
+    def forward(self, latents: Tensor, classes: Tensor | None = None) -> Tensor:
+        return F.gelu(self.hidden(latents)) @ _of(classes, self.class_vectors).T
+
+
+def _of(classes: Tensor | None, vectors: Tensor) -> Tensor:
+    return vectors if classes is None else F.embedding(classes, vectors, sparse=True)
 
 
 def _checked_latent_dim(value: int | str) -> int | str:

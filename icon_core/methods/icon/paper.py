@@ -9,10 +9,11 @@ from pydantic import Field
 from torch import Tensor
 
 from icon_core.flows import Gaussian, PosteriorFlow
-from icon_core.learner import FeatureSpace, Learner, Task
+from icon_core.learner import Learner, Task
 from icon_core.methods.icon.network import Batch, IconNetwork, NetworkSettings
 from icon_core.methods.memory import Memory
 from icon_core.optimisation import shuffled_batches
+from icon_core.space import FeatureSpace
 from icon_core.statistics.input_map import InputMap, JoinedMap
 
 
@@ -70,7 +71,8 @@ class PaperIcon(FlowLearner):
 
     def _batches(self, task: Task) -> Iterator[Batch]:
         """Every task so far gets the same share of a batch, as in the averages of Eq. 13 and 14."""
-        size, device = self.settings.batch_size, task.labels.device
+        size = self.settings.batch_size
+        device = task.labels.device
         new = max(1, size // (task.index + 1)) if len(self.memory) else size
         features, labels = self.memory.joined_with(task.features, task.labels)
         anchors = Gaussian(*self.memory.rows[:, self.space.dimensions :].float().chunk(2, dim=1))

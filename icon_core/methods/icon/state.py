@@ -1,28 +1,59 @@
-"""What the default method remembers."""
+"""The default method's settings, and what it remembers."""
 
 import copy
 from functools import cached_property, partial
-from typing import Self
+from typing import Literal, Self
 
 import torch
+from pydantic import Field, model_validator
 from torch import Tensor, nn
 
-from icon_core.learner import FeatureSpace, State, first_members, grown
+from icon_core.learner import State, first_members, grown
 from icon_core.methods.icon.head_weights import COARSE_PRIORS, FINE_PRIORS, INNER, HeadWeights, with_inner
-from icon_core.methods.icon.heads import MixtureHeads
-from icon_core.methods.icon.made_up_rows import Sampler, made_up_rows, sampler
-from icon_core.methods.icon.network import IconNetwork
-from icon_core.methods.icon.novelty import Novelty
+from icon_core.methods.icon.heads import ByPart, MixtureHeads, TwoCovariances
+from icon_core.methods.icon.network import IconNetwork, LatentDim, NetworkSettings
+from icon_core.methods.icon.novelty import Novelty, Sampler, made_up_rows, sampler
 from icon_core.methods.icon.paper import FlowLearner
-from icon_core.methods.icon.parts import ByPart
-from icon_core.methods.icon.settings import IconSettings
-from icon_core.methods.icon.two_covariances import TwoCovariances
 from icon_core.methods.memory import Memory
+from icon_core.space import FeatureSpace
 from icon_core.statistics.input_map import JoinedMap
 from icon_core.statistics.mixtures import ClassMixtures
 from icon_core.statistics.moments import ShrunkMoments, from_triangle, triangle_of
 
 SYMMETRIC = ("mixtures.moments.scatter", "mixtures.remainder")
+
+
+class IconSettings(NetworkSettings):
+    epochs: float = Field(default=1.75, gt=0)
+    min_steps: int = Field(default=10, ge=1)
+    latent_dim: LatentDim = "all"
+    flow_blocks: int = Field(default=1, ge=0, le=64)
+    flow_width: int = Field(default=64, ge=1, le=16_384)
+    posterior_std: float = Field(default=0.05, gt=0)
+    head_width: int = Field(default=768, ge=1, le=65_536)
+    similarity: Literal["cosine", "dot"] = "dot"
+    likelihood_epochs: float = Field(default=0.1, ge=0)
+    kl_epochs: float = Field(default=0.1, ge=0)
+    memory: int = Field(default=0, ge=0)
+    new_share: float = Field(default=0.25, gt=0, lt=1)
+    clusters: int = Field(default=32, ge=1, le=1024)
+    rank: int = Field(default=32, ge=0, le=8192)
+    ridge: float = Field(default=0.3, gt=0)
+    class_weight: float = Field(default=0.4, ge=0)
+    input_map: bool = True
+    statistical_replay: bool = True
+    adjust_logits: bool = True
+    nce_head: bool = True
+    likelihood_head: bool = True
+    centre_head: bool = True
+    zero_shot_head: bool = True
+    fit_head_weights: bool = True
+
+    @model_validator(mode="after")
+    def _has_a_head(self) -> "IconSettings":
+        if not (self.nce_head or self.likelihood_head or self.centre_head):
+            raise ValueError("nce_head, likelihood_head and centre_head cannot all be off")
+        return self
 
 
 class IconState(FlowLearner):
@@ -109,9 +140,11 @@ class IconState(FlowLearner):
 
     def regroup(self, places: Tensor) -> None:
         """The network knows a joined class by its first member, and is trusted only for that one's rows."""
-        first, like_held_out = first_members(places), None
+        first = first_members(places)
+        like_held_out = None
         if len(first) < len(places):  # a new order alone leaves every familiarity as it is
-            known, kept = self._sampler(torch.arange(len(places))), self._sampler((places >= 0).nonzero()[:, 0])
+            known = self._sampler(torch.arange(len(places)))
+            kept = self._sampler((places >= 0).nonzero()[:, 0])
             like_held_out = made_up_rows(known, kept, self.likelihoods, self.novelty_scale.familiarities)
         if self.settings.nce_head and len(self.rehearsed):
             vectors = grown(self.network.head.class_vectors.detach(), len(places))
@@ -131,7 +164,8 @@ class IconState(FlowLearner):
 
     def append(self, other: Self) -> None:
         """The other's classes come as rows that wait for the network."""
-        known, theirs = len(self.mixtures.sizes), copy.deepcopy(other.mixtures)
+        known = len(self.mixtures.sizes)
+        theirs = copy.deepcopy(other.mixtures)
         own_head = partial(self._likelihoods_by, self.coarse_head)
         matrix, offset = other.input_map.to_space_of(self.input_map)
         theirs.move(matrix, offset)

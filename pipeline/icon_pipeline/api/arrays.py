@@ -15,9 +15,8 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import column_or_1d
 from torch import Tensor
 
-from icon_core.errors import IconError, plural, some
-from icon_core.learner import FeatureSpace
-from icon_core.limits import check_limit
+from icon_core.errors import IconError, check_limit, plural, some
+from icon_core.space import FeatureSpace
 from icon_pipeline.models.model import Model
 from icon_pipeline.schema.chunks import begins_with_a_part, unstorable_rows
 

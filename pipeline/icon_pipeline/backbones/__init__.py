@@ -5,8 +5,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from icon_core.errors import IconError
-from icon_core.limits import check_limit
+from icon_core.errors import IconError, check_limit
 from icon_pipeline.backbones import libraries, own_module
 from icon_pipeline.backbones.base import Backbone
 from icon_pipeline.backbones.borrowing import hash_of_weights, probe_images, probe_output_of

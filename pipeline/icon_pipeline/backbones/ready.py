@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from icon_core.errors import IconError
-from icon_core.tuning.low_rank import linear_of, with_replaced
+from icon_core.tuning import linear_of, with_replaced
 from icon_pipeline.backbones import vit
 from icon_pipeline.backbones.base import Backbone
 from icon_pipeline.backbones.borrowing import probe_images

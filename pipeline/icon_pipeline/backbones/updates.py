@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from icon_core.tuning.low_rank import LowRankLinear, folded, linears_in, with_replaced
+from icon_core.tuning import LowRankLinear, folded, linears_in, with_replaced
 from icon_pipeline.backbones.vit import Stem, ViT
 
 Update = dict[str, Tensor]

@@ -9,7 +9,7 @@ from pydantic import ConfigDict, Field, field_validator
 from icon_core.errors import IconError, some, unknown
 from icon_core.learner import Settings
 from icon_core.methods import METHODS, method_named
-from icon_core.scenarios.tasks import DEFAULT_SEED
+from icon_core.scenarios import DEFAULT_SEED
 from icon_pipeline.config.parsing import split_list
 from icon_pipeline.config.validation import validated
 from icon_pipeline.schema.runs import ConfigValues

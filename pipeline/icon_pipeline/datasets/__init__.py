@@ -2,8 +2,7 @@
 
 from pathlib import Path
 
-from icon_core.errors import IconError
-from icon_core.limits import check_limit
+from icon_core.errors import IconError, check_limit
 from icon_pipeline.config.reading import ReadingChoices
 from icon_pipeline.datasets import readers
 from icon_pipeline.datasets.base import ImageDataset

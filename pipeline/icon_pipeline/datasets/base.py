@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from icon_core.scenarios.tasks import hold_out, hold_out_together, ranks_within_class
+from icon_core.scenarios import hold_out, hold_out_together, ranks_within_class
 from icon_pipeline.datasets.images import RawImage, at_hand, content_key
 from icon_pipeline.environment.cores import cpu_count
 from icon_pipeline.environment.terminal import progress

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from icon_core.errors import IconError
-from icon_core.scenarios.tasks import Indices
+from icon_core.scenarios import Indices
 from icon_pipeline.datasets.base import ImageDataset, ImageSplit
 
 LEFT_OUT = NO_LABEL = ""

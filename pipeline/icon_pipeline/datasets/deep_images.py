@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from icon_core.limits import check_limit
+from icon_core.errors import check_limit
 
 FULL_SCALES = (1, 2**8 - 1, 2**10 - 1, 2**12 - 1, 2**14 - 1, 2**16 - 1)
 LEAST_CONTRAST = 1 / 8  # of a full scale

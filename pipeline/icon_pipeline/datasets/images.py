@@ -17,8 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, UnidentifiedImageError
 
-from icon_core.errors import IconError
-from icon_core.limits import LIMITS, check_limit
+from icon_core.errors import LIMITS, IconError, check_limit
 from icon_pipeline.datasets import deep_images
 from icon_pipeline.datasets.profiles import in_srgb
 from icon_pipeline.environment.extras import require

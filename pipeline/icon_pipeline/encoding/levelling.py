@@ -7,7 +7,7 @@ rest, which would then round to nothing.
 import torch
 from torch import Tensor, nn
 
-from icon_core.tuning.low_rank import linears_in, with_replaced
+from icon_core.tuning import linears_in, with_replaced
 from icon_pipeline.backbones.vit import Block, ViT
 from icon_pipeline.encoding.pixels import patterns
 

@@ -6,7 +6,7 @@ PyTorch offers these kernels only as private operators, and this file alone name
 import torch
 from torch import Tensor, nn
 
-from icon_core.tuning.low_rank import AnyModule, linear_of, linears_in, with_replaced
+from icon_core.tuning import AnyModule, linear_of, linears_in, with_replaced
 
 TYPICAL_ROWS = 512
 

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from icon_core.errors import IconError, unknown
-from icon_core.tuning.low_rank import linear_of, linears_in, with_replaced
+from icon_core.tuning import linear_of, linears_in, with_replaced
 from icon_pipeline.environment.devices import cpu_capabilities
 from icon_pipeline.environment.extras import is_installed, require
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from icon_core.errors import IconError
-from icon_core.scenarios.metrics import Floats, bootstrap_interval, row_shares
+from icon_core.metrics import Floats, bootstrap_interval, row_shares
 from icon_pipeline.cache.reader import Cache
 from icon_pipeline.config.keys import ScenarioConfig
 from icon_pipeline.environment.terminal import note

@@ -9,8 +9,7 @@ import numpy as np
 import torch
 
 from icon_core.errors import IconError
-from icon_core.scenarios.metrics import Floats
-from icon_core.stability.breakdown import Breakdown
+from icon_core.metrics import Breakdown, Floats
 from icon_pipeline.config.keys import make_config
 from icon_pipeline.environment.terminal import note
 from icon_pipeline.experiments.comparison import read_comparison

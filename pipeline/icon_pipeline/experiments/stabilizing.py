@@ -8,11 +8,10 @@ import numpy as np
 import torch
 
 from icon_core.errors import IconError, unknown
+from icon_core.feature_maps import OBJECTIVES, STABLE_MAP, MapSettings, Pairs, describe, fit_map, has_collapsed
 from icon_core.learner import seeded
 from icon_core.loop import predict_tested
 from icon_core.methods import method_named
-from icon_core.stability.fitting import OBJECTIVES, STABLE_MAP, MapSettings, Pairs, fit_map
-from icon_core.stability.geometry import describe, has_collapsed
 from icon_pipeline.cache.reader import Cache
 from icon_pipeline.config.keys import make_config
 from icon_pipeline.config.validation import validated

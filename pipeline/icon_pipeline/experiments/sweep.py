@@ -14,7 +14,7 @@ import tomli_w
 import torch
 
 from icon_core.errors import IconError, unknown
-from icon_core.scenarios.metrics import Counts
+from icon_core.metrics import Counts
 from icon_pipeline.cache.reader import Cache
 from icon_pipeline.config.keys import make_config
 from icon_pipeline.config.parsing import read_config

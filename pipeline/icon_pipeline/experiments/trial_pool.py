@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 
 from icon_core.errors import Diverged, IconError
-from icon_core.scenarios.metrics import Counts
+from icon_core.metrics import Counts
 from icon_pipeline.cache.reader import Cache
 from icon_pipeline.config.keys import make_config
 from icon_pipeline.config.plugins import LOADED, load_plugins

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from icon_core.scenarios.tasks import Indices
+from icon_core.scenarios import Indices
 from icon_pipeline.storage.digests import positions_of
 
 

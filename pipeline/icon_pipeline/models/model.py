@@ -8,10 +8,11 @@ from torch import Tensor
 
 from icon_core.classifier import Classifier
 from icon_core.errors import IconError
-from icon_core.learner import FeatureSpace, Learner, Settings, first_members, state_bytes
+from icon_core.learner import Learner, Settings, first_members, state_bytes
 from icon_core.methods import method_named
+from icon_core.methods.baselines.closed_form import with_named_classes
 from icon_core.methods.baselines.prompts import PromptLearner
-from icon_core.methods.by_name import with_named_classes
+from icon_core.space import FeatureSpace
 from icon_pipeline.backbones import load_text_tower_of
 from icon_pipeline.backbones.prompting import Prompter
 from icon_pipeline.config.validation import validated

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from icon_core.errors import IconError
-from icon_core.scenarios.metrics import bootstrap_interval
+from icon_core.metrics import bootstrap_interval
 from icon_pipeline.models.model import Model
 from icon_pipeline.operations.lessons import Labelled, Lesson
 from icon_pipeline.operations.names import canonical

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from icon_core.scenarios.tasks import Indices
+from icon_core.scenarios import Indices
 from icon_pipeline.models.model import Model
 from icon_pipeline.operations.lessons import Lesson
 from icon_pipeline.schema.models import Doubt

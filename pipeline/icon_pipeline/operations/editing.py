@@ -8,8 +8,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from icon_core.errors import IconError, plural, unknown
-from icon_core.limits import check_limit
+from icon_core.errors import IconError, check_limit, plural, unknown
 from icon_pipeline.datasets.tree import EXTENSIONS
 from icon_pipeline.environment.terminal import note
 from icon_pipeline.models.history import step_now, with_names

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from icon_core.errors import IconError, some
-from icon_core.scenarios.tasks import Indices, task_sizes
+from icon_core.scenarios import Indices, task_sizes
 from icon_pipeline.config.parsing import find_classes
 from icon_pipeline.environment.terminal import note
 from icon_pipeline.models.history import step_now

@@ -84,11 +84,11 @@ class Reviewed:
         return self.class_names[self.labels[row]] if self.labels[row] >= 0 else ""
 
     def suggested(self, row: int) -> str | None:
-        place = int(self.found.doubts.suggested[row] if self.splits[row] == "train" else self.found.guesses[row])
+        place = int(self.found.issues.suggested[row] if self.splits[row] == "train" else self.found.guesses[row])
         return self.class_names[place] if place >= 0 else None
 
     def chance(self, row: int) -> float:
-        return float(self.found.doubts.log_odds[row].double().sigmoid())
+        return float(self.found.issues.log_odds[row].double().sigmoid())
 
     @cached_property
     def duplicates(self) -> list[Copies]:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from icon_core.errors import IconError, some
-from icon_core.scenarios.tasks import Indices
+from icon_core.scenarios import Indices
 from icon_pipeline.models.model import Model
 from icon_pipeline.operations.lessons import Lesson
 from icon_pipeline.operations.names import canonical, places_of

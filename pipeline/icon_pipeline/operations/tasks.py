@@ -6,8 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from icon_core.errors import IconError
-from icon_core.limits import check_limit
+from icon_core.errors import IconError, check_limit
 from icon_pipeline.models.model import Model
 from icon_pipeline.operations.lessons import Lesson
 from icon_pipeline.operations.names import canonical, places_of

@@ -14,7 +14,7 @@ from matplotlib.ticker import MaxNLocator
 from numpy.typing import NDArray
 
 from icon_core.learner import LogEntry
-from icon_core.stability.breakdown import Breakdown
+from icon_core.metrics import Breakdown
 from icon_pipeline.storage.atomic import write_file
 
 Clouds = dict[int, tuple[NDArray[Any], NDArray[Any]]]

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from icon_core.errors import some
-from icon_core.stability.breakdown import Breakdown
+from icon_core.metrics import Breakdown
 from icon_pipeline.report.grids import Grid
 from icon_pipeline.schema.experiments import ScoredTrial, SweepResults
 from icon_pipeline.schema.runs import Results, Stabilization

@@ -7,12 +7,11 @@ from itertools import takewhile
 import numpy as np
 import torch
 
+from icon_core import scenarios
 from icon_core.errors import IconError, plural, some
-from icon_core.learner import FeatureSpace
 from icon_core.loop import Benchmark
-from icon_core.scenarios import protocols
-from icon_core.scenarios import tasks as scenarios
-from icon_core.scenarios.tasks import DEFAULT_TASKS, Indices, Scenario
+from icon_core.scenarios import DEFAULT_TASKS, Indices, Scenario
+from icon_core.space import FeatureSpace
 from icon_pipeline.cache.reader import SPLITS, Cache, Rows
 from icon_pipeline.config.keys import ScenarioConfig
 from icon_pipeline.config.parsing import find_classes
@@ -112,11 +111,11 @@ def class_order(config: ScenarioConfig, names: list[str], adapted: Collection[in
 def _under_protocols(scenario: Scenario, config: ScenarioConfig, train: Rows) -> Scenario:
     random = np.random.default_rng(config.seed)
     if config.imbalance:
-        scenario = protocols.long_tailed(scenario, train.labels, config.imbalance, config.tail == "shuffled", random)
+        scenario = scenarios.long_tailed(scenario, train.labels, config.imbalance, config.tail == "shuffled", random)
     if config.shots:
-        scenario = protocols.few_shot(scenario, train.labels, config.shots, random)
+        scenario = scenarios.few_shot(scenario, train.labels, config.shots, random)
     if config.blurry:
-        scenario = protocols.blurred(scenario, train.labels, config.blurry, random, pinned=train.tuned_on)
+        scenario = scenarios.blurred(scenario, train.labels, config.blurry, random, pinned=train.tuned_on)
     return scenario
 
 

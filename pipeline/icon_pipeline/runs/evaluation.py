@@ -10,8 +10,8 @@ from torch import Tensor
 
 from icon_core.classifier import Classifier
 from icon_core.errors import IconError
-from icon_core.scenarios.tasks import Indices
-from icon_core.stability.breakdown import Breakdown, breakdown, extreme_edges, shift_breakdown
+from icon_core.metrics import Breakdown, breakdown, extreme_edges, shift_breakdown
+from icon_core.scenarios import Indices
 from icon_pipeline.cache.reader import Cache, Rows
 from icon_pipeline.environment.terminal import note
 from icon_pipeline.runs.benchmarks import CachedBenchmark, load_benchmark

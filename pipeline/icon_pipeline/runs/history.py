@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from icon_core.scenarios.metrics import Counts, calibration_error
-from icon_core.scenarios.tasks import Scenario
+from icon_core.metrics import Counts, calibration_error
+from icon_core.scenarios import Scenario
 from icon_pipeline.storage.json_files import Json
 
 

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 
 from icon_core.errors import Diverged
+from icon_core.feature_maps import FeatureMap
 from icon_core.learner import SharedWork
 from icon_core.loop import run_tasks
-from icon_core.stability.maps import FeatureMap
 from icon_pipeline.cache.reader import Cache
 from icon_pipeline.config.keys import Config, ScenarioConfig, make_config
 from icon_pipeline.environment.devices import device_name

@@ -2,8 +2,7 @@
 
 from typing import Any, Literal
 
-from icon_core.scenarios.metrics import Counts
-from icon_core.stability.breakdown import Breakdown, ShiftBreakdown
+from icon_core.metrics import Breakdown, Counts, ShiftBreakdown
 from icon_pipeline.schema.assessments import ByClass
 from icon_pipeline.schema.features import Adaptation, BackboneIdentity, Teaching
 from icon_pipeline.schema.frozen import Frozen

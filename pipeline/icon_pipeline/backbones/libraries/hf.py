@@ -12,7 +12,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from icon_core.errors import IconError
-from icon_core.tuning.low_rank import linear_of
+from icon_core.tuning import linear_of
 from icon_pipeline.backbones.borrowing import Bound, hash_of_weights, require_from_hub
 from icon_pipeline.backbones.registry import BackboneRequest, Pretrained, TextTower, check_lengths, register_library
 from icon_pipeline.backbones.vit import AttentionPool, Block, ClassToken, Stem, ViT

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from icon_core.errors import IconError, unknown
-from icon_core.tuning.low_rank import linear_of
+from icon_core.tuning import linear_of
 from icon_pipeline.backbones.borrowing import Bound, activation_of, hash_of_weights, offsets_before, require_from_hub
 from icon_pipeline.backbones.libraries import timm
 from icon_pipeline.backbones.registry import BackboneRequest, Pretrained, TextTower, check_lengths, register_library

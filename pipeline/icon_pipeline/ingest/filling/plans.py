@@ -7,8 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from icon_core.errors import IconError, unknown
-from icon_core.limits import check_limit
+from icon_core.errors import IconError, check_limit, unknown
 from icon_pipeline.cache.writer import Layout
 from icon_pipeline.config.extraction import ExtractOptions
 from icon_pipeline.datasets.base import ImageDataset, ImageSplit, first_rows

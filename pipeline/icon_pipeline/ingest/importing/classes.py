@@ -7,8 +7,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from icon_core.errors import IconError, some
-from icon_core.limits import check_limit
+from icon_core.errors import IconError, check_limit, some
 from icon_pipeline.datasets.base import distinct_names, natural_order
 from icon_pipeline.datasets.labels import marks_of_no_label
 from icon_pipeline.datasets.name_files import read_names

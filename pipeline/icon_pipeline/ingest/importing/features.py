@@ -7,8 +7,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from icon_core.errors import IconError, some
-from icon_core.limits import check_limit
+from icon_core.errors import IconError, check_limit, some
 from icon_pipeline.cache import writer
 from icon_pipeline.cache.reader import PILE, SPLITS, Cache
 from icon_pipeline.datasets.base import Understood

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from icon_core.scenarios.tasks import DEFAULT_SEED, DEFAULT_TASKS, Indices, hold_out, ranks_within_class, seeded_order
+from icon_core.scenarios import DEFAULT_SEED, DEFAULT_TASKS, Indices, hold_out, ranks_within_class, seeded_order
 from icon_pipeline.config.extraction import ExtractOptions
 from icon_pipeline.config.parsing import find_classes
 from icon_pipeline.datasets.base import ImageDataset

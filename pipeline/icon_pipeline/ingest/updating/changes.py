@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from icon_core.errors import IconError, plural, some
-from icon_core.scenarios.tasks import Indices
+from icon_core.scenarios import Indices
 from icon_pipeline.cache.reader import Cache
 from icon_pipeline.datasets.base import ImageDataset, ImageSplit
 from icon_pipeline.environment.terminal import note

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from icon_core.errors import IconError
-from icon_core.tuning.teaching import smaller_position_tables, teaching_loss
+from icon_core.tuning import distillation_loss, smaller_position_tables
 from icon_pipeline.backbones.base import Backbone
 from icon_pipeline.datasets.images import RawImage, read_image
 from icon_pipeline.encoding.cosines import fidelity_between
@@ -50,7 +50,7 @@ class Examples:
         return [result for result in decoded if not isinstance(result, str)]
 
     def loss(self, features: Tensor, rows: Tensor) -> Tensor:
-        return teaching_loss(features, self.targets[rows].to(features.device))
+        return distillation_loss(features, self.targets[rows].to(features.device))
 
     def fidelity(self, encoder: Encoder) -> Fidelity:
         return fidelity_between(encoder.in_batches(self.pixels(encoder.backbone)), self.targets)

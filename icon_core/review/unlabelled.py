@@ -7,17 +7,23 @@ from torch import Tensor
 
 from icon_core.review.neighbours import MOST_COMPARED, nearest
 
-NEIGHBOURS_ASKED, KEENNESS = 5, 4  # a row counts by this power of its rank in novelty
+NEIGHBOURS_ASKED = 5
+KEENNESS = 4  # a row counts by this power of its rank in novelty
 PICKS_AT_ONCE = 512
-UNFAMILIAR, GROUP_NOVELTY, SMALLEST_GROUP = 0.7, 0.78, 4
-GROUP_COSINES, BEYOND_REACH = (0.35, 0.5), 0.1  # a group is labelled at once, so it had better be split than mixed
+UNFAMILIAR = 0.7
+GROUP_NOVELTY = 0.78
+SMALLEST_GROUP = 4
+GROUP_COSINES = (0.35, 0.5)  # a group is labelled at once, so it had better be split than mixed
+BEYOND_REACH = 0.1
 
 
-class Pile:
+class UnlabelledPool:
     """`points` are whitened, and none is a near-copy of another. `novelty` is None where no class is known."""
 
     def __init__(self, points: Tensor, novelty: Tensor | None) -> None:
-        self.points, self.novelty, found = points, novelty, nearest(points)
+        self.points = points
+        self.novelty = novelty
+        found = nearest(points)
         self.reach = float(1 - found.distances[:, -1].median() / 2) if len(points) > 1 else 0.0  # as a cosine
         self.weights = torch.ones(len(points))
         if novelty is not None:
@@ -48,7 +54,8 @@ class Pile:
         cosines = self.points[rows] @ self.points[rows].T
         tree = linkage(squareform((1 - cosines).clamp_min(0).numpy(), checks=False), "average")
         least = min(max(GROUP_COSINES[0], self.reach + BEYOND_REACH), GROUP_COSINES[1])
-        numbers, groups = torch.from_numpy(fcluster(tree, 1 - least, "distance")), []
+        numbers = torch.from_numpy(fcluster(tree, 1 - least, "distance"))
+        groups = []
         for number in (numbers.bincount() >= SMALLEST_GROUP).nonzero()[:, 0].tolist():
             members = (numbers == number).nonzero()[:, 0]
             if self.novelty is None or self.around[rows[members]].mean() >= GROUP_NOVELTY:
@@ -70,11 +77,14 @@ def _sample(weights: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _greedy_cover(likeness: Tensor, weights: Tensor, covered: Tensor, count: int) -> list[int]:
-    gains, chosen = (likeness - covered).clamp_min(0) @ weights + 1e-4 * weights, list[int]()
+    gains = (likeness - covered).clamp_min(0) @ weights + 1e-4 * weights
+    chosen = list[int]()
     for _ in range(min(count, len(weights))):
         chosen.append(best := int(gains.argmax()))
         nearer = (likeness[best] > covered).nonzero()[:, 0]
-        theirs, now = likeness[nearer].T, likeness[best, nearer]
+        theirs = likeness[nearer].T
+        now = likeness[best, nearer]
         gains += ((theirs - now).clamp_min(0) - (theirs - covered[nearer]).clamp_min(0)) @ weights[nearer]
-        covered[nearer], gains[best] = now, -torch.inf
+        covered[nearer] = now
+        gains[best] = -torch.inf
     return chosen

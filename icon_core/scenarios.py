@@ -1,7 +1,7 @@
-"""Which rows make up each task."""
+"""Which rows make up each task, and the protocols that thin or mix the training rows."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 from icon_core.errors import IconError, plural
 
 Indices = NDArray[np.int64]
-
-DEFAULT_SEED, DEFAULT_TASKS = 1993, 10
+DEFAULT_SEED = 1993
+DEFAULT_TASKS = 10
+Random = np.random.Generator
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,8 @@ def by_task_column(
     """Each split is (labels, each row's task). Tasks may share classes, as domains do."""
 
     def rows(labels: Indices, tasks: Sequence[str]) -> list[Indices]:
-        wanted, column = np.isin(labels, order), np.array(tasks, dtype=str)
+        wanted = np.isin(labels, order)
+        column = np.array(tasks, dtype=str)
         return [np.flatnonzero(wanted & (column == name)) for name in names]
 
     return as_they_arrive(order, train[0], rows(*train), rows(*test))
@@ -91,7 +93,8 @@ def as_they_arrive(
     order: Sequence[int], labels: Indices, train_rows: list[Indices], test_rows: list[Indices]
 ) -> Scenario:
     """Classes are numbered by the first task that has them, and within that as in `order`."""
-    arrived, seen = dict[int, None](), []
+    arrived = dict[int, None]()
+    seen = []
     for rows in train_rows:
         present = set(labels[rows].tolist())
         arrived.update(dict.fromkeys(label for label in order if label in present))
@@ -124,13 +127,66 @@ def hold_out(groups: Indices, share: float, seed: int, barred: NDArray[np.bool_]
 
 def hold_out_together(strata: Indices, groups: Indices, share: float, seed: int) -> NDArray[np.bool_]:
     """Marks whole groups, so that each stratum has about `share` of its rows marked, and never all of them."""
-    sizes, held = np.bincount(strata), np.zeros(len(strata), dtype=bool)
+    sizes = np.bincount(strata)
+    held = np.zeros(len(strata), dtype=bool)
     marked = np.zeros_like(sizes)
     members = np.split(np.argsort(groups, kind="stable"), np.bincount(groups).cumsum()[:-1])
     for group in np.random.default_rng(seed).permutation(len(members)) if share else ():
         own, counts = np.unique(strata[members[group]], return_counts=True)
-        before, after, wanted = marked[own], marked[own] + counts, share * sizes[own]
+        before = marked[own]
+        after = marked[own] + counts
+        wanted = share * sizes[own]
         helps = not before.all() or np.abs(after - wanted).sum() < np.abs(before - wanted).sum()
         if helps and (after < sizes[own]).all():
-            marked[own], held[members[group]] = after, True
+            marked[own] = after
+            held[members[group]] = True
     return held
+
+
+def long_tailed(scenario: Scenario, labels: Indices, ratio: float, shuffled: bool, random: Random) -> Scenario:
+    """Class sizes decay exponentially, from the largest class's to `ratio` of that (Liu et al., 2022)."""
+    order = scenario.class_order
+    counts = np.bincount(labels[np.concatenate(scenario.train_rows)])
+    ranks = random.permutation(len(order)) if shuffled else np.arange(len(order))
+    shares = np.zeros(len(counts))
+    shares[order] = counts.max() * ratio ** (ranks / max(1, len(order) - 1)) / counts[order]
+
+    def thinned(rows: Indices) -> Indices:
+        quota = shares * np.bincount(labels[rows], minlength=len(shares))
+        return rows[_ranks(labels[rows], random) < np.floor(quota + 1e-9).clip(1)[labels[rows]]]
+
+    return replace(scenario, train_rows=[thinned(rows) for rows in scenario.train_rows])
+
+
+def few_shot(scenario: Scenario, labels: Indices, shots: int, random: Random) -> Scenario:
+    """Every task but the first keeps `shots` rows of each class (Tao et al., 2020)."""
+    base, *later = scenario.train_rows
+    return replace(scenario, train_rows=[base, *(rows[_ranks(labels[rows], random) < shots] for rows in later)])
+
+
+def blurred(
+    scenario: Scenario, labels: Indices, share: float, random: Random, pinned: NDArray[np.bool_] | None = None
+) -> Scenario:
+    """Each task deals `share` of every class's rows out to the other tasks, evenly (Bang et al., 2021).
+
+    A `pinned` row stays where it is.
+    """
+    tasks = len(scenario)
+    rows = np.concatenate(scenario.train_rows)
+    places = []
+    for task, own in enumerate(scenario.train_rows):
+        stays = np.zeros(len(own), dtype=bool) if pinned is None else pinned[own]
+        counts = np.bincount(labels[own])
+        quota = np.minimum((share * counts).round(), counts - 1)[labels[own]]
+        ranks = _ranks(labels[own], random, last=stays)
+        steps = 1 + (ranks + random.integers(tasks, size=len(counts))[labels[own]]) % max(1, tasks - 1)
+        places.append(np.where((ranks < quota) & ~stays, (task + steps) % tasks, task))
+    dealt = [np.sort(rows[np.concatenate(places) == task]) for task in range(tasks)]
+    mixed = as_they_arrive(scenario.class_order, labels, dealt, scenario.test_rows)
+    main = [np.unique(mixed.positions(labels[own])).tolist() for own in scenario.train_rows]
+    return replace(mixed, main_classes=main)
+
+
+def _ranks(labels: Indices, random: Random, last: NDArray[np.bool_] | bool = False) -> Indices:
+    """Each row's place in a random order of its class."""
+    return ranks_within_class(labels, random.random(len(labels)) + last)

@@ -1,4 +1,4 @@
-"""Low-rank updates of linear layers (Hu et al., 2022): W + up · down."""
+"""Tuning a frozen network: low-rank updates of linear layers (Hu et al., 2022), and distillation."""
 
 import copy
 from collections.abc import Mapping
@@ -49,3 +49,21 @@ def with_replaced(network: AnyModule, replacements: Mapping[nn.Module, nn.Module
     """A copy of `network` with other modules in the places of some. It shares all remaining tensors."""
     shared = {id(tensor): tensor for tensor in (*network.parameters(), *network.buffers())}
     return copy.deepcopy(network, shared | {id(old): new for old, new in replacements.items()})
+
+
+def distillation_loss(features: Tensor, targets: Tensor) -> Tensor:
+    """The mean squared distance between unit vectors. Both are (images, dimensions)."""
+    return (F.normalize(features.float(), dim=1) - F.normalize(targets.float(), dim=1)).square().sum(1).mean()
+
+
+def smaller_position_tables(table: Tensor, own_side: int, side: int) -> list[Tensor]:
+    """Two starts for a grid of `side` patches a side: interpolated, and picked with both edges kept.
+
+    `table` is (tokens, width) and ends in the grid's positions. Some networks know a position only by its exact
+    vector, and find the image's border by it; they do far better with the second.
+    """
+    prefix = table[: -(own_side**2)]
+    grid = table[-(own_side**2) :].unflatten(0, (own_side, own_side))
+    interpolated = F.interpolate(grid.permute(2, 0, 1)[None], size=side, mode="bicubic")[0].permute(1, 2, 0)
+    kept = torch.linspace(0, own_side - 1, side).round().long()
+    return [torch.cat([prefix, smaller.flatten(0, 1)]) for smaller in (interpolated, grid[kept][:, kept])]

@@ -1,4 +1,4 @@
-"""Continual-learning metrics. The accuracies are in percent, and all derived from one matrix of counts."""
+"""Continual-learning metrics, all derived from one matrix of counts, and accuracy by a factor. All are in percent."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,6 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 Floats = NDArray[np.float64]
+MOST_DISTINCT_VALUES = 12
+BINS = 10
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,8 @@ class Counts:
     def base_and_novel(self) -> tuple[float | None, float | None, float | None]:
         """After the last step: the accuracy on the first task, on all later ones, and their harmonic mean."""
         first, *later = self.correct[-1]
-        base, novel = self._percent(first, self.totals[0]), self._percent(sum(later), sum(self.totals[1:]))
+        base = self._percent(first, self.totals[0])
+        novel = self._percent(sum(later), sum(self.totals[1:]))
         if base is None or novel is None:
             return base, novel, None
         return base, novel, 2 * base * novel / (base + novel) if base + novel else 0.0
@@ -95,7 +98,8 @@ def row_shares(hits: Sequence[NDArray[np.bool_]], rows: int) -> Floats:
 
     `hits[s]` says which of the rows tested at step s were right. Rows are in task order, so those are the first ones.
     """
-    shares, tested = np.zeros((rows, 2)), [step for step in hits if len(step)]
+    shares = np.zeros((rows, 2))
+    tested = [step for step in hits if len(step)]
     for step in tested:
         shares[: len(step), 0] += 100 * step / len(step) / len(tested)
     shares[: len(hits[-1]), 1] = 100 * hits[-1] / max(1, len(hits[-1]))
@@ -104,6 +108,70 @@ def row_shares(hits: Sequence[NDArray[np.bool_]], rows: int) -> Floats:
 
 def bootstrap_interval(row_differences: Floats, draws: int = 2000, seed: int = 0) -> Floats:
     """The 95% interval, (2, columns), of each column's sum when the rows are drawn again with replacement."""
-    random, rows = np.random.default_rng(seed), len(row_differences)
+    random = np.random.default_rng(seed)
+    rows = len(row_differences)
     sums = [np.bincount(random.integers(rows, size=rows), minlength=rows) @ row_differences for _ in range(draws)]
     return np.percentile(sums, [2.5, 97.5], axis=0)
+
+
+@dataclass(frozen=True)
+class Subset:
+    """Some of the test rows. With none, it has no accuracy."""
+
+    rows: int
+    accuracy: float | None
+    true_class_score: float | None
+
+
+@dataclass(frozen=True)
+class Level(Subset):
+    value: float
+
+
+@dataclass(frozen=True)
+class Breakdown:
+    by_value: list[Level]
+    seen: Subset  # central values
+    unseen: Subset  # extreme values
+    drop: float | None
+
+
+@dataclass(frozen=True)
+class ShiftBreakdown(Breakdown):
+    shifted_accuracy: float  # over all values but 0
+
+
+def extreme_shifts(values: Floats) -> NDArray[np.bool_]:
+    """Of an intervention, where 0 changes nothing: the values beyond half of the largest."""
+    return np.asarray(np.abs(values) > np.abs(values).max() / 2)
+
+
+def extreme_edges(values: Floats) -> NDArray[np.bool_]:
+    """Of a measured factor: the tenth of its range at either end, as in appendix C."""
+    middle = (values.max() + values.min()) / 2
+    half_range = np.ptp(values) / 2
+    return np.asarray((np.abs(values - middle) >= (0.8 - 1e-9) * half_range) & (half_range > 0))
+
+
+def breakdown(values: Floats, hits: NDArray[np.bool_], true_scores: Floats, extreme: NDArray[np.bool_]) -> Breakdown:
+    """`true_scores` is each row's probability of its true class. Many distinct values are put in bins."""
+
+    def subset(rows: NDArray[np.bool_]) -> Subset:
+        if not rows.any():
+            return Subset(0, None, None)
+        return Subset(int(rows.sum()), 100 * float(hits[rows].mean()), float(true_scores[rows].mean()))
+
+    levels = values
+    if len(np.unique(values)) > MOST_DISTINCT_VALUES:
+        width = np.ptp(values) / BINS
+        levels = values.min() + width * (np.minimum((values - values.min()) // width, BINS - 1) + 0.5)
+    by_value = [Level(**vars(subset(levels == level)), value=float(level)) for level in np.unique(levels)]
+    seen = subset(~extreme)
+    unseen = subset(extreme)
+    drop = None if seen.accuracy is None or unseen.accuracy is None else seen.accuracy - unseen.accuracy
+    return Breakdown(by_value, seen, unseen, drop)
+
+
+def shift_breakdown(values: Floats, hits: NDArray[np.bool_], true_scores: Floats) -> ShiftBreakdown:
+    found = breakdown(values, hits, true_scores, extreme_shifts(values))
+    return ShiftBreakdown(**vars(found), shifted_accuracy=100 * float(hits[values != 0].mean()))

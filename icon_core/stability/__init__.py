@@ -1,1 +1,0 @@
-"""Feature maps against shifted images: their objectives, and their measures."""

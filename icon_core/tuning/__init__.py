@@ -1,1 +1,0 @@
-"""Low-rank updates of a frozen network, their losses, and the steps that fit them."""
