@@ -29,13 +29,11 @@ COLLAPSE_SHARE = 0.1
 class FeatureMap(nn.Module):
     """An affine map of the L2-normalised feature. It starts as the identity."""
 
-    after_training: Tensor
-
     def __init__(self, dimensions: int, inference_only: bool = False) -> None:
         super().__init__()
         self.change = nn.Parameter(torch.zeros(dimensions, dimensions))
         self.bias = nn.Parameter(torch.zeros(dimensions))
-        self.register_buffer("after_training", torch.tensor(inference_only))
+        self.after_training: Tensor = nn.Buffer(torch.tensor(inference_only))
 
     @property
     def inference_only(self) -> bool:

@@ -26,8 +26,6 @@ class Gaussian(NamedTuple):
 class GIN(nn.Module):
     """An invertible map with |det J| = 1 that starts as the identity (Sorrenson et al., 2020)."""
 
-    shuffles: Tensor
-
     def __init__(self, dimensions: int, blocks: int, width: int, clamp: float = 1.0) -> None:
         super().__init__()
 
@@ -41,7 +39,7 @@ class GIN(nn.Module):
             GINCouplingBlock([(dimensions,)], subnet_constructor=subnet, clamp=clamp, clamp_activation="TANH")
             for _ in range(blocks)
         )
-        self.register_buffer("shuffles", torch.rand(blocks, dimensions).argsort(1))
+        self.shuffles: Tensor = nn.Buffer(torch.rand(blocks, dimensions).argsort(1))
 
     def forward(self, points: Tensor) -> Tensor:
         for index in range(len(self.blocks)):

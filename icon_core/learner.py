@@ -118,7 +118,7 @@ class Learner(nn.Module):
     sees_future: ClassVar[bool] = False
     checks_itself: ClassVar[bool] = False
     calibrated: ClassVar[bool] = False
-    _settings_free_in_a_merge: ClassVar[frozenset[str]] = frozenset()
+    _settings_free_in_a_merge: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, settings: Any, space: FeatureSpace) -> None:
         super().__init__()

@@ -24,14 +24,12 @@ class Counts:
     @property
     def accuracy_matrix(self) -> list[list[float | None]]:
         steps = range(len(self.correct))
-        return [
-            [self._percent(row[t], self.totals[t]) if t < len(row) else None for t in steps] for row in self.correct
-        ]
+        return [[_percent(row[t], self.totals[t]) if t < len(row) else None for t in steps] for row in self.correct]
 
     @property
     def step_accuracies(self) -> list[float | None]:
         """Top-1 accuracy on the pooled test rows of the tasks so far."""
-        return [self._percent(sum(row), sum(self.totals[: len(row)])) for row in self.correct]
+        return [_percent(sum(row), sum(self.totals[: len(row)])) for row in self.correct]
 
     @property
     def average(self) -> float | None:
@@ -60,8 +58,8 @@ class Counts:
     def base_and_novel(self) -> tuple[float | None, float | None, float | None]:
         """After the last step: the accuracy on the first task, on all later ones, and their harmonic mean."""
         first, *later = self.correct[-1]
-        base = self._percent(first, self.totals[0])
-        novel = self._percent(sum(later), sum(self.totals[1:]))
+        base = _percent(first, self.totals[0])
+        novel = _percent(sum(later), sum(self.totals[1:]))
         if base is None or novel is None:
             return base, novel, None
         return base, novel, 2 * base * novel / (base + novel) if base + novel else 0.0
@@ -70,9 +68,9 @@ class Counts:
         columns = list(zip(*self.accuracy_matrix, strict=True))[:-1]
         return [[accuracy for accuracy in column if accuracy is not None] for column in columns]
 
-    @staticmethod
-    def _percent(correct: int, total: int) -> float | None:
-        return 100 * correct / total if total else None
+
+def _percent(correct: int, total: int) -> float | None:
+    return 100 * correct / total if total else None
 
 
 def _mean(values: Sequence[float | None]) -> float | None:

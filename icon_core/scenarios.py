@@ -47,9 +47,7 @@ def task_sizes(classes: int, tasks: int, first_task: int | None = None) -> list[
         return [classes // tasks + (task < classes % tasks) for task in range(tasks)]
     rest = classes - first_task
     if rest < tasks - 1 or (tasks == 1 and rest):
-        raise IconError(
-            f"{plural(classes, 'class')} cannot make {plural(tasks, 'task')} with {first_task} in the first."
-        )
+        raise IconError(f"{plural(classes, 'class')} cannot make {plural(tasks, 'task')}, the first of {first_task}.")
     return [first_task, *task_sizes(rest, tasks - 1)]
 
 
@@ -67,9 +65,8 @@ def by_class(order: Sequence[int], sizes: Sequence[int], train_labels: Indices, 
         raise IconError(f"The task sizes add up to {sum(sizes)}, and there are {len(order)} classes.")
     ends = np.cumsum(sizes).tolist()
     groups = [order[end - size : end] for end, size in zip(ends, sizes, strict=True)]
-    train, test = (
-        [np.flatnonzero(np.isin(labels, group)) for group in groups] for labels in (train_labels, test_labels)
-    )
+    train = [np.flatnonzero(np.isin(train_labels, group)) for group in groups]
+    test = [np.flatnonzero(np.isin(test_labels, group)) for group in groups]
     return Scenario(list(order), ends, train, test)
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import icon_core
 import icon_pipeline
-from icon_pipeline.api.predictor import Predictor
+from icon_pipeline.api.functions import Predictor
 from icon_pipeline.cache.reader import Cache, Rows
 
 PAGE = Path(__file__).parents[1] / "docs/api.md"

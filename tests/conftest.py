@@ -21,9 +21,7 @@ from hypothesis import HealthCheck, settings
 import samples
 from icon_core.methods import BUILT_IN, METHODS
 from icon_core.optimisation import Fitting
-from icon_pipeline import commands
-from icon_pipeline.config import plugins
-from icon_pipeline.environment import hub
+from icon_pipeline import commands, environment, options
 
 settings.register_profile(
     "icon", derandomize=True, max_examples=30, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -62,7 +60,7 @@ def wide_terminal(monkeypatch):
 @pytest.fixture(autouse=True)
 def no_plugins_left():
     yield
-    plugins.LOADED.clear()
+    options.LOADED.clear()
     for name in METHODS.keys() - set(BUILT_IN):
         del METHODS[name]
 
@@ -177,7 +175,7 @@ def interrupt_tuning(monkeypatch):
             step(fitting, loss)
 
         monkeypatch.setattr(Fitting, "step", interrupted_once)
-        monkeypatch.setattr("icon_pipeline.ingest.tuning.tuner.SECONDS_BETWEEN_CHECKPOINTS", 0)
+        monkeypatch.setattr("icon_pipeline.encode.tuning.SECONDS_BETWEEN_CHECKPOINTS", 0)
         return steps
 
     return interrupt
@@ -195,20 +193,15 @@ class Handler(http.server.BaseHTTPRequestHandler):
         if server.status or self.path not in server.files:
             self.send_error(server.status or 404)
             return None
-        start = int(self.headers.get("Range", "bytes=0-")[6:-1]) if server.ranges else 0
-        self.send_response(206 if start else 200)
-        self.send_header("Content-Length", str((size := len(server.files[self.path])) - start))
-        if start:
-            self.send_header("Content-Range", f"bytes {start}-{size - 1}/{size}")
+        self.send_response(200)
+        self.send_header("Content-Length", str(len(server.files[self.path])))
         self.send_header("ETag", hashlib.sha256(server.files[self.path]).hexdigest())
         self.send_header("X-Repo-Commit", Path(self.path).parent.parent.name)
         self.end_headers()
-        return start
+        return server.files[self.path]
 
     def do_GET(self):
-        if (start := self.do_HEAD()) is not None:
-            self.server.starts.append(start)
-            self.wfile.write(self.server.files[self.path][start:][: self.server.cut_after])
+        self.wfile.write(self.do_HEAD() or b"")
 
     def log_message(self, *arguments):
         pass
@@ -218,8 +211,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
 def server(monkeypatch, tmp_path):
     """On loopback. It also stands in for the hub."""
     server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-    server.files, server.requests, server.starts, server.closing = {}, [], [], threading.Event()
-    server.ranges, server.cut_after, server.status, server.silent = True, None, None, False
+    server.files, server.requests, server.closing = {}, [], threading.Event()
+    server.status, server.silent = None, False
     server.url = f"http://127.0.0.1:{server.server_port}"
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.setattr(constants, "ENDPOINT", server.url)
@@ -228,7 +221,7 @@ def server(monkeypatch, tmp_path):
     )
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-    monkeypatch.setattr(hub, "PAUSE_SECONDS", 0)
+    monkeypatch.setattr(environment, "HUB_PAUSE_SECONDS", 0)
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     yield server
     server.closing.set()

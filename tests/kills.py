@@ -18,9 +18,9 @@ import numpy as np
 
 import samples
 from icon_pipeline import commands, open_cache
-from icon_pipeline.ingest.tuning import tuner as tuning
+from icon_pipeline.digests import digest
+from icon_pipeline.encode import tuning
 from icon_pipeline.runs.store import load_model
-from icon_pipeline.storage.digests import digest
 
 COMMANDS = {
     "extract": "extract --dataset photos --backbone {clip} --chunk-size 4 --batch-size 2 --views 1 --out {out}",
@@ -33,12 +33,13 @@ COMMANDS = {
 }
 # Forked from a server that has done the imports, so that a kill lands in the work and not in start-up.
 PRELOADED = [
-    *("kills", "optuna", "torch._dynamo", "icon_pipeline.backbones.libraries.open_clip", "open_clip"),
-    *(
-        "icon_pipeline.ingest.extracting.extraction",
-        "icon_pipeline.experiments.sweep",
-        "icon_pipeline.operations.learning",
-    ),
+    "kills",
+    "optuna",
+    "open_clip",
+    "icon_pipeline.cache.extraction",
+    "icon_pipeline.runs.sweep",
+    "icon_pipeline.operations.learning",
+    "torch._dynamo",
 ]
 
 

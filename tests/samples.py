@@ -9,16 +9,16 @@ import torch
 from PIL import Image
 from safetensors.torch import save_file
 
-from icon_core.classifier import Classifier
-from icon_core.loop import Benchmark
+from icon_core.classifier import Benchmark, Classifier
 from icon_core.methods import METHODS
 from icon_core.methods.baselines.prompts import PromptLearner
 from icon_core.scenarios import by_class, task_sizes
 from icon_core.space import FeatureSpace
 from icon_pipeline import commands
-from icon_pipeline.config.reading import ReadingChoices
-from icon_pipeline.datasets import load_dataset
-from icon_pipeline.datasets.images import read_image
+from icon_pipeline.data.images import read_image
+from icon_pipeline.data.name_files import names_for
+from icon_pipeline.data.sources import load_dataset
+from icon_pipeline.options import ReadingOptions
 
 CPU = torch.device("cpu")
 COLOURS = {"red": (220, 30, 30), "green": (30, 200, 40), "blue": (30, 40, 220), "yellow": (230, 220, 30)}
@@ -27,6 +27,9 @@ AWKWARD_NAMES = ["<b>x</b>", "[red]", "$a_1$", "=1+1", "50% & \\more", "\x1b[31m
 TINY = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 64}
 EYE = TINY | {"image_size": 32, "patch_size": 8}
 SMALL = {"columns": 300, "head_width": 64, "flow_width": 16, "width": 64, "batch_size": 32, "clusters": 4, "rank": 4}
+
+
+EXTRACT = "extract --dataset photos --backbone open_clip:local-dir:tiny-clip --precision fp32 --device cpu"
 
 
 def run(*arguments):
@@ -115,8 +118,10 @@ def write_flat(folder, count=5):
     return rows
 
 
-def read_dataset(name, root=None, **choices):
-    return load_dataset(name, root, choices=ReadingChoices(**choices))
+def read_dataset(name, root=None, columns=None, **given):
+    options = ReadingOptions(root=root, column=[f"{role}={name}" for role, name in (columns or {}).items()], **given)
+    table = load_dataset(name, options)
+    return table.renamed(names_for(table, options.class_names) if options.class_names else {})
 
 
 def contents_of(dataset):
@@ -126,9 +131,8 @@ def contents_of(dataset):
         mean = np.asarray(read_image(image)).mean((0, 1))
         return min(COLOURS, key=lambda name: np.abs(mean - COLOURS[name]).sum())
 
-    rows = [row for split in (dataset.train, dataset.test) for row in zip(split.labels, split.images, strict=True)]
-    pairs = {(dataset.class_names[label], colour_of(image)) for label, image in rows}
-    return pairs, len(dataset.train.ids), len(dataset.test.ids)
+    pairs = {(label, colour_of(image)) for label, image in zip(dataset.labels, dataset.images, strict=True) if label}
+    return pairs, len(dataset.split("train")), len(dataset.split("test"))
 
 
 def write_tiny_clip(folder, seed=0):

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import pickle
+import shlex
 import shutil
 from pathlib import Path
 
@@ -11,21 +12,23 @@ import pytest
 import torch
 from PIL import Image
 
-import surface
+import samples
 from icon_core.methods import BUILT_IN, METHODS
-from icon_core.methods.baselines.lda import Lda, LdaSettings
+from icon_core.methods.baselines.closed_form import Lda, LdaSettings
 from icon_pipeline import IconClassifier, open_cache, run_scenario
-from icon_pipeline.backbones import load_recorded_backbone
-from icon_pipeline.encoding import int8
-from icon_pipeline.encoding.encoder import Encoder
+from icon_pipeline.backbones.loading import load_described_backbone
+from icon_pipeline.description import EncoderDescription
+from icon_pipeline.encode import runtimes
+from icon_pipeline.encode.encoder import Encoder
+from icon_pipeline.migrations import CACHE, MODEL, RUN
 from icon_pipeline.runs import training
 from icon_pipeline.runs.store import Run
-from icon_pipeline.storage.migrations import MODEL, RUN
+from icon_pipeline.tensor_files import stored_metadata
 from samples import SMALL, picture, write_classes
 
 VERSIONS = ["v1", "v2", "v3", "v4", "v5", "v6"]
 FIXTURES = Path(__file__).parent / "fixtures"
-EXTRACT = [*surface.EXTRACT.split(), "--out", "cache.zarr", "--views", 1, "--shifts", "rotation"]
+EXTRACT = [*samples.EXTRACT.split(), "--out", "cache.zarr", "--views", 1, "--shifts", "rotation"]
 
 
 def stored(path):
@@ -68,16 +71,6 @@ def holds(found, earlier):
 
 def test_the_first_archive_is_never_made_again():
     assert hashlib.sha256((FIXTURES / "v1.tar.gz").read_bytes()).hexdigest().startswith("fb71e6da321dddd26a11c346")
-
-
-def test_every_released_flag_key_and_name_is_still_there(monkeypatch, tmp_path):
-    released = set()
-    for version in VERSIONS:
-        (tmp_path / version).mkdir()
-        monkeypatch.chdir(tmp_path / version)
-        unpack(version)
-        released.update(stored("surface.json"))
-    assert released - set(surface.surface()) == set()
 
 
 def test_cache(icon, expected):
@@ -133,17 +126,16 @@ def test_a_stopped_run_resumes(icon, expected, method):
 
 
 @pytest.mark.parametrize("has_checkpoint", [True, False])
-def test_the_command_that_began_a_run_finishes_it_whatever_defaults_have_changed(icon, has_checkpoint):
+def test_a_run_that_began_with_other_defaults_is_finished_with_its_own(icon, has_checkpoint):
     unpack("v1")
     for run in Path("stopped").glob("cache-*"):
         if not has_checkpoint:
             Run(run).checkpoint_path.unlink()
         config, given = Run(run).recipe.config, assignments(run, {"method", "seed", "tasks", *SMALL})
-        icon("train", "--cache", "cache.zarr", *given, "--out", run)
-        assert ("keeps the defaults of its time" in icon.err) == config["method"].startswith("icon")
+        command = "train", "--cache", "cache.zarr", *given, "--out", run
+        advice = icon.fails(*command).rpartition(" by ")[2] if config["method"].startswith("icon") else ""
+        icon(*command, *shlex.split(advice.rstrip(".\n")))
         assert Run(run).model(torch.device("cpu")).learner.settings.model_dump().items() <= config.items()
-    (run,) = Path("stopped").glob(f"cache-icon-{'?' * 8}")
-    assert "epochs" in icon.fails("train", "--cache", "cache.zarr", *assignments(run), "--set=epochs=3", "--out", run)
 
 
 def test_a_run_of_an_earlier_revision_is_not_passed_off_as_todays():
@@ -164,7 +156,10 @@ def test_comparison(icon, recorded_revisions, no_training):
     assert "Last − ncm" in Path("report.html").read_text()
     before = stored("comparison/comparison.json")
     flags = "--methods ncm,lda --orders 1 --tasks 2 --out comparison"
-    assert holds(icon.json("compare", "--cache", "cache.zarr", *flags.split())["methods"], before["methods"])
+    assert holds(
+        icon.json("compare", "--cache", "cache.zarr", *flags.split())["groups"][0]["methods"],
+        before.get("groups", [before])[0]["methods"],
+    )
 
 
 def test_sweep(icon, recorded_revisions, no_training):
@@ -195,7 +190,7 @@ def texts_for(model, text):
 
 @pytest.mark.parametrize("is_edited", [False, True])
 def test_a_cache_grows_and_its_run_still_opens(icon, expected, is_edited):
-    before, command = open_cache("cache.zarr"), [*surface.EXTRACT.split(), "--out", "cache.zarr"]
+    before, command = open_cache("cache.zarr"), [*samples.EXTRACT.split(), "--out", "cache.zarr"]
     tested = set(before.table("test").column("source_id").tolist())
     rows, has_contents = len(tested) + before.table("train").rows, before.table("train").has("content")
     write_classes(Path("photos"), 2, {"pink": (250, 120, 200)})
@@ -227,7 +222,7 @@ def test_images_that_were_learned_from_a_cache_of_format_1_are_known_once_it_has
     unpack("v1")
     icon("train", "--cache", "cache.zarr", "--method", "lda", "--out", "new")
     write_classes(Path("photos"), 5, {"pink": (250, 120, 200)})
-    icon(*surface.EXTRACT.split(), "--out", "cache.zarr")
+    icon(*samples.EXTRACT.split(), "--out", "cache.zarr")
     learned = icon.json("learn", "new", "--cache", "cache.zarr", "--out", "more.icon")
     assert (learned["added"], learned["updated"]) == ({"pink": 4}, {}) and "Warning" not in icon.err
     icon("learn", "lda.icon", "--cache", "cache.zarr", "--out", "twice.icon")
@@ -242,14 +237,14 @@ def test_an_estimator_that_format_4_pickled():
 
 def test_a_stored_hash_still_verifies_its_backbone(icon, expected):
     assert {entry["label"] for entry in icon.json("predict", "icon.icon", "photos/blue")} == {"blue"}
-    icon(*surface.EXTRACT.split(), "--out", "new.zarr")
+    icon(*samples.EXTRACT.split(), "--out", "new.zarr")
     learned = icon.json("learn", "icon.icon", "--cache", "new.zarr", "--out", "more.icon")
     assert learned["already_learned"] or learned["updated"]["blue"] == 6  # only from format 3 on are its images known
 
 
 def test_a_stored_model_decodes_as_it_did_and_a_new_one_by_todays_rule(icon, monkeypatch):
     unpack("v1")
-    icon(*surface.EXTRACT.split(), "--out", "new.zarr")
+    icon(*samples.EXTRACT.split(), "--out", "new.zarr")
     icon("train", "--cache", "new.zarr", "--method", "ncm", "--out", "new")
     Image.fromarray(np.full((32, 32), 4095, np.uint16)).save("twelve-bits.tif")
     seen, encode = [], Encoder.__call__
@@ -258,19 +253,21 @@ def test_a_stored_model_decodes_as_it_did_and_a_new_one_by_todays_rule(icon, mon
     assert seen == [16, 255]
 
 
-def test_int8_features_of_format_1_go_on_without_levelling(monkeypatch):
+def test_int8_features_of_format_1_go_on_without_smoothing(monkeypatch):
     unpack("v1")
-    monkeypatch.setattr(int8, "levelled", None)
-    for source in (open_cache("cache.zarr").feature_source, IconClassifier.load("lda.icon")._model.source):
-        backbone = load_recorded_backbone(source.backbone, {}, None)
-        encoder = Encoder.continuing(source.changed(precision="int8"), backbone, torch.device("cpu"))
+    monkeypatch.setattr(runtimes, "smoothed", None)
+    cache, model = stored("cache.zarr/zarr.json")["attributes"], json.loads(stored_metadata(Path("lda.icon"))["header"])
+    cache["settings"]["precision"] = model["source"]["precision"] = "int8"
+    migrated = CACHE.migrated(1, cache)[0]["settings"], MODEL.migrated(1, model)[0]["source"]
+    for source in (EncoderDescription(**one) for one in migrated):
+        encoder = Encoder.described(source, load_described_backbone(source, {}), torch.device("cpu"))
         assert 0.99 < encoder.fidelity([np.zeros((32, 32, 3), np.uint8)]).mean_cosine < 1
 
 
 @pytest.mark.parametrize("version", VERSIONS[1:])
 def test_a_tuned_backbone(icon, version):
     expected = unpack(version)["fast"]
-    assert icon.json(*surface.EXTRACT.split(), "--fast", "--out", "fast.zarr")["rows_written"] == 0
+    assert icon.json(*samples.EXTRACT.split(), "--fast", "--out", "fast.zarr")["rows_written"] == 0
     found = icon.json("predict", "fast.icon", "photos/blue", "photos/green")
     assert [entry["probability"] for entry in found] == pytest.approx(expected, abs=1e-3)
 
@@ -298,14 +295,17 @@ def test_a_run_from_before_its_caches_texts_were_replaced(icon):
     assert icon.json("evaluate", "before-rewording")["factors"].keys() == {"rotation"}
 
 
-def test_a_joined_cache_with_a_pile_and_corrections_and_its_model_with_a_named_class(icon):
+def test_a_joined_cache_with_unlabelled_rows_and_corrections_and_its_model_with_a_named_class(icon):
     expected = unpack("v6")["joined"]
+    source = expected["info"]["source"]  # format 7 says the same in other keys
+    assert (source.pop("int8_levelling"), source["backbone"]["preprocessing"].pop("decoding")) == (True, 2)
+    source["backbone"]["preprocessing"] |= {"white": None, "colour_profiles": True}
     assert holds(icon.json("info", "joined.icon"), expected["info"])
     found = icon.json("predict", "joined.icon", "photos/blue", "pile", "--top-k", 9)
     for entry, stored_entry in zip(found, expected["predictions"], strict=True):
         now, then = ({one["label"]: one["probability"] for one in each["top"]} for each in (entry, stored_entry))
         assert now == pytest.approx(then, abs=1e-3)
-    summary = icon.json(*surface.EXTRACT.split(), "--inner", "--out", "joined.zarr")
+    summary = icon.json(*samples.EXTRACT.split(), "--inner", "--out", "joined.zarr")
     assert summary["changes"] is None and "unlabelled" in summary["tables"]
     assert "lime" in open_cache("joined.zarr").class_names
 
@@ -315,7 +315,7 @@ def test_an_older_model_begins_with_no_history_and_can_be_synced(icon, version):
     unpack(version)
     assert icon.json("info", "icon.icon")["history"] == []
     next(Path("photos/blue").iterdir()).rename("photos/red/moved.png")
-    icon(*surface.EXTRACT.split(), "--out", "cache.zarr")
+    icon(*samples.EXTRACT.split(), "--out", "cache.zarr")
     icon("learn", "icon.icon", "--cache", "cache.zarr", "--sync", "--out", "icon.icon")
     cache, info = open_cache("cache.zarr"), icon.json("info", "icon.icon")
     assert info["class_counts"] == dict(zip(cache.class_names, np.bincount(cache.load("train").labels), strict=True))
@@ -346,8 +346,15 @@ def test_a_migration_adds_a_setting_and_a_buffer(expected, recorded_revisions, m
     monkeypatch.setitem(METHODS, "lda", NextLda)
     with pytest.raises(ValueError, match="does not fit"):
         IconClassifier.load("lda.icon")
-    monkeypatch.setattr(MODEL, "steps", [*MODEL.steps, model_step])
-    monkeypatch.setattr(RUN, "steps", [*RUN.steps, run_step])
+    for kind, step in ((MODEL, model_step), (RUN, run_step)):
+
+        def migrate(version, header, tensors, so_far=kind.migrate, step=step, next_version=kind.version + 1):
+            so_far(version, header, tensors)
+            if version < next_version:
+                step(header, tensors)
+
+        monkeypatch.setattr(kind, "migrate", migrate)
+        monkeypatch.setattr(kind, "version", kind.version + 1)
 
     found = IconClassifier.load("lda.icon").predict_proba(np.array(expected["test_features"]))
     np.testing.assert_allclose(found, expected["probabilities"]["lda"], atol=1e-3)

@@ -14,14 +14,14 @@ import api_reference
 import icon_core
 import icon_pipeline
 from icon_core.methods import METHODS
-from icon_core.methods.baselines.ranpac import ROWS_FOR_TUNING
 from icon_pipeline import commands
-from icon_pipeline.config.keys import keys_of, make_config
-from icon_pipeline.ingest.extracting import extraction as extract
+from icon_pipeline.cache import extraction as extract
+from icon_pipeline.options import parse_value
+from icon_pipeline.runs.config import keys_of, make_config
 from samples import COLOURS, blobs, picture, write_classes
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def examples(page, *languages):
@@ -106,13 +106,18 @@ def test_every_config_key_is_documented(method):
     assert [key for key in keys_of(method) if f"`{key}`" not in text] == []
 
 
-@pytest.mark.parametrize(
-    ("method", "departure"),
-    [("ranpac", "normalis"), ("ranpac", f"{ROWS_FOR_TUNING:,} rows"), ("attriclip", "by cosine"), ("clap", "σ starts")],
-)
-def test_a_baselines_departures_from_its_paper_are_named(method, departure):
-    (row,) = re.findall(rf"^\| `{method}` \|.*", (ROOT / "docs/method.md").read_text(), re.M)
-    assert departure in row
+@pytest.mark.parametrize(("method", "column"), [("icon", 1), ("icon-paper", 2)])
+def test_the_documented_defaults_are_the_codes(method, column):
+    table = (ROOT / "docs/training.md").read_text("utf-8").partition("| Key | `icon` |")[2].partition("\n\n")[0]
+    documented = {}
+    for cells in (list(map(str.strip, line.split("|")[1:])) for line in table.splitlines()[2:]):
+        values = cells[1 if cells[column] == "the same" else column].replace("2,000", "2000")
+        documented |= zip(
+            re.findall(r"`(\w+)`", cells[0]), filter(None, values.replace("`", "").split(", ")), strict=False
+        )
+    defaults = METHODS[method].defaults.model_dump()
+    assert len(documented) > 15
+    assert {key: parse_value(value) for key, value in documented.items()} == {key: defaults[key] for key in documented}
 
 
 def test_the_help_names_every_method_and_gives_no_switch_a_type(icon):

@@ -7,7 +7,7 @@ from pathlib import Path
 import hatchling.build
 import pytest
 
-from icon_pipeline.environment import extras
+from icon_pipeline import environment
 
 ROOT = Path(__file__).parents[1]
 
@@ -67,7 +67,7 @@ def test_the_wheel_holds_the_two_packages_and_their_data(tmp_path, monkeypatch):
     monkeypatch.chdir(ROOT)
     names = zipfile.ZipFile(tmp_path / hatchling.build.build_wheel(str(tmp_path))).namelist()
     assert {name.split("/")[0] for name in names if "dist-info" not in name} == {"icon_core", "icon_pipeline"}
-    assert {"icon_pipeline/datasets/protocols.json", "icon_pipeline/report/templates/report.html"} <= set(names)
+    assert {"icon_pipeline/data/protocols.json", "icon_pipeline/report/templates/report.html"} <= set(names)
 
 
 @pytest.mark.parametrize(
@@ -75,7 +75,7 @@ def test_the_wheel_holds_the_two_packages_and_their_data(tmp_path, monkeypatch):
 )
 def test_a_missing_extra_is_answered_with_its_command(icon, monkeypatch, extra, command):
     Path("run").mkdir()
-    monkeypatch.setitem(extras.MODULES, extra, ["not_installed"])
+    monkeypatch.setitem(environment.EXTRAS, extra, ["not_installed"])
     assert "pip install not_installed" in icon.fails(*command.split())
 
 

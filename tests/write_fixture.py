@@ -15,13 +15,13 @@ from pathlib import Path
 import numpy as np
 import torch
 
-import surface
+import samples
 from icon_core.methods import BUILT_IN, METHODS
 from icon_pipeline import IconClassifier, commands, open_cache
 from icon_pipeline.cache.reader import Cache
-from icon_pipeline.config.keys import make_config
+from icon_pipeline.migrations import MODEL
+from icon_pipeline.runs.config import make_config
 from icon_pipeline.runs.training import Trainer
-from icon_pipeline.storage.migrations import MODEL
 
 FIXTURES = Path(__file__).resolve().parent / "fixtures"
 TINY = {"batch_size": 16, "head_width": 8, "flow_width": 4, "width": 8, "columns": 50, "clusters": 2, "rank": 2}
@@ -69,7 +69,7 @@ def write_joined():
     for file in Path("pile").iterdir():
         file.write_bytes(file.read_bytes() + b"\0")
     Path("corrections.csv").write_text(f"path,label\n{min(Path('pile').iterdir())},lime")
-    icon(f"{surface.EXTRACT} --inner --unlabelled pile --corrections corrections.csv --out joined.zarr")
+    icon(f"{samples.EXTRACT} --inner --unlabelled pile --corrections corrections.csv --out joined.zarr")
     icon(f"train --cache joined.zarr --tasks 2 {assignments('icon')} --out it")
     icon("learn it --name pink --out joined.icon")
     shutil.rmtree("it")
@@ -77,7 +77,7 @@ def write_joined():
 
 
 def write_files():
-    icon(f"{surface.EXTRACT} --out cache.zarr --views 1 --shifts rotation")
+    icon(f"{samples.EXTRACT} --out cache.zarr --views 1 --shifts rotation")
     cache = open_cache("cache.zarr")
     features = cache.load("test").features.astype(float)
     expected = {"class_names": cache.class_names, "test_features": features.tolist()} | write_methods(features)
@@ -88,22 +88,18 @@ def write_files():
     small = "--set head_width=8 --set flow_width=4 --set clusters=2"
     icon(f"sweep --cache cache.zarr --tasks 2 --trials 3 --jobs 1 {small} --out sweep")
 
-    icon(f"{surface.EXTRACT} --fast --out fast.zarr")
+    icon(f"{samples.EXTRACT} --fast --out fast.zarr")
     icon("train --cache fast.zarr --method ncm --out it")
     icon("export it --out fast.icon")
     shutil.rmtree("it")
     expected["fast"] = [entry["probability"] for entry in icon("predict fast.icon photos/blue photos/green")]
 
-    icon(f"{surface.EXTRACT} --out reworded.zarr --shifts rotation")
+    icon(f"{samples.EXTRACT} --out reworded.zarr --shifts rotation")
     icon("train --cache reworded.zarr --method zero-shot --tasks 2 --out before-rewording")
     expected["before_rewording"] = icon("evaluate before-rewording")
-    icon(f"{surface.EXTRACT} --out reworded.zarr --prompt {{}}")
+    icon(f"{samples.EXTRACT} --out reworded.zarr --prompt {{}}")
     expected["joined"] = write_joined()
     Path("expected.json").write_text(json.dumps(expected))
-
-    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(shutil.copytree(".", Path(scratch, "copy"))):
-        lines = surface.surface()
-    Path("surface.json").write_text(json.dumps(lines, indent=0))
 
 
 def without_this_machine():

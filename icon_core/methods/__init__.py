@@ -6,12 +6,9 @@ from typing import TypeVar
 
 from icon_core.errors import IconError, unknown
 from icon_core.learner import Learner
-from icon_core.methods.baselines.clap import Clap
-from icon_core.methods.baselines.closed_form import ClassMeans, Fecam, ZeroShot
-from icon_core.methods.baselines.lda import Lda
-from icon_core.methods.baselines.networks import Adapter, Finetune, Joint, Logistic, Replay
+from icon_core.methods.baselines.closed_form import ClassMeans, Fecam, Lda, Ranpac, ZeroShot
+from icon_core.methods.baselines.networks import Adapter, Clap, Finetune, Joint, Logistic, Replay
 from icon_core.methods.baselines.prompts import AttriClip, Coop
-from icon_core.methods.baselines.ranpac import Ranpac
 from icon_core.methods.icon.default import Icon
 from icon_core.methods.icon.paper import JointIcon, PaperIcon
 

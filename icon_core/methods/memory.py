@@ -21,16 +21,13 @@ def hold_out_rows(labels: Tensor, quota: Tensor, tuned_on: Tensor | None) -> Ten
 class Memory(nn.Module):
     """Random rows of each class. Room that a small class cannot fill goes to the others."""
 
-    rows: Tensor
-    labels: Tensor
-    priorities: Tensor  # drawn once for each row, so that a class met again stays a uniform sample
-
     def __init__(self, capacity: int, width: int) -> None:
         super().__init__()
         self.capacity = capacity
-        self.register_buffer("rows", torch.zeros(0, width, dtype=torch.float16))
-        self.register_buffer("labels", torch.zeros(0, dtype=torch.long))
-        self.register_buffer("priorities", torch.zeros(0))
+        self.rows: Tensor = nn.Buffer(torch.zeros(0, width, dtype=torch.float16))
+        self.labels: Tensor = nn.Buffer(torch.zeros(0, dtype=torch.long))
+        # drawn once for each row, so that a class met again stays a uniform sample
+        self.priorities: Tensor = nn.Buffer(torch.zeros(0))
 
     def __len__(self) -> int:
         return len(self.labels)

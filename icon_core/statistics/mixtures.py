@@ -23,18 +23,15 @@ class ClassMixtures(nn.Module):
     A class's scatter is split three ways: between its centres, along its directions, and the `remainder`.
     """
 
-    centres: Tensor  # (classes, clusters, dimensions)
-    sizes: Tensor  # (classes, clusters), rows in each
-    directions: Tensor  # (classes, rank, dimensions), each as long as its standard deviation
-    remainder: Tensor
-
     def __init__(self, dimensions: int, clusters: int, rank: int, ridge: float) -> None:
         super().__init__()
         self.moments = ShrunkMoments(dimensions, ridge)
-        self.register_buffer("centres", torch.zeros(0, clusters, dimensions, dtype=torch.float16))
-        self.register_buffer("sizes", torch.zeros(0, clusters))
-        self.register_buffer("directions", torch.zeros(0, min(rank, dimensions), dimensions, dtype=torch.float16))
-        self.register_buffer("remainder", torch.zeros(dimensions, dimensions))
+        # (classes, clusters, dimensions)
+        self.centres: Tensor = nn.Buffer(torch.zeros(0, clusters, dimensions, dtype=torch.float16))
+        self.sizes: Tensor = nn.Buffer(torch.zeros(0, clusters))  # (classes, clusters), rows in each
+        # (classes, rank, dimensions), each as long as its standard deviation
+        self.directions: Tensor = nn.Buffer(torch.zeros(0, min(rank, dimensions), dimensions, dtype=torch.float16))
+        self.remainder: Tensor = nn.Buffer(torch.zeros(dimensions, dimensions))
 
     def add(self, features: Tensor, labels: Tensor, classes: int) -> None:
         self.moments.add(features, labels, classes)

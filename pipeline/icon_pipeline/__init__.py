@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from icon_pipeline.api.estimator import IconClassifier
-    from icon_pipeline.api.functions import extract, open_cache, run_scenario
-    from icon_pipeline.api.predictor import load_model
+    from icon_pipeline.api.functions import extract, load_model, open_cache, run_scenario
 
 __all__ = ["IconClassifier", "extract", "load_model", "open_cache", "run_scenario"]
 
@@ -19,5 +18,5 @@ def __getattr__(name: str) -> Any:
     """Imports on first use, so that `icon --help` does not wait for PyTorch."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    module = {"IconClassifier": "estimator", "load_model": "predictor"}.get(name, "functions")
+    module = "estimator" if name == "IconClassifier" else "functions"
     return getattr(importlib.import_module(f"icon_pipeline.api.{module}"), name)

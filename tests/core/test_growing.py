@@ -7,9 +7,9 @@ import torch
 from sklearn.metrics import roc_auc_score
 
 from icon_core import IconError
-from icon_core.loop import run_tasks
-from icon_core.methods.icon import scoring, state
-from icon_core.methods.icon.network import IconNetwork
+from icon_core.classifier import run_tasks
+from icon_core.methods.icon import state
+from icon_core.methods.icon.paper import IconNetwork
 from samples import benchmark, classifier
 
 WIDTH = 48
@@ -98,7 +98,7 @@ def test_a_class_that_waits_for_the_network_keeps_its_coarse_score(ten):
     model.learn(*rows([10, 11], 30), 12)
     learner, tested = model.learner, DATA.test_features[::20]
     assert len(learner.rehearsed) == 10
-    differences = (learner.score(tested) - learner.coarse_weights(scoring.coarse_scores(learner, tested))).abs().amax(0)
+    differences = (learner.score(tested) - learner.coarse_weights(state.coarse_scores(learner, tested))).abs().amax(0)
     assert differences[:10].all() and not differences[10:].any()
 
 

@@ -8,10 +8,10 @@ from sklearn.covariance import oas
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.linear_model import Ridge
 
+from icon_core.classifier import run_tasks
 from icon_core.errors import Diverged
-from icon_core.loop import run_tasks
 from icon_core.methods import BUILT_IN, METHODS
-from icon_core.methods.baselines import lda, ranpac
+from icon_core.methods.baselines import closed_form
 from samples import benchmark, classifier
 
 CONTINUAL = [name for name in BUILT_IN if not METHODS[name].upper_bound]
@@ -92,7 +92,7 @@ def test_lda_against_scikit_learn():
 
 def test_shrinkage_against_scikit_learn():
     rows = torch.randn(30, 8, dtype=torch.float64, generator=torch.Generator().manual_seed(0)) * torch.arange(8)
-    assert lda.oracle_shrinkage(rows.T.cov(correction=0), 30) == pytest.approx(oas(rows.numpy())[1])
+    assert closed_form.oracle_shrinkage(rows.T.cov(correction=0), 30) == pytest.approx(oas(rows.numpy())[1])
 
 
 @pytest.mark.parametrize(("spread", "rows", "shrinkages"), [(3, 300, (0.01, 0.3)), (0, 8, (0.5, 0.9))])
@@ -101,11 +101,11 @@ def test_lda_shrinks_as_held_out_rows_ask(spread, rows, shrinkages):
     data = benchmark(classes=30, train=rows, dimensions=64, noise=1.5)
     data.train_features[:, :4] += spread * 5 * torch.randn(30 * rows, 4, generator=torch.Generator().manual_seed(0))
     hits = trained("lda", data, dimensions=64)[0].learner.hits
-    assert shrinkages[0] <= lda.SHRINKAGES[hits.amax(0).argmax()] <= shrinkages[1]
+    assert shrinkages[0] <= closed_form.SHRINKAGES[hits.amax(0).argmax()] <= shrinkages[1]
 
 
 def test_ranpac_against_scikit_learn(monkeypatch):
-    monkeypatch.setattr(ranpac, "PANEL_COLUMNS", 128)
+    monkeypatch.setattr(closed_form, "PANEL_COLUMNS", 128)
     data = benchmark()
     learner = trained("ranpac", ridge=0.5)[0].learner
     reference = Ridge(0.5, fit_intercept=False).fit(learner.expand(data.train_features), F.one_hot(data.train_labels))

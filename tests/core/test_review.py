@@ -5,7 +5,7 @@ import torch.nn.functional as F
 
 from icon_core.learner import seeded
 from icon_core.review import neighbours
-from icon_core.review import unlabelled as pool
+from icon_core.review import neighbours as pool
 from icon_core.review.examination import examine
 from icon_core.statistics.moments import ClassMoments
 from samples import blobs

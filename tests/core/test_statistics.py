@@ -4,13 +4,12 @@ import torch.nn.functional as F
 from scipy.stats import multivariate_t
 from torch.distributions import MultivariateNormal
 
+from icon_core.methods.icon.default import find_near_duplicates
 from icon_core.methods.icon.head_weights import BANK_ROWS, HeadWeights, Prior
 from icon_core.methods.icon.heads import EVEN_SHARE, STIFFNESS, MixtureHeads, TwoCovariances
-from icon_core.methods.icon.rows import find_near_duplicates
-from icon_core.methods.icon.scoring import refined
-from icon_core.statistics.input_map import InputMap
+from icon_core.methods.icon.state import refined
 from icon_core.statistics.mixtures import SMALLEST_CLUSTER, ClassMixtures, leading_row_mixes
-from icon_core.statistics.moments import ShrunkMoments
+from icon_core.statistics.moments import InputMap, ShrunkMoments
 
 
 @pytest.fixture

@@ -9,10 +9,9 @@ import samples
 from icon_core.methods.icon.head_weights import HeadWeights
 from icon_pipeline import extract as extract_in_python
 from icon_pipeline import open_cache, run_scenario
-from icon_pipeline.backbones import load_backbone
-from icon_pipeline.backbones.updates import tunable
-from icon_pipeline.ingest.tuning import first_task, tuner
-from icon_pipeline.ingest.tuning.recipes import adapt, fast
+from icon_pipeline.backbones.loading import load_backbone
+from icon_pipeline.backbones.vit import tunable
+from icon_pipeline.encode import tuning
 from icon_pipeline.runs.store import Run
 from samples import COLOURS, flip_a_bit, picture, write_classes
 
@@ -21,8 +20,8 @@ FIRST = ["blue", "red"]  # of the four colours, in the default order
 
 @pytest.fixture(autouse=True)
 def few_images(monkeypatch):
-    monkeypatch.setattr(first_task, "FEWEST_IMAGES", 6)
-    monkeypatch.setattr(fast, "FEWEST_STEPS", 10)
+    monkeypatch.setattr(tuning, "FEWEST_TO_ADAPT", 6)
+    monkeypatch.setattr(tuning, "FEWEST_STEPS", 10)
 
 
 def update_of(summary):
@@ -53,9 +52,9 @@ def test_no_later_or_test_image_reaches_the_update(icon, extract, photos, flags)
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def test_unseen_images_come_to_their_class_texts(icon, extract, monkeypatch, device):
-    monkeypatch.setattr(adapt, "EPOCHS", 30)
-    monkeypatch.setattr(adapt, "SHARE_WITH_TEXTS", 1)
-    monkeypatch.setattr(adapt, "RATE", 0.01)  # these weights are random, and have far to go
+    monkeypatch.setattr(tuning, "EPOCHS", 30)
+    monkeypatch.setattr(tuning, "SHARE_WITH_TEXTS", 1)
+    monkeypatch.setattr(tuning, "ADAPTING_RATE", 0.01)  # these weights are random, and have far to go
 
     def zero_shot(out, *flags):
         icon(*extract, "--device", device, "--out", out, *flags)
@@ -68,7 +67,7 @@ def test_unseen_images_come_to_their_class_texts(icon, extract, monkeypatch, dev
 @pytest.mark.parametrize(("flags", "share"), [([], 0.5), (["--text-encoder", "none"], 1)])
 def test_with_aligned_texts_half_of_the_update_is_kept(icon, extract, monkeypatch, flags, share):
     icon(*extract, "--adapt", *flags)
-    monkeypatch.setattr(adapt, "SHARE_WITH_TEXTS", 1)
+    monkeypatch.setattr(tuning, "SHARE_WITH_TEXTS", 1)
     icon(*extract, "--adapt", *flags, "--out", "whole")
     kept, whole = (open_cache(path).backbone_update for path in ("photos.zarr", "whole"))
     assert whole["0.0.up"].any()
@@ -80,9 +79,9 @@ def test_with_aligned_texts_half_of_the_update_is_kept(icon, extract, monkeypatc
     [(True, "auto", "bf16"), (True, "int8", "bf16"), (True, "fp32", "fp32"), (False, "int8", "fp32")],
 )
 def test_a_processor_tunes_in_bf16_where_it_has_that(icon, extract, monkeypatch, has_bf16, precision, tuned_in):
-    used, computing_in = set(), tuner.computing_in
-    monkeypatch.setattr("icon_pipeline.encoding.precision._cpu_has_bf16", lambda: has_bf16)
-    monkeypatch.setattr(tuner, "computing_in", lambda name, device: used.add(name) or computing_in(name, device))
+    used, computing_in = set(), tuning.computing_in
+    monkeypatch.setattr("icon_pipeline.devices.cpu_has_bf16", lambda: has_bf16)
+    monkeypatch.setattr(tuning, "computing_in", lambda name, device: used.add(name) or computing_in(name, device))
     assert update_of(icon.json(*extract, "--adapt", "--precision", precision, "--min-fidelity", 0)) and used == {
         tuned_in
     }
@@ -200,7 +199,7 @@ def test_too_few_images_leave_the_backbone_alone(icon, extract, flags):
 
 def test_other_requests_are_refused_by_name(icon, extract):
     icon(*extract, "--adapt")
-    assert "adapt: True → False" in icon.fails(*extract)
+    assert "fast: False → True" in icon.fails(*extract, "--fast")
     assert "classes: " in icon.fails(*extract, "--adapt-classes", "red,green")
     assert "size: 32 → 24" in icon.fails(*extract, "--adapt", "--image-size", 24)
     assert "'reed'" in icon.fails(*extract, "--adapt-classes", "reed,green", "--out", "other")

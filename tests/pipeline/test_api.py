@@ -13,7 +13,7 @@ def test_keywords_take_the_forms_that_programs_give(photos, clip):
     common = {"backbone": clip, "per_class": np.int64(2), "device": torch.device("cpu")}
     forms = {"a {}": ["a {}"], ("a {}", "the {}"): ["a {}", "the {}"], Path("prompts.txt"): ["a {}", "the {}"]}
     for index, (given, templates) in enumerate(forms.items()):
-        assert extract(photos, f"{index}.zarr", prompts=given, **common).settings["text"]["prompts"] == templates
+        assert extract(photos, f"{index}.zarr", prompts=given, **common).description.text.prompts == templates
     for shifts in ("blur,hue", ["blur", "hue"]):
         assert extract(photos, shifts=shifts, **common).views("test") == ["views/test-blur", "views/test-hue"]
 

@@ -14,17 +14,17 @@ from safetensors.torch import load_file, save_file
 
 from icon_core.errors import IconError
 from icon_pipeline import open_cache
-from icon_pipeline.backbones import load_backbone
-from icon_pipeline.backbones.libraries.open_clip import resolve
+from icon_pipeline.backbones.loading import load_backbone
+from icon_pipeline.backbones.open_clip import resolve
 from icon_pipeline.backbones.vit import merge_tokens
-from icon_pipeline.config.extraction import DEFAULT_BACKBONE
-from icon_pipeline.encoding.pixels import Uploader, fit
-from icon_pipeline.schema.sameness import conflicts
+from icon_pipeline.description import conflicts
+from icon_pipeline.encode.pixels import Uploader, fit
+from icon_pipeline.options import DEFAULT_BACKBONE
 from samples import CPU, EYE, TINY, picture
 
 
 def test_open_clip_path_equals_open_clip(icon, extract, photos, clip):
-    icon(*extract, "--prompt", "a photo of {}", "--prompt", "{name}, drawn")
+    icon(*extract, "--prompt", "a photo of {}", "--prompt", "{}, drawn")
     name, cache = clip.removeprefix("open_clip:"), open_cache("photos.zarr")
     model, preprocess = open_clip.create_model_from_pretrained(name)
     images = torch.stack([preprocess(Image.open(path)) for path in sorted(photos.glob("test/*/*"))])

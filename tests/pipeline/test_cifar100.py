@@ -9,12 +9,12 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 from PIL import Image
+from torchvision.datasets import CIFAR100
 
 from icon_core.errors import IconError
-from icon_pipeline.datasets import load_dataset
-from icon_pipeline.datasets.download import DownloadFailed, download
-from icon_pipeline.datasets.images import read_image
-from icon_pipeline.datasets.readers import cifar100
+from icon_pipeline.data import published
+from icon_pipeline.data.images import read_image
+from samples import read_dataset
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (3, 32, 32, 3), dtype=np.uint8)
 PLANES = PIXELS.transpose(0, 3, 1, 2).reshape(3, -1).copy()
@@ -53,8 +53,8 @@ def files_of(layout):
 
 
 def assert_right(dataset):
-    assert [dataset.class_names[label] for label in dataset.test.labels] == ["crab", "apple", "worm"]
-    assert np.array_equal([read_image(image) for image in dataset.train.images], PIXELS)
+    assert list(dataset.split("test").labels) == ["crab", "apple", "worm"]
+    assert np.array_equal([read_image(image) for image in dataset.split("train").images], PIXELS)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -67,7 +67,7 @@ def test_every_copy_reads_alike(layout):
         Path("copy.tar.gz").write_bytes(archive_of(files_of(layout)))
         roots.append(Path("copy.tar.gz"))
     for root in roots:
-        assert_right(load_dataset("cifar100", root))
+        assert_right(read_dataset("cifar100", root))
 
 
 def test_a_pickle_never_runs_code():
@@ -78,90 +78,54 @@ def test_a_pickle_never_runs_code():
     for split in ("train", "test"):
         Path(split).write_bytes(pickle.dumps(Touch()))
     with pytest.raises(IconError, match="refused"):
-        load_dataset("cifar100", Path())
+        read_dataset("cifar100", Path())
     assert not Path("ran").exists()
 
 
 def test_a_truncated_archive():
     Path("cut.tar.gz").write_bytes(archive_of(files_of("cifar-100-python/{}"))[:5000])
-    with pytest.raises(IconError, match="damaged"):
-        load_dataset("cifar100", Path("cut.tar.gz"))
+    with pytest.raises(IconError, match="Could not unpack"):
+        read_dataset("cifar100", Path("cut.tar.gz"))
 
 
 @pytest.fixture
 def sources(server, monkeypatch):
     """Both sources of CIFAR-100, on the local server."""
     archive = server.files["/cifar-100-python.tar.gz"] = archive_of(files_of("cifar-100-python/{}"))
-    monkeypatch.setattr(cifar100, "ARCHIVE_URL", f"{server.url}/cifar-100-python.tar.gz")
-    monkeypatch.setattr(cifar100, "ARCHIVE_MD5", hashlib.md5(archive).hexdigest())
+    monkeypatch.setattr(CIFAR100, "url", f"{server.url}/cifar-100-python.tar.gz")
+    monkeypatch.setattr(CIFAR100, "tgz_md5", hashlib.md5(archive).hexdigest())
     for name, raw in files_of("cifar100/{}-00000-of-00001.parquet").items():
-        server.files[f"/datasets/uoft-cs/cifar100/resolve/{cifar100.HUB_REVISION}/{name}"] = raw
-        monkeypatch.setitem(cifar100.HUB_SHA256, name, hashlib.sha256(raw).hexdigest())
+        server.files[f"/datasets/uoft-cs/cifar100/resolve/{published.CIFAR100_REVISION['revision']}/{name}"] = raw
+        monkeypatch.setitem(published.CIFAR100_SHA256, name, hashlib.sha256(raw).hexdigest())
     return server
 
 
-@pytest.fixture
-def file(server, monkeypatch):
-    """The arguments that download 9,216 bytes."""
-    monkeypatch.setattr("icon_pipeline.datasets.download.BLOCK_BYTES", 100)
-    monkeypatch.setattr("time.sleep", lambda seconds: None)
-    server.files["/file"] = PIXELS.tobytes()
-    return f"{server.url}/file", Path("file"), "md5", hashlib.md5(PIXELS.tobytes()).hexdigest()
-
-
-def test_a_download_that_makes_progress_is_never_given_up(server, file):
-    server.cut_after = 1000
-    assert download(*file).read_bytes() == PIXELS.tobytes()
-    assert server.starts == list(range(0, 10_000, 1000))
-
-
-def test_a_download_that_gets_no_further_is_named_and_resumes_later(server, file):
-    Path("file.part").write_bytes(PIXELS.tobytes()[:1000])
-    server.cut_after = 0
-    with pytest.raises(DownloadFailed, match="closed connection"):
-        download(*file)
-    assert not Path("file").exists()
-    server.cut_after = None
-    assert download(*file).read_bytes() == PIXELS.tobytes()
-    assert set(server.starts) == {1000}
-
-
-def test_a_server_that_cannot_resume_is_read_from_its_start(server, file):
-    Path("file.part").write_bytes(PIXELS.tobytes()[:1000])
-    server.ranges = False
-    assert download(*file).read_bytes() == PIXELS.tobytes()
-    assert server.starts == [0]
-
-
-def test_a_download_that_was_stopped_at_its_end_is_not_asked_for_again(server, file):
-    Path("file.part").write_bytes(PIXELS.tobytes())
-    assert download(*file).read_bytes() == PIXELS.tobytes() and server.requests == []
-
-
-def test_a_spoilt_beginning_is_fetched_again(server, file):
-    Path("file.part").write_bytes(b"an error page")
-    assert download(*file).read_bytes() == PIXELS.tobytes()
-
-
 def test_the_hub_comes_first_at_its_pinned_revision_and_only_once(sources):
-    assert_right(load_dataset("cifar100"))
+    assert_right(read_dataset("cifar100"))
     assert {path for path in sources.requests if "cifar" in path} == {
         path for path in sources.files if "parquet" in path
     }
     sources.requests.clear()
-    assert_right(load_dataset("cifar100"))
+    assert_right(read_dataset("cifar100"))
     assert sources.requests == []
 
 
 def test_a_wrong_checksum_leads_to_the_archive_which_then_stays_the_source(sources):
     sources.files |= {path: b"an error page" for path in sources.files if "train" in path}
-    assert_right(load_dataset("cifar100"))
+    assert_right(read_dataset("cifar100"))
     sources.requests.clear()
-    assert_right(load_dataset("cifar100"))
+    assert_right(read_dataset("cifar100"))
     assert sources.requests == []
 
 
 def test_with_neither_source_the_remedy_is_a_copy(sources):
     sources.status = 503
-    with pytest.raises(IconError, match=r"Service Unavailable.*--root"):
-        load_dataset("cifar100")
+    with pytest.raises(IconError, match=r"Service Unavailable.*\n.*--root"):
+        read_dataset("cifar100")
+
+
+def test_an_archive_that_was_cut_short_is_fetched_again(sources):
+    sources.files = {path: content for path, content in sources.files.items() if "parquet" not in path}
+    Path("data/downloads").mkdir(parents=True)
+    Path("data/downloads/cifar-100-python.tar.gz").write_bytes(sources.files["/cifar-100-python.tar.gz"][:999])
+    assert_right(read_dataset("cifar100"))

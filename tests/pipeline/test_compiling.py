@@ -11,15 +11,12 @@ import pytest
 import torch
 
 from icon_core import IconError
-from icon_pipeline import open_cache
-from icon_pipeline.backbones import load_backbone
-from icon_pipeline.encoding import bf16, compiling, fp32
-from icon_pipeline.encoding.compiling import TorchCompiled, when_to_compile
-from icon_pipeline.encoding.cosines import fidelity_between
-from icon_pipeline.encoding.encoder import Encoder
-from icon_pipeline.encoding.onnx_graphs import graph_file
-from icon_pipeline.environment import extras
-from icon_pipeline.ingest.extracting import beginning
+from icon_pipeline import environment, open_cache
+from icon_pipeline.backbones.loading import load_backbone
+from icon_pipeline.encode import encoder as compiling
+from icon_pipeline.encode import resolving, runtimes
+from icon_pipeline.encode.encoder import Encoder, TorchCompiled, fidelity_between, when_to_compile
+from icon_pipeline.encode.runtimes import graph_file
 from samples import write_classes
 
 CPU, RUNTIMES = torch.device("cpu"), {"bf16": "OpenVINO", "fp32": "ONNX Runtime"}
@@ -29,8 +26,9 @@ LEAST_COSINE = {"bf16": 0.99, "fp32": 0.99999}
 @pytest.fixture(params=RUNTIMES)
 def precision(request, monkeypatch):
     """Of a job that is large enough for another runtime, on a processor that suits both."""
-    monkeypatch.setattr("icon_pipeline.encoding.precision._cpu_has_bf16", lambda: True)
-    monkeypatch.setattr(compiling, "packing_pays", lambda: False)
+    monkeypatch.setattr(compiling, "cpu_has_bf16", lambda: True)
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX2")
+    monkeypatch.setattr("icon_pipeline.devices.cpu_has_bf16", lambda: True)
     monkeypatch.setattr(compiling, "FROM_ROWS_A_THREAD", 0)
     return request.param
 
@@ -53,8 +51,8 @@ def test_compiling_falls_back_unless_it_was_asked_for(icon, extract, monkeypatch
 
     monkeypatch.setattr(torch, "compile", lambda network: without_a_compiler)
     assert "C compiler" in icon.fails(*extract, "--compile")
-    monkeypatch.setattr(beginning, "when_to_compile", lambda asked, device, rows: "if possible")
-    assert icon.json(*extract)["complete"]
+    monkeypatch.setattr(resolving, "when_to_compile", lambda asked, device, rows: "if possible")
+    assert icon.json(*extract, "--out", "new.zarr")["complete"]
     assert icon.err.count("Going on without it") == 1
     network = TorchCompiled(torch.nn.ReLU(), required=False)
     assert [network(torch.tensor(value)).item() for value in (-1.0, 2.0)] == [0, 2]
@@ -93,7 +91,7 @@ def test_another_runtime_continues_a_cache_that_pytorch_began(icon, extract, pre
 def test_another_runtime_takes_the_batches_that_fill_every_core(clip, precision, two_threads):
     encoder = Encoder(backbone := load_backbone(clip), CPU, precision, merge_tokens=2, compiling="for another runtime")
     runtime, taken, size = encoder.runtime, [], backbone.preprocessing.size
-    assert isinstance(runtime, {"bf16": bf16.Bf16Network, "fp32": fp32.Fp32Network}[precision])
+    assert isinstance(runtime, {"bf16": runtimes.Bf16Network, "fp32": runtimes.Fp32Network}[precision])
     encoder.runtime = lambda inputs: taken.append(len(inputs)) or runtime(inputs)
     images = list(np.random.default_rng(0).integers(256, size=(6, size, size, 3), dtype=np.uint8) // 4)
     images = [image + np.uint8(36 * number) for number, image in enumerate(images)]
@@ -119,11 +117,11 @@ def another_graph(network, example, any_batch=False):
     [(None, "pip install not_installed"), (no_graph, "Could not compile"), (another_graph, "cosine of only")],
 )
 def test_without_a_sound_runtime_pytorch_does_the_job(icon, extract, precision, monkeypatch, graph, said):
-    module, extra = {"bf16": (bf16, "openvino"), "fp32": (fp32, "onnx")}[precision]
+    extra = {"bf16": "openvino", "fp32": "onnx"}[precision]
     if graph:
-        monkeypatch.setattr(module, "graph_file", graph)
+        monkeypatch.setattr(runtimes, "graph_file", graph)
     else:
-        monkeypatch.setitem(extras.MODULES, extra, ["not_installed"])
+        monkeypatch.setitem(environment.EXTRAS, extra, ["not_installed"])
     icon(*extract, "--precision", precision)
     assert icon.err.count(said) == 1
     icon(*extract, "--precision", precision, "--no-compile", "--out", "plain.zarr")
@@ -141,8 +139,8 @@ def test_the_inner_blocks_do_not_hide_that_a_runtime_gets_the_own_feature_wrong(
 
 
 def test_no_runtime_is_used_on_a_processor_that_it_does_not_suit(clip, precision, monkeypatch):
-    monkeypatch.setattr("icon_pipeline.encoding.precision._cpu_has_bf16", lambda: False)
-    monkeypatch.setattr(compiling, "packing_pays", lambda: True)
+    monkeypatch.setattr(compiling, "cpu_has_bf16", lambda: False)
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX512")
     encoder = Encoder(load_backbone(clip), CPU, precision, compiling="for another runtime")
     assert encoder.runtime is None
     assert precision != "bf16" or encoder.network.blocks[0].qkv.weight.dtype == torch.bfloat16
@@ -151,7 +149,7 @@ def test_no_runtime_is_used_on_a_processor_that_it_does_not_suit(clip, precision
 def test_openvinos_usage_statistics_are_never_loaded(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     (tmp_path / "openvino_telemetry.py").write_text("raise SystemExit('it was imported')")
-    program = "from icon_pipeline.encoding.bf16 import quiet_openvino; quiet_openvino().Core()"
+    program = "from icon_pipeline.encode.runtimes import quiet_openvino; quiet_openvino().Core()"
     plain, quiet = (
         subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
         for code in ("import openvino", program)
@@ -167,7 +165,9 @@ def test_onnx_runtime_keeps_no_device_id_and_no_events(tmp_path, monkeypatch):
     program = (
         "import os, sys, icon_pipeline\n"
         "assert os.environ['ORT_DISABLE_TELEMETRY'] == '1' and 'onnxruntime' not in sys.modules\n"  # or it would send
-        "from icon_pipeline.encoding.int8 import pays_here; pays_here()"
+        "import onnxruntime.datasets as examples\n"
+        "onnxruntime = sys.modules['onnxruntime']\n"
+        "onnxruntime.InferenceSession(examples.get_example('sigmoid.onnx'))"
     )
     subprocess.run([sys.executable, "-c", program], check=True)
     assert not [path for path in home.rglob("*") if "onnxruntime" in path.name]

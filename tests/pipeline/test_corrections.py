@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 from icon_pipeline import open_cache
-from icon_pipeline.datasets.images import content_key
-from icon_pipeline.datasets.tables.correction_files import content_in_words
-from icon_pipeline.encoding.encoder import Encoder
+from icon_pipeline.data.corrections import digest_in_words
+from icon_pipeline.data.images import image_digest
+from icon_pipeline.encode.encoder import Encoder
 from samples import COLOURS, blobs, picture, write_classes
 
 ALONE = "extract", "--corrections", "fix.csv", "--out", "photos.zarr"
@@ -19,15 +19,13 @@ def labels():
     names, found = [*cache.class_names, ""], {}
     for split in cache.splits:
         rows = cache.load(split)
-        found |= {
-            name: (split, names[label]) for name, label in zip(cache.ids(split, rows.numbers), rows.labels, strict=True)
-        }
+        found |= {name: (split, names[label]) for name, label in zip(rows.ids, rows.labels, strict=True)}
     return found
 
 
 def write(*rows):
     lines = [
-        f"{path},{label},{'' if label else 'yes'},{content_in_words(content_key(f'photos/{path}'))}"
+        f"{path},{label},{'' if label else 'yes'},{digest_in_words(image_digest(f'photos/{path}'))}"
         for path, label in rows
     ]
     Path("fix.csv").write_text("\n".join(["path,label,leave_out,content", *lines]))

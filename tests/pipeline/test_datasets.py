@@ -13,9 +13,8 @@ from scipy.io import savemat
 
 from icon_core.errors import IconError
 from icon_pipeline import open_cache
-from icon_pipeline.datasets import load_dataset
-from icon_pipeline.datasets.protocols import IMAGENET100_LISTS
-from samples import picture, write_classes
+from icon_pipeline.data.published import IMAGENET100_LISTS
+from samples import picture, read_dataset, write_classes
 
 
 def touch(*names):
@@ -27,29 +26,29 @@ def touch(*names):
 def test_val_serves_as_the_test_split(photos):
     (photos / "test").rename(photos / "val")
     shutil.rmtree(photos / "val/blue")
-    dataset = load_dataset("photos")
-    assert dataset.class_names == ["blue", "green", "red", "yellow"]
-    assert (dataset.test.ids[0], dataset.test.labels[0]) == ("val/green/000.png", 1)
-    assert dataset.first(2).train.ids[:3] == ["train/blue/000.png", "train/blue/001.png", "train/green/000.png"]
+    dataset = read_dataset("photos")
+    assert dataset.classes == ["blue", "green", "red", "yellow"]
+    assert (dataset.split("test").ids[0], dataset.split("test").labels[0]) == ("val/green/000.png", "green")
+    assert list(dataset.first(2).ids[:3]) == ["train/blue/000.png", "train/blue/001.png", "train/green/000.png"]
 
 
 def test_a_seeded_split_is_made_even_when_a_class_is_called_train():
     write_classes(Path("plain"), 10, {"train": (0, 0, 0), "test": (9, 9, 9), "café au lait": (5, 5, 5)})
-    first, again, other = (load_dataset("plain", seed=seed) for seed in (0, 0, 1))
-    assert np.bincount(first.test.labels).tolist() == [2, 2, 2]
-    assert len({*first.train.ids, *first.test.ids}) == 30
-    assert first.test.ids == again.test.ids != other.test.ids
+    first, again, other = (read_dataset("plain", seed=seed) for seed in (0, 0, 1))
+    assert np.bincount(first.split("test").numbers).tolist() == [2, 2, 2]
+    assert len({*first.split("train").ids, *first.split("test").ids}) == 30
+    assert list(first.splits) == list(again.splits) != list(other.splits)
 
 
 def test_a_name_that_is_not_utf8():
     touch(os.fsdecode(b"odd/caf\xe9/1.png"))
-    assert load_dataset("odd").train.ids == ["caf\\xe9/1.png"]
+    assert list(read_dataset("odd").ids) == ["caf\\xe9/1.png"]
 
 
 def test_a_test_class_without_training_images(photos):
     touch("photos/test/pink/1.png")
     with pytest.raises(IconError, match="no training images: pink"):
-        load_dataset("photos")
+        read_dataset("photos")
 
 
 ROWS = [["a/1.png", "train", "-0.5"], ["b c/é.png", "train", "1.25"], ["a/2.png", "test", ""]]
@@ -73,13 +72,13 @@ def test_a_manifest_reads_the_same_however_it_was_saved(label, delimiter, encodi
         hue = hue.replace(".", ",") if delimiter == ";" else hue
         writer.writerows([[path.replace("/", slash), label, case(split), hue], [""] * 4])
     Path("list.csv").write_bytes(text.getvalue().encode(encoding))
-    dataset = load_dataset("list.csv")
-    assert (dataset.class_names, dataset.train.ids, dataset.test.ids) == (
+    dataset = read_dataset("list.csv")
+    assert (dataset.classes, list(dataset.split("train").ids), list(dataset.split("test").ids)) == (
         [label],
         ["a/1.png", "b c/é.png"],
         ["a/2.png"],
     )
-    assert dataset.train.factors["hue"].tolist() == [-0.5, 1.25]
+    assert dataset.split("train").factors["hue"].tolist() == [-0.5, 1.25]
 
 
 @pytest.mark.parametrize(
@@ -102,15 +101,15 @@ def test_a_bad_manifest_is_refused_by_cause(text, cause):
     touch("1.png")
     Path("list.csv").write_text(text)
     with pytest.raises(IconError, match=cause):
-        load_dataset("list.csv")
+        read_dataset("list.csv")
 
 
 def test_accents_in_either_form_and_ambiguous_numbers():
     touch("\xe9.png", "2.png")
     Path("list.csv").write_text('path,label,size\ne\u0301.png,\xe9,0.5\n2.png,e\u0301,"1,200"', "utf-8")
-    dataset = load_dataset("list.csv", test_share=0)
-    assert (dataset.class_names, dataset.train.factors) == (["\xe9"], {})
-    assert Path(dataset.train.images[0]).exists()
+    dataset = read_dataset("list.csv", test_share=0)
+    assert (dataset.classes, dataset.split("train").factors) == (["\xe9"], {})
+    assert Path(dataset.split("train").images[0]).exists()
 
 
 def test_domains_and_factors_from_a_manifest(icon, photos, clip):
@@ -150,10 +149,10 @@ def test_imagenet_layouts(layout, class_list):
             with tarfile.open("net/ILSVRC2012_devkit_t12.tar.gz", "w:gz") as archive:
                 archive.add(data.parent, data.parent.name)
             shutil.rmtree(data.parent)
-    dataset = load_dataset("imagenet100", Path("net"), class_list)
-    assert [Path(name).stem for name in dataset.test.ids] == [names[wnid] for wnid in wnids]
-    assert dataset.train.labels.tolist() == dataset.test.labels.tolist() == list(range(100))
-    assert len(set(dataset.class_names)) == 100
+    dataset = read_dataset("imagenet100", Path("net"), class_list=class_list)
+    assert [Path(name).stem for name in dataset.split("test").ids] == [names[wnid] for wnid in wnids]
+    assert dataset.split("train").numbers.tolist() == dataset.split("test").numbers.tolist() == list(range(100))
+    assert len(set(dataset.classes)) == 100
 
 
 def test_imagenet_brings_its_names_and_exemplars(icon, clip):

@@ -1,18 +1,22 @@
 """A stranger's machine: no hub, a GPU that cannot be used, no compiler."""
 
+import shutil
+
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from icon_pipeline.encoding import int8
-from icon_pipeline.environment import devices, hub
-from icon_pipeline.environment.failures import LONGEST_CAUSE, first_words
+import icon_pipeline
+from icon_core.errors import IconError
+from icon_pipeline import environment
+from icon_pipeline.devices import choose_device
+from icon_pipeline.environment import LONGEST_CAUSE, cause_of
 
 
 def test_a_silent_hub_shows_its_retries_and_the_ways_to_get_clip(icon, photos, server, monkeypatch):
-    assert hub.ATTEMPTS * (hub.TIMEOUT_SECONDS + 2) < 60
-    monkeypatch.setattr(hub, "TIMEOUT_SECONDS", 0.2)
+    assert environment.HUB_ATTEMPTS * (environment.HUB_TIMEOUT_SECONDS + 2) < 60
+    monkeypatch.setattr(environment, "HUB_TIMEOUT_SECONDS", 0.2)
     server.silent = True
     message = icon.fails("extract", "--dataset", photos)
     assert "Trying again (2 of 3)" in icon.err and "Trying again (3 of 3)" in icon.err
@@ -37,47 +41,26 @@ def test_a_refusal_is_named_with_advice_for_that_library(icon, photos, server, s
     assert len([path for path in server.requests if "/resolve/" in path]) == requests
 
 
-@given(st.lists(st.text("ab-/", min_size=1, max_size=40), max_size=60))
+@given(st.lists(st.text("ab-/", min_size=1, max_size=40), min_size=1, max_size=60))
 def test_a_cause_is_never_cut_within_a_word(words):
-    short = first_words("\n".join(words))
+    short = cause_of(Exception("\n".join(words)))
     kept = short.removesuffix("…").split()
     assert kept == words[: len(kept)] and len(short) <= LONGEST_CAUSE
     assert short.endswith("…") == (len(kept) < len(words))
 
 
-@pytest.fixture
-def broken_gpu(monkeypatch):
-    def with_error(message):
-        def fail(device):
-            raise RuntimeError(message)
+def test_a_gpu_that_runs_no_kernel_gets_its_cause_and_remedy(monkeypatch):
+    def ones(*shape, device=None, real=torch.ones, **options):
+        if str(device).startswith("cuda"):
+            raise RuntimeError("CUDA error: no kernel image is available")
+        return real(*shape, device=device, **options)
 
-        monkeypatch.setattr(devices, "_run_a_kernel", fail)
-
-    monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: True)
-    monkeypatch.setattr(devices, "_has_a_gpu", lambda: True)
-    devices._automatic_device.cache_clear()
-    yield with_error
-    devices._automatic_device.cache_clear()
-
-
-@pytest.mark.parametrize(
-    ("error", "remedy"),
-    [
-        (
-            "The NVIDIA driver on your system is too old (found version 12020). Please update",
-            "Update the NVIDIA driver",
-        ),
-        ("CUDA error: no kernel image is available for execution on the device\nSearch for", "older than Turing"),
-        ("CUDA error: out of memory", "nvidia-smi"),
-    ],
-)
-def test_a_gpu_that_runs_no_kernel_gets_its_cause_and_remedy(icon, cache, broken_gpu, error, remedy):
-    broken_gpu(error)
-    command = "train", "--cache", cache, "--method", "ncm"
-    message = icon.fails(*command, "--device", "cuda")
-    assert error[:25] in message and remedy in message
-    icon(*command)
-    assert "Warning: running on the CPU" in icon.err and remedy in icon.err
+    monkeypatch.setattr(torch, "ones", ones)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    with pytest.raises(IconError, match=r"no kernel image.*\n.*--device cpu"):
+        choose_device("cuda")
+    with pytest.warns(environment.IconWarning, match="running on the CPU.*no kernel image"):
+        assert choose_device().type == "cpu"
 
 
 def test_the_device_and_the_precision_are_named(icon, extract):
@@ -85,6 +68,8 @@ def test_the_device_and_the_precision_are_named(icon, extract):
     assert "in fp32 on cpu, 1 thread.\n" in icon.err
 
 
-def test_the_processor_is_really_asked_whether_int8_pays():
-    seconds = [int8._product_seconds("MatMulInteger", "u1", "i1", "i4"), int8._bf16_product_seconds()]
-    assert min(seconds) > 0 and isinstance(int8.pays_here(), bool)
+def test_the_library_logs_and_warns_and_prints_nothing(photos, clip, capsys, caplog):
+    shutil.copy("photos/train/red/003.png", "photos/test/red/again.png")
+    with caplog.at_level("INFO", "icon"), pytest.warns(UserWarning, match="is a copy of training images"):
+        icon_pipeline.extract(photos, backbone=clip)
+    assert capsys.readouterr() == ("", "") and "32 train, 13 test" in caplog.text

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from icon_core.methods.icon.network import IconNetwork
+from icon_core.methods.icon.paper import IconNetwork
 from icon_core.statistics.mixtures import ClassMixtures
 from icon_core.synthetic import SyntheticSettings, simulate
 from icon_pipeline.runs import training
@@ -25,7 +25,7 @@ def hard(make_cache):
 def test_compare(icon, hard, monkeypatch):
     command = "compare", "--cache", hard, "--methods", "lda,joint,ncm", "--orders", 2, "--tasks", 2, "--out", "table"
     result = icon.json(*command)
-    lda, joint, ncm = result["methods"]
+    lda, joint, ncm = result["groups"][0]["methods"]
     monkeypatch.setattr(training, "run_tasks", None)  # from here on, nothing may be trained
     runs = [icon.json("train", "--cache", hard, "--method", "ncm", "--tasks", 2, "--seed", s) for s in (1993, 1994)]
     assert ncm["avg_accuracy"]["std"] == pytest.approx(np.std([run["avg_accuracy"] for run in runs], ddof=1))
@@ -74,7 +74,7 @@ def test_every_ablation_removes_its_part_and_no_other(icon, make_cache, monkeypa
 
     def parts(variant):
         replayed.clear(), priors.clear()
-        (method,) = icon.json(*command, "--methods", variant)["methods"]
+        (method,) = icon.json(*command, "--methods", variant)["groups"][0]["methods"]
         adjusted = any(prior is not None for prior in priors)
         return parts_of(Run(Path("t", method["runs"][0]))) | {"replay": bool(replayed), "adjusted": adjusted}
 
@@ -106,7 +106,10 @@ def test_every_ablation_removes_its_part_and_no_other(icon, make_cache, monkeypa
     }
     for variant, changed in changes.items():
         assert parts(variant) == default | changed, variant
-    assert [method["method"] for method in icon.json(*command, "--ablation")["methods"]] == ["icon", *changes]
+    assert [method["method"] for method in icon.json(*command, "--ablation")["groups"][0]["methods"]] == [
+        "icon",
+        *changes,
+    ]
 
 
 def test_a_grid_never_opens_the_test_split(icon, hard):

@@ -8,10 +8,9 @@ import xarray
 import zarr
 
 from icon_pipeline import open_cache
-from icon_pipeline.backbones import load_backbone
-from icon_pipeline.encoding import onednn
-from icon_pipeline.encoding.encoder import Encoder
-from icon_pipeline.encoding.levelling import LevelledLinear, levelled
+from icon_pipeline.backbones.loading import load_backbone
+from icon_pipeline.encode.encoder import Encoder
+from icon_pipeline.encode.runtimes import SmoothedLinear, smoothed
 from samples import COLOURS, CPU, flip_a_bit, picture, write_tiny_clip
 
 IMAGES = [np.asarray(picture(colour, size=(32, 32))) for colour in COLOURS.values()]
@@ -30,7 +29,7 @@ def test_plain_zarr_and_xarray_open_the_cache(icon, extract):
 def test_other_settings_are_refused_by_name(icon, extract, photos):
     icon(*extract)
     assert "already complete" in icon(*extract)
-    assert "preprocessing.size: 32 → 48" in icon.fails(*extract, "--image-size", 48)
+    assert "image_size: 32 → 48" in icon.fails(*extract, "--image-size", 48)
     assert "weights_hash" in icon.fails(*extract, "--backbone", write_tiny_clip(Path("other").resolve(), seed=1))
     assert "per_class: None → 3" in icon.fails(*extract, "--per-class", 3)
 
@@ -99,21 +98,11 @@ def test_weights_rounded_once_give_the_bits_of_plain_autocast(request, model, pr
     assert torch.equal(rounded(IMAGES), plain(IMAGES))
 
 
-def test_levelling_changes_no_feature(siglip):
+def test_smoothing_changes_no_feature(siglip):
     vit, images = load_backbone(siglip).vit, torch.randn(2, 3, 32, 32)
-    level = levelled(vit, 32)
-    assert sum(isinstance(module, LevelledLinear) for module in level.modules()) == 4
+    level = smoothed(vit, 32)
+    assert sum(isinstance(module, SmoothedLinear) for module in level.modules()) == 4
     torch.testing.assert_close(level(images), vit(images), atol=1e-4, rtol=1e-4)
-
-
-@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this PyTorch has no oneDNN")
-def test_packing_works_on_this_pytorch_and_is_skipped_without_its_operators(siglip, monkeypatch):
-    vit, images = load_backbone(siglip).vit, torch.randn(2, 3, 32, 32)
-    packed = onednn.packed(vit)
-    assert not any(type(module) is torch.nn.Linear for module in packed.modules())
-    torch.testing.assert_close(packed(images), vit(images), atol=1e-4, rtol=1e-4)
-    monkeypatch.setattr(torch.ops.mkldnn, "_linear_pointwise", None)
-    assert onednn.packed(vit) is vit
 
 
 @pytest.mark.parametrize("precision", ["auto", "fp16"])

@@ -10,20 +10,17 @@ from PIL import Image
 from safetensors.torch import save_file
 
 from icon_pipeline import open_cache
-from icon_pipeline.backbones import load_backbone
-from icon_pipeline.backbones.updates import tunable
-from icon_pipeline.encoding import fidelity as calibration
-from icon_pipeline.encoding import int8
-from icon_pipeline.ingest.extracting import beginning
-from icon_pipeline.ingest.tuning.recipes import fast
+from icon_pipeline.backbones.loading import load_backbone
+from icon_pipeline.backbones.vit import tunable
+from icon_pipeline.description import Fidelity
+from icon_pipeline.encode import resolving, tuning
 from icon_pipeline.runs.store import Run
-from icon_pipeline.schema.features import Fidelity
 from samples import EYE, flip_a_bit, picture, write_classes
 
 
 @pytest.fixture(autouse=True)
 def few_steps(monkeypatch):
-    monkeypatch.setattr(fast, "FEWEST_STEPS", 30)
+    monkeypatch.setattr(tuning, "FEWEST_STEPS", 30)
 
 
 @pytest.fixture(params=["open_clip", "hf", "timm"])
@@ -58,7 +55,7 @@ def update_of(summary):
 def test_teaching_brings_unseen_images_near_the_exact_features(
     icon, extract, photos, backbone_flags, device, monkeypatch
 ):
-    monkeypatch.setattr(fast, "FEWEST_STEPS", 200)
+    monkeypatch.setattr(tuning, "FEWEST_STEPS", 200)
     write_classes(photos / "train", 32)
     for seed, path in enumerate(sorted(photos.glob("*/*/*"))):  # smooth, since no student can match pixel noise
         Image.fromarray(np.random.default_rng(seed).integers(0, 256, (2, 2, 3), np.uint8)).resize((32, 32)).save(path)
@@ -105,7 +102,7 @@ def measured_as(monkeypatch, cosines):
         cosine = cosines[encoder.backbone.preprocessing.size][is_taught]
         return Fidelity(images=len(examples.images), mean_cosine=cosine, min_cosine=cosine)
 
-    monkeypatch.setattr(fast.Examples, "fidelity", fidelity)
+    monkeypatch.setattr(tuning.Examples, "fidelity", fidelity)
 
 
 @pytest.mark.parametrize(
@@ -134,9 +131,11 @@ def test_a_given_size_is_kept_and_its_fidelity_is_said(icon, extract, monkeypatc
     assert "under the 0.975" in icon.err and icon.err.count("costs more than it saves") == 1
 
 
-def test_a_large_job_is_not_told_that_it_saves_nothing(capsys):
-    fast.warn_if_no_saving(1 / 4, 60_000, 4128, 4000)
-    assert capsys.readouterr().err == ""
+@pytest.mark.parametrize(("rows", "saves"), [(60_000, True), (8_000, False)])
+def test_only_a_small_job_is_told_that_it_saves_nothing(caplog, rows, saves):
+    with caplog.at_level("INFO", "icon"):
+        tuning.warn_if_no_saving(1 / 4, rows, 4128, 4000)
+    assert (caplog.text == "") == saves
 
 
 @pytest.mark.parametrize("flags", ["", "--precision int8", "--precision bf16 --merge-tokens 1"])
@@ -172,7 +171,8 @@ def test_every_kind_of_result_says_what_the_backbone_saw(icon, extract):
 
 def test_other_requests_are_refused_by_name(icon, extract, siglip):
     icon(*extract, "--fast", "--image-size", 16)
-    assert "fast: True → False" in icon.fails(*extract, "--image-size", 16)
+    assert icon.json(*extract)["rows_written"] == 0
+    assert "adapt: False → True" in icon.fails(*extract, "--adapt")
     assert "size: 16 → 24" in icon.fails(*extract, "--fast", "--image-size", 24)
     assert "weights_hash" in icon.fails(*extract, "--fast", "--backbone", siglip)
     assert "under the backbone's 32" in icon.fails(*extract, "--fast", "--image-size", 32, "--out", "large")
@@ -198,12 +198,11 @@ def test_an_interrupted_tuning_goes_on_from_its_step(icon, extract, photos, inte
     assert not list(Path().glob(".*tuning"))
 
 
-@pytest.mark.parametrize(("pays", "least", "precision"), [(True, 0.9, "int8"), (False, 0.9, "fp32"), (True, 1, "fp32")])
-def test_int8_is_chosen_where_it_pays_and_is_faithful(icon, extract, monkeypatch, pays, least, precision):
+@pytest.mark.parametrize(("least", "precision"), [(0.9, "int8"), (1, "fp32")])
+def test_int8_is_chosen_where_it_is_faithful(icon, extract, monkeypatch, least, precision):
     monkeypatch.setattr(torch.cpu, "get_capabilities", dict, raising=False)
-    monkeypatch.setattr(int8, "pays_here", lambda _: pays)
-    monkeypatch.setattr(beginning, "QUANTISE_FROM_ROWS", 1)
-    monkeypatch.setattr(calibration, "MIN_FIDELITY", least)
+    monkeypatch.setattr(resolving, "QUANTISE_FROM_ROWS", 1)
+    monkeypatch.setattr(resolving, "MIN_FIDELITY", least)
     command = *extract, "--fast", "--image-size", 16, "--precision", "auto"
     assert icon.json(*command)["settings"]["precision"] == precision
     assert ("changes this backbone's features too much" in icon.err) == (least == 1)

@@ -4,18 +4,20 @@ import os
 from pathlib import Path
 
 import pytest
+import safetensors.torch
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 import samples
-from icon_pipeline import run_scenario
+from icon_pipeline import run_scenario, tensor_files
+from icon_pipeline.io import sole_writer
+from icon_pipeline.migrations import MODEL, Format
 from icon_pipeline.runs.store import Run
-from icon_pipeline.storage import tensor_files
-from icon_pipeline.storage.array_files import read_arrays
-from icon_pipeline.storage.migrations import MODEL
-from icon_pipeline.storage.ownership import sole_writer
+from icon_pipeline.tensor_files import read_arrays
 from samples import flip_a_bit, scores_of
+
+PLAIN = Format("icon-test")
 
 
 def write_run():
@@ -98,7 +100,7 @@ def test_damaged_metadata_gives_no_number(icon, run, name):
 
 def test_newer_formats_are_refused_by_name(icon, run, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(MODEL, "steps", [None] * 98)
+        patch.setattr(MODEL, "version", 99)
         tensor_files.write_tensors(Path("model"), {}, {})
     for path in (run / "run.json", Path("blobs.zarr/zarr.json")):
         content = json.loads(path.read_text())
@@ -115,20 +117,20 @@ def test_newer_formats_are_refused_by_name(icon, run, monkeypatch):
 )
 def test_tensor_file_round_trip(header, shape, dtype):
     tensor = (9 * torch.rand(shape)).to(dtype)
-    tensor_files.write_tensors(Path("file"), header, {"a/b": tensor, "shared": tensor})
-    found, tensors = tensor_files.read_tensors(Path("file"), "")
+    tensor_files.write_tensors(Path("file"), header, {"a/b": tensor, "shared": tensor}, PLAIN)
+    found, tensors = read_arrays(Path("file"), "", PLAIN, framework="pt")
     assert found == header
     assert tensors["a/b"].dtype == dtype and torch.equal(tensors["shared"], tensor)
-    assert torch.equal(torch.as_tensor(read_arrays(Path("file"), "")[1]["shared"]), tensor)
+    assert torch.equal(torch.as_tensor(read_arrays(Path("file"), "", PLAIN)[1]["shared"]), tensor)
 
 
 def test_a_tensor_is_copied_for_writing_only_where_it_must_be(monkeypatch):
-    whole, given_to_save, save = torch.arange(12.0).view(3, 4), {}, tensor_files.save
+    whole, given_to_save, save = torch.arange(12.0).view(3, 4), {}, safetensors.torch.save
     tensors = {"whole": whole, "row": whole[1], "turned": whole.clone().T, "one of a column": torch.ones(1, 4)[:, 0]}
-    monkeypatch.setattr(tensor_files, "save", lambda plain, more: given_to_save.update(plain) or save(plain, more))
-    tensor_files.write_tensors(Path("file"), {}, tensors)
+    monkeypatch.setattr(safetensors.torch, "save", lambda plain, more: given_to_save.update(plain) or save(plain, more))
+    tensor_files.write_tensors(Path("file"), {}, tensors, PLAIN)
     assert [name for name, one in tensors.items() if one.data_ptr() == given_to_save[name].data_ptr()] == ["whole"]
-    torch.testing.assert_close(tensor_files.read_tensors(Path("file"), "")[1], tensors, rtol=0, atol=0)
+    torch.testing.assert_close(read_arrays(Path("file"), "", PLAIN, framework="pt")[1], tensors, rtol=0, atol=0)
 
 
 @given(st.integers(1, 6), st.integers(0, 2))

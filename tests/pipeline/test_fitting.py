@@ -7,8 +7,8 @@ import pytest
 import tifffile
 from PIL import Image
 
-from icon_pipeline.encoding.pixels import fit
-from icon_pipeline.schema.features import Preprocessing
+from icon_pipeline.description import Preprocessing
+from icon_pipeline.encode.pixels import fit
 from samples import COLOURS, picture
 
 
@@ -37,7 +37,7 @@ def test_another_fit_keeps_the_subject_and_is_part_of_the_features(icon, strips,
     assert icon.json("train", "--cache", "whole.zarr", "--method", "ncm", "--out", "run")["last_accuracy"] == 100
     for _ in ("loaded", "kept ready"):
         assert icon.json("evaluate", "run", "--dataset", "strips")["accuracy"] == 100
-    assert f"resize: '{rule}'" in icon.fails(*strips, "--out", "whole.zarr")
+    assert f"fit: '{rule}'" in icon.fails(*strips, "--fit", "crop", "--out", "whole.zarr")
     icon(*strips, "--out", "cropped.zarr")
     assert "resize" in icon.fails("learn", "run", "--cache", "cropped.zarr", "--out", "more.icon")
 

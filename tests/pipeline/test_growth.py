@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from icon_pipeline import open_cache
-from icon_pipeline.cache.table import Table
-from icon_pipeline.ingest.tuning import first_task
+from icon_pipeline.cache.groups import FeatureTable
+from icon_pipeline.encode import tuning
 from samples import COLOURS, flip_a_bit, picture, write_classes
 
 KINDS = "add", "remove", "edit", "rename", "move", "copy", "swap", "spoil"
@@ -123,20 +123,23 @@ def test_an_earlier_run_is_checked_while_its_rows_are_there(icon, extract, photo
 
 def test_an_interrupted_update_loses_nothing(icon, extract, photos, monkeypatch):
     icon(*extract)
-    before, write, rename = open_cache("photos.zarr").fingerprint(), Table.write_chunk, Path.rename
+    before, write, rename = open_cache("photos.zarr").fingerprint(), FeatureTable.write_chunk, Path.rename
     write_classes(photos / "train", 20, {"pink": (250, 120, 200)})
 
-    def stop_at_the_second(table, chunk):
-        if chunk.index == 1:
+    def stop_at_the_fourth(table, chunk, *more):
+        if chunk == 3:
             raise KeyboardInterrupt
-        write(table, chunk)
+        write(table, chunk, *more)
 
     def stop_before_it_arrives(path, target):
-        if path.name == ".photos.zarr.icon-new":
+        if path.name == ".photos.zarr.icon-next":
             raise KeyboardInterrupt
         return rename(path, target)
 
-    for owner, name, stop in ((Table, "write_chunk", stop_at_the_second), (Path, "rename", stop_before_it_arrives)):
+    for owner, name, stop in (
+        (FeatureTable, "write_chunk", stop_at_the_fourth),
+        (Path, "rename", stop_before_it_arrives),
+    ):
         with monkeypatch.context() as patch:
             patch.setattr(owner, name, stop)
             icon.run(130, extract)
@@ -151,8 +154,8 @@ def test_damaged_rows_and_views_are_made_again(icon, extract, photos):
     icon(*extract, "--shifts", "blur")
     flip_a_bit(Path("photos.zarr/train/features/c/1/0"))
     picture(COLOURS["red"], 77).save(photos / "train/red/new.png")
-    assert icon.json(*extract)["rows_written"] == 9 and "Views are drawn by row" in icon.err
-    assert icon.json(*extract, "--shifts", "blur")["tables"]["views/train-blur"]["rows"] == 33
+    assert icon.json(*extract)["rows_written"] == 8 + 1 + 1  # the chunk, the new image and its view
+    assert icon.json(*extract)["tables"]["views/train-blur"]["rows"] == 33
 
 
 def test_an_image_that_the_dataset_moves_across_is_warned_of_and_lost_ids_are_named(icon, extract, photos):
@@ -160,16 +163,16 @@ def test_an_image_that_the_dataset_moves_across_is_warned_of_and_lost_ids_are_na
     (photos / "train/red/007.png").rename(photos / "test/red/007.png")
     assert icon.json(*extract)["rows_written"] == 0 and "moved 1 image between its splits" in icon.err
     flip_a_bit(Path("photos.zarr/train/source_id/c/0"))
-    (photos / "test/red/007.png").unlink()
+    (photos / "train/red/006.png").unlink()
     assert "Restore it from a copy" in icon.fails(*extract)
 
 
 def test_an_adapted_cache_keeps_its_backbone_and_knows_its_rows(icon, extract, photos, monkeypatch):
     def tuned_on():
         rows = open_cache("photos.zarr").load("train")
-        return set(rows.contents[rows.tuned_on])
+        return set(rows.digests[rows.tuned_on])
 
-    monkeypatch.setattr(first_task, "FEWEST_IMAGES", 6)
+    monkeypatch.setattr(tuning, "FEWEST_TO_ADAPT", 6)
     before, rows = icon.json(*extract, "--adapt"), tuned_on()
     write_classes(photos / "train", 4, {"azure": (0, 120, 250)})
     for split in ("train", "test"):

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from icon_core.methods.baselines.lda import Lda
+from icon_core.methods.baselines.closed_form import Lda
 from icon_pipeline import run_scenario
 
 PLUGIN = """

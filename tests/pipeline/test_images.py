@@ -11,10 +11,10 @@ import pytest
 import tifffile
 from PIL import Image, ImageCms
 
-from icon_pipeline.datasets.images import UnreadableImage, flatten, read_image
-from icon_pipeline.datasets.tree import find_images
-from icon_pipeline.encoding.pixels import fit
-from icon_pipeline.schema.features import Preprocessing
+from icon_pipeline.data.folders import find_images
+from icon_pipeline.data.images import UnreadableImage, flatten, read_image
+from icon_pipeline.description import Preprocessing
+from icon_pipeline.encode.pixels import fit
 from samples import picture
 
 RED = Image.new("RGB", (8, 6), (200, 0, 0))

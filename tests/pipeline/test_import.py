@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from icon_pipeline import IconClassifier, open_cache
-from icon_pipeline.ingest.importing.features import import_features
+from icon_pipeline.cache.importing import import_features
 from samples import blobs
 
 NAMES = st.text(st.characters(exclude_categories=["Cs"], exclude_characters="\0"), min_size=1, max_size=5)

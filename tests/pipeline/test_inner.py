@@ -9,8 +9,7 @@ from safetensors.torch import save_file
 from icon_core import IconError
 from icon_core.methods import BUILT_IN
 from icon_pipeline import IconClassifier, load_model, open_cache, run_scenario
-from icon_pipeline.ingest.tuning import first_task
-from icon_pipeline.ingest.tuning.recipes import fast
+from icon_pipeline.encode import tuning
 from samples import blobs, small_settings, write_classes
 
 OWN, INNER = 16, 32  # of the tiny CLIP
@@ -41,8 +40,8 @@ def accuracy(data, width):
     "flags", ["", "--precision int8", "--precision bf16", "--merge-tokens 2", "--adapt", "--fast --image-size 16"]
 )
 def test_a_row_begins_with_the_backbones_own_feature(icon, extract, flags, monkeypatch):
-    monkeypatch.setattr(first_task, "FEWEST_IMAGES", 6)
-    monkeypatch.setattr(fast, "FEWEST_STEPS", 10)
+    monkeypatch.setattr(tuning, "FEWEST_TO_ADAPT", 6)
+    monkeypatch.setattr(tuning, "FEWEST_STEPS", 10)
     extract = [*extract, *flags.split(), "--min-fidelity", 0, "--shifts", "blur", "--view-per-class", 1]
     icon(*extract, "--out", "plain")
     assert "inner tokens of block 2" in icon(*extract, "--inner")
@@ -55,10 +54,9 @@ def test_a_row_begins_with_the_backbones_own_feature(icon, extract, flags, monke
 
 
 def test_the_blocks_are_part_of_the_features_identity(icon, extract, model):
-    assert "inner: [] → [2]" in icon.fails(*extract, "--inner")
+    assert "inner: False → True" in icon.fails(*extract, "--inner")
     icon(*extract, "--inner", "--out", "wide")
-    assert "inner: [2] → []" in icon.fails(*extract, "--out", "wide")
-    assert icon.json(*extract, "--inner", "--out", "wide")["rows_written"] == 0
+    assert icon.json(*extract, "--out", "wide")["rows_written"] == 0
     assert "dimensions" in icon.fails("learn", model, "--cache", "wide", "--out", model)
 
 

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 import shutil
 import tarfile
 from pathlib import Path
@@ -13,7 +14,7 @@ import pytest
 
 from icon_core.errors import IconError
 from icon_pipeline import open_cache
-from icon_pipeline.datasets.labels import doubts_about_classes
+from icon_pipeline.data.labels import warn_of_odd_classes
 from samples import COLOURS, RIGHT, blobs, contents_of, read_dataset, write_classes, write_flat
 
 NAMES = list(COLOURS)
@@ -43,17 +44,18 @@ def test_a_list_of_several_is_refused(cell):
 
 @pytest.mark.parametrize("name", ["[red]", "(0, 10]", "(1)", "red (dark)"])
 def test_brackets_can_be_part_of_a_name(name):
-    assert read_dataset(manifest(lambda *_: name)).class_names == [name]
+    assert read_dataset(manifest(lambda *_: name)).classes == [name]
 
 
 @pytest.mark.parametrize("joined", ["cat dog", "cat,dog", "cat; owl", "red fox|dog", "[cat, red fox]", "dog+cat"])
 def test_labels_that_are_joined_get_a_warning(joined):
-    (doubt,) = doubts_about_classes(["cat", "dog", "red fox", joined])
-    assert "several labels" in doubt and joined in doubt
+    with pytest.warns(match=f"several labels.*{re.escape(joined)}"):
+        warn_of_odd_classes(["cat", "dog", "red fox", joined])
 
 
-def test_ordinary_names_get_none():
-    assert not doubts_about_classes(["dog", "hot dog", "tench, Tinca tinca", "salt & pepper", "1", "1-2", "Nancy"])
+def test_ordinary_names_get_none(recwarn):
+    warn_of_odd_classes(["dog", "hot dog", "tench, Tinca tinca", "salt & pepper", "1", "1-2", "Nancy"])
+    assert not recwarn.list
 
 
 def test_one_file_in_two_classes_is_named(icon, extract, make_cache):
@@ -67,20 +69,20 @@ def test_one_file_in_two_classes_is_named(icon, extract, make_cache):
 
 
 @pytest.mark.parametrize("missing", ["", "-1", "-1.0"])
-def test_missing_labels_join_the_pile(missing):
+def test_missing_labels_are_unlabelled(missing):
     table = manifest(
         lambda name, place: NAMES.index(name) if place else missing,
         split=lambda _, place: ["", "test", "train", "train", "train"][place],
     )
     dataset = read_dataset(table)
-    assert (dataset.class_names, len(dataset.train.ids), len(dataset.test.ids)) == (list("0123"), 12, 4)
-    assert (len(dataset.unlabelled.ids), dataset.understood.passed_over) == (4, [])
+    assert (dataset.classes, len(dataset.split("train").ids), len(dataset.split("test").ids)) == (list("0123"), 12, 4)
+    assert (len(dataset.split("unlabelled")), dataset.origin.passed_over) == (4, [])
 
 
 def test_minus_one_is_a_class_beside_plus_one_and_no_label_beside_zero():
-    assert set(read_dataset(manifest(lambda _, place: (-1) ** place)).class_names) == {"-1", "1"}
+    assert set(read_dataset(manifest(lambda _, place: (-1) ** place)).classes) == {"-1", "1"}
     write_classes(Path("data"), 2, dict(zip(("-1", "0", "1"), COLOURS.values(), strict=False)))
-    assert read_dataset("data").class_names == ["0", "1"]
+    assert read_dataset("data").classes == ["0", "1"]
 
 
 @pytest.mark.parametrize("word", ["NA", "nan", "#N/A", "Unlabeled", "_unsorted", "no-label", "-1"])
@@ -90,7 +92,7 @@ def test_a_word_for_no_label_stays_a_class_with_a_warning(icon, word):
 
 
 @pytest.mark.parametrize("missing", [-1, np.nan, ""])
-def test_imported_rows_with_no_label_join_the_pile(icon, make_cache, missing):
+def test_imported_rows_with_no_label_are_unlabelled(icon, make_cache, missing):
     arrays = blobs()
     arrays |= {"val/features": arrays["test/features"], "val/labels": arrays["test/labels"]}
     arrays |= {"train/labels": [missing, *arrays["train/labels"][1:].tolist()], "test/labels": [missing] * 90}
@@ -117,10 +119,10 @@ def test_one_class_beside_a_label_file_is_a_misreading():
         Path("export", split, "labels.json").write_text("{}")
     with pytest.raises(IconError, match=r"one class, 'data'.*labels\.json"):
         read_dataset("export")
-    assert read_dataset("export", layout="top").class_names == ["data"]
+    assert read_dataset("export", layout="top").classes == ["data"]
     write_classes(Path("new"), 2, {"pink": (250, 120, 200)})
     Path("new/README.txt").write_text("More photos")
-    assert not read_dataset("new").understood.doubts
+    assert not read_dataset("new").origin.warnings
 
 
 def test_formats_that_are_not_read_are_named(icon):

@@ -10,8 +10,9 @@ from pathlib import Path
 import pytest
 
 from icon_core.errors import IconError
-from icon_pipeline.datasets import load_dataset
-from icon_pipeline.datasets.images import content_key
+from icon_pipeline.data.images import image_digest
+from icon_pipeline.data.sources import dataset_name
+from icon_pipeline.options import ReadingOptions
 from samples import COLOURS, RIGHT, contents_of, picture, read_dataset, write_classes, write_flat
 
 
@@ -42,7 +43,7 @@ def test_an_unlabelled_test_folder_gives_way_to_val(unlabelled):
     write_classes(Path("data/train"), 3), write_classes(Path("data/val"), 2), write_flat(Path("data", unlabelled), 1)
     dataset = read_dataset("data")
     assert contents_of(dataset) == (RIGHT, 12, 8)
-    assert (dataset.understood.split_source, dataset.understood.passed_over) == ("val/", ["images: test/ (4)"])
+    assert (dataset.origin.split_source, dataset.origin.passed_over) == (["val/"], ["images: test/ (4)"])
 
 
 def test_tiny_imagenet():
@@ -59,15 +60,15 @@ def test_a_folder_one_level_too_high():
     write_classes(Path("data/images"), 5)
     with pytest.raises(IconError, match=r"--dataset \S*data/images.*--layout top"):
         read_dataset("data")
-    assert read_dataset("data", layout="top").class_names == ["images"]
+    assert read_dataset("data", layout="top").classes == ["images"]
 
 
 def test_classes_under_groups_have_two_readings():
     write_classes(Path("data/cold"), 5, {name: COLOURS[name] for name in ("blue", "green")})
     write_classes(Path("data/warm"), 5, {name: COLOURS[name] for name in ("red", "yellow")})
     merged = read_dataset("data")
-    assert merged.class_names == ["cold", "warm"] and "--layout leaves" in merged.understood.doubts[0]
-    assert not read_dataset("data", layout="top").understood.doubts
+    assert merged.classes == ["cold", "warm"] and "--layout leaves" in merged.origin.warnings[0]
+    assert not read_dataset("data", layout="top").origin.warnings
     assert contents_of(read_dataset("data", layout="leaves")) == (RIGHT, 16, 4)
 
 
@@ -76,7 +77,9 @@ def test_domains_are_asked_about():
     with pytest.raises(IconError, match=r"--domains.*--layout leaves.*--layout top"):
         read_dataset("data")
     dataset = read_dataset("data", domains=True)
-    assert contents_of(dataset) == (RIGHT, 32, 8) and dataset.test.tasks == ["photo"] * 4 + ["sketch"] * 4
+    assert (
+        contents_of(dataset) == (RIGHT, 32, 8) and list(dataset.split("test").tasks) == ["photo"] * 4 + ["sketch"] * 4
+    )
     with pytest.raises(IconError, match="no class folders"):
         read_dataset("data/photo", domains=True)
 
@@ -98,7 +101,7 @@ def test_both_forms_of_an_accented_name_are_one_class():
     forms = [unicodedata.normalize(form, "café") for form in ("NFD", "NFC")]
     for split, form in zip(("train", "test"), forms, strict=True):
         write_classes(Path("data", split), 2, {form: (1, 2, 3), "tea": (4, 5, 6)})
-    assert read_dataset("data").class_names == [forms[1], "tea"]
+    assert read_dataset("data").classes == [forms[1], "tea"]
 
 
 @pytest.mark.parametrize("kind", ["zip", "tar", "gztar", "xztar"])
@@ -106,8 +109,8 @@ def test_both_forms_of_an_accented_name_are_one_class():
 def test_archives(photos, kind, wrapped):
     archive = shutil.make_archive("packed", kind, *((".", "photos") if wrapped else ("photos",)))
     dataset = read_dataset(archive)
-    assert contents_of(dataset) == (RIGHT, 32, 12) and dataset.name == "packed"
-    assert dataset.fingerprint() == read_dataset("photos").fingerprint()
+    assert contents_of(dataset) == (RIGHT, 32, 12) and dataset_name(archive, ReadingOptions()) == "packed"
+    assert list(dataset.ids) == list(read_dataset("photos").ids)
 
 
 def test_a_changed_archive_is_unpacked_again_and_a_cut_one_is_refused(photos):
@@ -117,44 +120,39 @@ def test_a_changed_archive_is_unpacked_again_and_a_cut_one_is_refused(photos):
     assert contents_of(read_dataset("packed.zip")) == (RIGHT, 33, 12)
     assert len(list(Path("data/unpacked").glob("packed-*"))) == 1
     Path("cut.zip").write_bytes(Path("packed.zip").read_bytes()[:999])
-    with pytest.raises(IconError, match="Cannot unpack"):
+    with pytest.raises(IconError, match="Could not unpack"):
         read_dataset("cut.zip")
 
 
 def test_no_member_of_an_archive_lands_outside_its_folder(photos):
     with tarfile.open("packed.tar", "w") as archive:
         archive.add("photos/test/red/000.png", "../../../outside.png")
-    with pytest.raises(IconError, match="Cannot unpack"):
+    with pytest.raises(IconError, match="Could not unpack"):
         read_dataset("packed.tar")
     assert not list(Path().rglob("outside.png"))
 
 
-def test_a_tar_needs_no_filter_and_its_links_may_dangle(photos, monkeypatch, capsys):
-    monkeypatch.delattr(tarfile, "data_filter", raising=False), monkeypatch.delattr(tarfile.TarFile, "extractall")
+def test_a_tar_may_have_links_and_needs_no_filter_of_pythons(photos, monkeypatch):
+    monkeypatch.delattr(tarfile.TarFile, "extractall")
     Path("photos/train/red/hard.png").hardlink_to("photos/train/red/000.png")
     Path("photos/train/red/soft.png").symlink_to("../../test/red/000.png")
     Path("photos/train/alias").symlink_to("red")
-    with tarfile.open("packed.tar", "w") as archive:
-        archive.add("photos")
-        dangling = tarfile.TarInfo("photos/train/red/gone.png")
-        dangling.type, dangling.linkname = tarfile.LNKTYPE, "photos/nowhere.png"
-        archive.addfile(dangling)
-    assert contents_of(read_dataset("packed.tar")) == (RIGHT, 34, 12) and "gone.png" in capsys.readouterr().err
+    assert contents_of(read_dataset(shutil.make_archive("packed", "tar", ".", "photos"))) == (RIGHT, 34, 12)
 
 
 def test_a_zip_from_macos_keeps_its_accents(photos):
     with zipfile.ZipFile("packed.zip", "w") as archive:
         archive.write("photos/test/red/000.png", "cafe##/1.png")
     Path("packed.zip").write_bytes(Path("packed.zip").read_bytes().replace(b"cafe##", "cafe\u0301".encode()))
-    assert read_dataset("packed.zip").class_names == ["caf\xe9"]
+    assert read_dataset("packed.zip").classes == ["caf\xe9"]
 
 
 def test_a_large_file_is_hashed_piece_by_piece():
     Path("large.png").write_bytes(content := bytes(2**24))
     tracemalloc.start()
-    key, (_, peak) = content_key("large.png"), tracemalloc.get_traced_memory()
+    key, (_, peak) = image_digest("large.png"), tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert key == content_key(content) and peak < 2**21
+    assert key == image_digest(content) and peak < 2**21
 
 
 def test_what_was_understood_comes_before_the_backbone_is_loaded(icon, photos):
@@ -198,11 +196,14 @@ def test_an_out_that_links_to_itself(icon, extract, cache, command):
 def test_imagenets_variants_have_readable_names(name, folders):
     for folder in folders:
         write_classes(Path("root", name, folder), 5, {"n01443537": (9, 9, 9), "n01484850": (1, 2, 3)})
-    dataset = load_dataset(name, Path("root"))
-    assert dataset.class_names == ["goldfish", "great white shark"]
-    assert len(dataset.test.ids) == (10 if len(folders) == 2 else 2) and "200 classes" in dataset.understood.doubts[0]
+    dataset = read_dataset(name, Path("root"))
+    assert dataset.classes == ["goldfish", "great white shark"]
+    assert (
+        len(dataset.split("test").ids) == (10 if len(folders) == 2 else 2)
+        and "200 classes" in dataset.origin.warnings[0]
+    )
     with pytest.raises(IconError, match="WordNet"):
-        load_dataset(name, write_classes(Path("other"), 2))
+        read_dataset(name, write_classes(Path("other"), 2))
 
 
 def test_cub_as_shipped_keeps_its_split():
@@ -213,6 +214,6 @@ def test_cub_as_shipped_keeps_its_split():
     (root / "train_test_split.txt").write_text("".join(f"{n} {n % 2}\n" for n in range(1, 7)))
     Path("root/attributes.txt").touch()
     packed = Path(shutil.make_archive("cub", "gztar", "root")).rename("CUB_200_2011.tgz")
-    for dataset in (load_dataset("cub200", Path("root")), load_dataset(str(root)), load_dataset(str(packed))):
-        assert dataset.class_names == ["Black footed Albatross", "Cardinal"]
-        assert sorted(dataset.test.ids) == sorted(files[1::2])
+    for dataset in (read_dataset("cub200", Path("root")), read_dataset(str(root)), read_dataset(str(packed))):
+        assert dataset.classes == ["Black footed Albatross", "Cardinal"]
+        assert sorted(dataset.split("test").ids) == sorted(files[1::2])

@@ -16,7 +16,7 @@ from torchvision import transforms
 
 from icon_core import IconError
 from icon_pipeline import IconClassifier, load_model
-from icon_pipeline.ingest.tuning.recipes import fast
+from icon_pipeline.encode import tuning
 from samples import COLOURS, blobs, picture, write_classes, write_tiny_clip
 
 PINK = {"pink": (250, 120, 200)}
@@ -177,7 +177,7 @@ def test_python_predicts_any_kind_of_image(icon, model):
     [("fp32", ""), ("fp32", "--fast --image-size 16 --merge-tokens 1 --inner"), ("int8", "--precision int8 --inner")],
 )
 def test_one_graph_from_pixels(icon, extract, siglip, precision, flags, monkeypatch):
-    monkeypatch.setattr(fast, "FEWEST_STEPS", 10)
+    monkeypatch.setattr(tuning, "FEWEST_STEPS", 10)
     icon(*extract, *(["--backbone", siglip, *flags.split()] if flags else []))
     icon("train", "--cache", "photos.zarr", "--tasks", 2, "--out", "run")
     printed = icon("export", "run", "--out", "model", "--onnx-images", "images.onnx", "--precision", precision)

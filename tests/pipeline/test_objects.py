@@ -11,9 +11,7 @@ from torchvision import datasets, transforms
 from icon_core import IconError
 from icon_pipeline import extract as extract_in_python
 from icon_pipeline import load_model, open_cache
-from icon_pipeline.config.reading import ReadingChoices
-from icon_pipeline.datasets.objects import read_object
-from samples import COLOURS, RIGHT, contents_of
+from samples import COLOURS, RIGHT, contents_of, read_dataset
 
 NAMES = sorted(COLOURS)
 NAMED = hugging_face.ClassLabel(names=NAMES)
@@ -27,7 +25,7 @@ def on_the_hub(folder, relabel=lambda label, row: label, kind=NAMED, **more):
 
 
 def read(given, **columns):
-    return read_object(given, 0.25, 0, ReadingChoices(columns=columns))
+    return read_dataset(given, columns=columns, test_share=0.25)
 
 
 @pytest.mark.parametrize("kind", ["PyTorch", "tensors", "Hugging Face"])
@@ -49,14 +47,14 @@ def test_a_dataset_object_gives_what_its_folder_does(icon, extract, clip, kind):
 
 @pytest.mark.parametrize("missing", [None, -1])
 @pytest.mark.parametrize("form", [None, "numpy"])
-def test_missing_labels_join_the_pile(photos, missing, form):
+def test_missing_labels_are_unlabelled(photos, missing, form):
     splits = {
         "train": on_the_hub("train", lambda label, row: label if row % 8 else missing),
         "validation": on_the_hub("test"),
         "test": on_the_hub("train", lambda *_: missing),
     }
     dataset = read(hugging_face.DatasetDict(splits).with_format(form))
-    assert contents_of(dataset) == (RIGHT, 28, 12) and len(dataset.unlabelled.ids) == 36
+    assert contents_of(dataset) == (RIGHT, 28, 12) and len(dataset.split("unlabelled")) == 36
 
 
 def test_a_list_of_labels_is_one_label_or_none_or_is_refused(photos):
@@ -77,9 +75,11 @@ def test_a_corrupt_image_is_left_out(photos, clip, open_dataset):
 def test_columns_of_splits_and_groups_are_followed(photos):
     assert contents_of(read(on_the_hub("train", split=["train", "test"] * 16))) == (RIGHT, 16, 16)
     patients = on_the_hub("train", patient_id=[row // 4 for row in range(32)])
-    assert "group=patient_id" in read(patients).understood.doubts[0]
+    assert "group=patient_id" in read(patients).origin.warnings[0]
     dataset = read(patients, group="patient_id")
-    assert dataset.test.groups and not set(dataset.test.groups) & set(dataset.train.groups)
+    assert all(dataset.split("test").groups) and not set(dataset.split("test").groups) & set(
+        dataset.split("train").groups
+    )
 
 
 def test_a_folder_of_save_to_disk_is_named(icon, photos):

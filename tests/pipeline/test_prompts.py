@@ -5,7 +5,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from icon_pipeline.backbones import load_backbone, prompting
+from icon_pipeline.backbones import texts as prompting
+from icon_pipeline.backbones.loading import load_backbone
 from samples import CPU, write_classes
 
 SHORT = "--tasks", 2, "--set", "min_steps=2", "--set", "epochs=1", "--set", "prompt_length=2"
@@ -44,7 +45,7 @@ def test_the_tower_is_asked_for_no_later_class_and_is_not_needed_to_predict(icon
 def test_they_run_only_when_named_and_say_what_they_need(icon, cache):
     small = "--set=columns=50", "--set=min_steps=1", "--set=epochs=0.1", "--set=width=8"
     table = icon.json("compare", "--cache", cache, "--orders", 1, "--tasks", 1, *small)
-    assert {"clap", "coop", "attriclip"} & {method["method"] for method in table["methods"]} == {"clap"}
+    assert {"clap", "coop", "attriclip"} & {method["method"] for method in table["groups"][0]["methods"]} == {"clap"}
     assert "text tower" in icon.fails("train", "--cache", cache, "--method", "coop")
 
 

@@ -9,9 +9,9 @@ import pytest
 import typer
 
 from icon_pipeline import commands
-from icon_pipeline.commands.flags import SCENARIO_FLAGS
-from icon_pipeline.config.keys import make_config
+from icon_pipeline.commands.flags import OF_SCENARIO
 from icon_pipeline.runs import store
+from icon_pipeline.runs.config import make_config
 from samples import blobs, write_classes
 
 
@@ -40,14 +40,14 @@ def test_protocols_compose_and_leave_the_test_rows(icon, hard):
 
 @pytest.mark.parametrize(
     ("flags", "cause"),
-    [("--increment 5 --tasks 3", "makes 2 tasks"), ("--imbalance 0", "imbalance"), ("--blurry 100", "blurry")],
+    [("--increment 5 --tasks 3", "makes 2 tasks"), ("--imbalance 0", "imbalance"), ("--blurry 1", "blurry")],
 )
 def test_bad_protocols(icon, hard, flags, cause):
     assert cause in icon.fails("train", "--cache", hard, *flags.split())
 
 
-def test_a_ratio_and_a_share_are_taken_as_papers_write_them():
-    assert make_config({"imbalance": 100, "blurry": 10}) == make_config({"imbalance": 0.01, "blurry": 0.1})
+def test_a_ratio_is_taken_as_papers_write_it():
+    assert make_config({"imbalance": 100}) == make_config({"imbalance": 0.01})
 
 
 def test_orders_shuffle_the_domains(icon, clip):
@@ -55,7 +55,9 @@ def test_orders_shuffle_the_domains(icon, clip):
     for seed, domain in enumerate(domains):
         write_classes(Path("pacs", domain), 3, seed=10 * seed)
     icon("extract", "--dataset", "pacs", "--domains", "--backbone", clip, "--out", "pacs.zarr")
-    (method,) = icon.json("compare", "--cache", "pacs.zarr", "--methods", "ncm", "--out", "table")["methods"]
+    (method,) = icon.json("compare", "--cache", "pacs.zarr", "--methods", "ncm", "--out", "table")["groups"][0][
+        "methods"
+    ]
     orders = {tuple(icon.json("evaluate", Path("table", run))["task_names"]) for run in method["runs"]}
     assert len(orders) > 1 and all(sorted(order) == domains for order in orders)
 
@@ -85,8 +87,8 @@ def test_one_table_over_caches_and_protocols(icon, hard, make_cache, monkeypatch
 def test_no_difference_across_protocols_and_no_times_across_devices(icon, hard, monkeypatch):
     command = "compare", "--cache", hard, "--orders", 1, "--tasks", 2, "--methods"
     assert "Seconds" in icon(*command, "ncm")
-    monkeypatch.setattr(store, "timed_device", lambda device: "another")
-    assert icon.json(*command, "ncm,ncm:shots=1")["methods"][1]["difference"] is None
+    monkeypatch.setattr(store, "device_name", lambda *_: "another")
+    assert icon.json(*command, "ncm,ncm:shots=1")["groups"][0]["methods"][1]["difference"] is None
     assert "Seconds" not in icon(*command, "ncm,lda")
 
 
@@ -106,4 +108,4 @@ def test_help_is_whole_in_80_columns(icon, name, monkeypatch):
     shown = icon(name, "--help")
     assert max(map(len, shown.splitlines())) <= 80 and "…" not in shown
     if name in ("train", "compare", "sweep"):
-        assert all(f"--{key.replace('_', '-')} " in shown for key in SCENARIO_FLAGS)
+        assert all(f"--{key.replace('_', '-')} " in shown for key in OF_SCENARIO)

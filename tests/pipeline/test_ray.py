@@ -7,17 +7,17 @@ import pytest
 
 from icon_core.errors import IconError
 from icon_pipeline import open_cache
-from icon_pipeline.config.extraction import ExtractOptions
-from icon_pipeline.ingest.filling import filler as filling
-from icon_pipeline.ingest.filling import ray_session, ray_workers
+from icon_pipeline.cache import writer
+from icon_pipeline.encode import ray as on_ray
+from icon_pipeline.options import ExtractOptions
 
 
 def test_two_workers_match_one_process_though_one_is_killed(icon, extract, monkeypatch):
     extract = [*extract, "--fast", "--image-size", 16, "--inner"]  # the workers must load it tuned and joined
     icon(*extract, "--chunk-size", 2)
-    report, killed = filling._report_unreadable, []
+    report, killed = writer.report_unreadable, []
 
-    with ray_session.connected("local") as ray:
+    with on_ray.connected("local") as ray:
         (node,) = ray.nodes()
         assert node["NodeManagerAddress"] == "127.0.0.1"
         assert "dashboard" not in ray._private.worker._global_node.all_processes
@@ -30,13 +30,13 @@ def test_two_workers_match_one_process_though_one_is_killed(icon, extract, monke
                 os.kill(killed[0], signal.SIGKILL)
             report(*arguments)
 
-        monkeypatch.setattr(filling, "_report_unreadable", kill_a_worker_once)
+        monkeypatch.setattr(writer, "report_unreadable", kill_a_worker_once)
         summary = icon.json(*extract, "--chunk-size", 2, "--out", "ray.zarr", "--ray", "local", "--workers", 2)
 
-        monkeypatch.setattr(ray_workers, "SECONDS_TO_START", 0.5)
-        without_a_gpu = ray.remote(num_gpus=1)(ray_workers.Worker).remote(None, None, "cuda", 1, 1, "never")
+        monkeypatch.setattr(on_ray, "SECONDS_TO_START", 0.5)
+        without_a_gpu = ray.remote(num_gpus=1)(on_ray.Worker).remote(dict, 1, 1)
         with pytest.raises(IconError, match="No Ray worker started"):
-            ray_workers._those_that_start(ray, [without_a_gpu])
+            on_ray._those_that_start(ray, [without_a_gpu])
     assert killed
     assert summary["complete"]
     for split in ("train", "test"):
@@ -44,7 +44,7 @@ def test_two_workers_match_one_process_though_one_is_killed(icon, extract, monke
         np.testing.assert_allclose(spread, alone, rtol=2e-3, atol=1e-4)
 
 
-def test_an_imported_ray_is_kept_local_and_a_changed_one_starts_with_a_warning(monkeypatch, capsys):
+def test_an_imported_ray_is_kept_local_and_a_changed_one_is_refused(monkeypatch):
     monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
     import ray
     from ray._private import ray_constants
@@ -52,11 +52,12 @@ def test_an_imported_ray_is_kept_local_and_a_changed_one_starts_with_a_warning(m
     started = []  # no real Ray is started
     monkeypatch.setattr(ray, "init", lambda address, **options: started.append(ray_constants.ENABLE_RAY_CLUSTER))
     monkeypatch.setattr(ray_constants, "ENABLE_RAY_CLUSTER", True)
-    with ray_session.connected("local"):
-        assert (started, capsys.readouterr().err) == ([False], "")
-    monkeypatch.setitem(ray_session.KEPT_LOCAL, "ray._private.node.Node.renamed", None)
-    with ray_session.connected("local"):
-        assert started == [False, False] and "metadata addresses" in capsys.readouterr().err
+    with on_ray.connected("local"):
+        assert (started, ray_constants.ENABLE_RAY_CLUSTER) == ([False], True)
+    monkeypatch.setitem(on_ray.KEPT_LOCAL, ("ray._private.node:Node", "renamed"), None)
+    with pytest.raises(IconError, match="ray start"), on_ray.connected("local"):
+        pass
+    assert started == [False]
 
 
 @pytest.mark.parametrize(
@@ -68,13 +69,12 @@ def test_an_imported_ray_is_kept_local_and_a_changed_one_starts_with_a_warning(m
         ("cuda:1", "fp16", 4, ("cuda:1", 1)),
     ],
 )
-def test_the_crew_takes_the_device_asked_for_and_only_free_gpus(device, precision, free, expected):
+def test_the_workers_take_the_device_asked_for_and_only_free_gpus(device, precision, free, expected):
     options = ExtractOptions(ray="local", device=device)
-    crew = ray_workers.plan_crew(options, precision, {"CPU": 32, "GPU": 4}, {"GPU": free})
-    assert (crew.device, crew.count) == expected
+    assert on_ray.plan_workers(options, precision == "int8", {"CPU": 32, "GPU": 4}, {"GPU": free})[:2] == expected
 
 
 @pytest.mark.parametrize(("workers", "free"), [(None, 0), (4, 3)])
 def test_gpus_that_others_hold_are_not_waited_for(workers, free):
     with pytest.raises(IconError, match=f"4 GPUs, of which {free} are free"):
-        ray_workers.plan_crew(ExtractOptions(ray="local", workers=workers), "fp16", {"GPU": 4}, {"GPU": free})
+        on_ray.plan_workers(ExtractOptions(ray="local", workers=workers), False, {"GPU": 4}, {"GPU": free})

@@ -6,7 +6,7 @@ import pytest
 from sklearn.preprocessing import normalize
 
 from icon_pipeline import IconClassifier, run_scenario
-from icon_pipeline.ingest.importing.features import import_features
+from icon_pipeline.cache.importing import import_features
 
 
 @pytest.fixture

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 from icon_pipeline.report import figures
-from icon_pipeline.report.confusion import confusion_matrix
-from icon_pipeline.report.grids import Grid, as_csv, as_latex, as_markdown
-from icon_pipeline.schema.assessments import ByClass
+from icon_pipeline.report.page import confusion_matrix
+from icon_pipeline.report.tables import Table, as_csv, as_latex, as_markdown
+from icon_pipeline.runs.evaluation import ByClass
 from samples import AWKWARD_NAMES, blobs
 
 
@@ -46,7 +46,7 @@ def test_names_stay_text_in_plots():
 
 
 def test_names_stay_text_in_tables():
-    grid = Grid(["Name"], {"": [[name] for name in AWKWARD_NAMES[:5]]})
+    grid = Table(["Name"], {"": [[name] for name in AWKWARD_NAMES[:5]]})
     assert as_latex(grid).splitlines()[4:9] == [
         r"\textless{}b\textgreater{}x\textless{}/b\textgreater{} \\",
         r"{[}red{]} \\",
@@ -76,7 +76,7 @@ def test_no_name_splits_a_row_or_a_cell(name):
 
 
 def test_a_note_under_a_markdown_table_stays_text():
-    text = as_markdown(Grid(["Method"], {"": [["icon"]]}, notes=["# <img src=x>: ![a](b)"]))
+    text = as_markdown(Table(["Method"], {"": [["icon"]]}, notes=["# <img src=x>: ![a](b)"]))
     assert text.endswith("\n\n\\# \\<img src=x\\>: ![a\\](b)\n")
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from icon_core.methods.baselines.lda import Lda
+from icon_core.methods.baselines.closed_form import Lda
 from icon_core.methods.baselines.networks import Replay
 from icon_pipeline.runs.store import Run
 from samples import blobs, scores_of
@@ -80,7 +80,7 @@ def test_listed_classes_and_uneven_tasks(icon, cache):
         ("--classes 1,1", "twice"),
         ("--classes 0-999999999", "Unknown class '6'"),
         ("--order continual-clip", "CIFAR-100"),
-        ("--device cuda:99", "no device"),
+        ("--device cuda:99", "cannot use the GPU"),
         ("--config none.toml", "no file"),
     ],
 )
@@ -93,7 +93,7 @@ def test_a_class_missing_from_the_test_split(icon, make_cache):
     cache = make_cache(blobs(3, test=[0, 5, 5]))
     icon("train", "--cache", cache, "--method", "lda", "--order", "listed")
     results = icon.json("evaluate")
-    assert (results["step_accuracies"], results["class_accuracies"]["0"]) == ([None, 100, 100], None)
+    assert (results["step_accuracies"], results["per_class"]["0"]["recall"]) == ([None, 100, 100], None)
     assert "no test rows" in icon("evaluate")
     icon("report")
 

@@ -3,8 +3,7 @@
 import pytest
 
 from icon_pipeline import open_cache
-from icon_pipeline.schema.features import FeatureSource
-from icon_pipeline.schema.sameness import conflicts
+from icon_pipeline.description import EncoderDescription, conflicts
 
 
 @pytest.mark.parametrize(
@@ -23,9 +22,8 @@ def test_learn_evaluate_and_merge_agree(icon, model, extract, flags, difference)
 
 
 def test_a_new_field_counts_without_being_named(model):
-    class Later(FeatureSource):
+    class Later(EncoderDescription):
         inner_blocks: int = 0
 
-    source = Later(**dict(open_cache("photos.zarr").feature_source))
-    for within_a_cache in (False, True):
-        assert conflicts(source, source.changed(inner_blocks=8), within_a_cache) == ["inner_blocks: 0 → 8"]
+    source = Later(**dict(open_cache("photos.zarr").description))
+    assert conflicts(source, source.changed(inner_blocks=8)) == ["inner_blocks: 0 → 8"]

@@ -8,8 +8,8 @@ import torch
 
 from icon_core import IconError
 from icon_pipeline import IconClassifier
+from icon_pipeline.io import sole_writer
 from icon_pipeline.operations import graphs
-from icon_pipeline.storage.ownership import sole_writer
 from samples import blobs
 
 

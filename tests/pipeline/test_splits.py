@@ -26,7 +26,7 @@ def write(path, lines):
 
 
 def assert_as_given(dataset):
-    assert contents_of(dataset) == (RIGHT, 12, 8) and all(name[-5] in "34" for name in dataset.test.ids)
+    assert contents_of(dataset) == (RIGHT, 12, 8) and all(name[-5] in "34" for name in dataset.split("test").ids)
 
 
 @pytest.mark.parametrize("files", [["train", "test"], ["test"], ["metadata"]])
@@ -71,19 +71,19 @@ def test_the_folders_in_a_manifests_paths_give_the_split(photos):
     lines = (f"{path},{path.parent.name.replace('train', 'red')}" for path in photos.rglob("*.png"))
     write("m.csv", ["path,label", *lines])
     assert contents_of(read_dataset("m.csv")) == (RIGHT, 32, 12)
-    assert read_dataset("m.csv", columns={"split": "none"}).test.drawn_from
+    assert read_dataset("m.csv", columns={"split": "none"}).origin.is_drawn
 
 
 def test_rows_that_are_all_marked_for_training_stay_there(rows):
     write("data/m.csv", ["path,label,split", *(f"{path},{label},train" for path, label, _ in rows)])
     dataset = read_dataset("data/m.csv")
-    assert contents_of(dataset) == (RIGHT, 20, 0) and "split=none" in dataset.understood.doubts[0]
+    assert contents_of(dataset) == (RIGHT, 20, 0) and "split=none" in dataset.origin.warnings[0]
 
 
 def test_a_test_table_beside_the_one_that_is_named_gets_a_warning(rows):
     for name in ("train", "test"):
         write(f"data/{name}.csv", ["path,label", *(f"{path},{label}" for path, label, split in rows if split == name)])
-    assert "test.csv is beside train.csv" in read_dataset("data/train.csv").understood.doubts[0]
+    assert "test.csv is beside train.csv" in read_dataset("data/train.csv").origin.warnings[0]
 
 
 def write_patients(shots):
@@ -100,8 +100,8 @@ def test_a_patient_stays_on_one_side_also_as_the_dataset_grows(icon, clip):
         return [name.split("_")[0] for name in open_cache("m.zarr").table(split).column("source_id").tolist()]
 
     write_patients(2)
-    assert "--column group=patient_id" in read_dataset("m.csv").understood.doubts[0]
-    assert not read_dataset("m.csv", columns={"group": "none"}).understood.doubts
+    assert "--column group=patient_id" in read_dataset("m.csv").origin.warnings[0]
+    assert not read_dataset("m.csv", columns={"group": "none"}).origin.warnings
     extract = "extract", "--dataset", "m.csv", "--backbone", clip, "--out", "m.zarr"
     icon(*extract, "--column", "group=patient_id")
     tested = patients("test")
@@ -111,7 +111,10 @@ def test_a_patient_stays_on_one_side_also_as_the_dataset_grows(icon, clip):
     write("m.csv", [Path("m.csv").read_text(), "a_0.png,red,a"])  # which changes the draw
     icon(*extract, "--column", "group=patient_id")
     assert set(patients("test")) - {"a"} == set(tested) and not set(tested) & set(patients("train"))
-    assert "group: 'patient_id' → None" in icon.fails(*extract)
+    assert "group: 'patient_id' → None" in icon.fails(*extract, "--column", "group=none")
+    assert icon.json(*extract)["changes"] is None and set(open_cache("m.zarr").table("test").column("group")) >= set(
+        tested
+    )
 
 
 @given(st.lists(st.tuples(st.integers(0, 3), st.integers(0, 9)), min_size=1, max_size=60), st.floats(0, 0.9))

@@ -8,7 +8,8 @@ from PIL import Image
 import samples
 from icon_core.feature_maps import OBJECTIVES
 from icon_pipeline import open_cache
-from icon_pipeline.encoding.views import View
+from icon_pipeline.description import Preprocessing
+from icon_pipeline.encode.pixels import View, decode
 from icon_pipeline.runs import training
 from icon_pipeline.runs.store import Run, load_model
 from samples import CPU, picture, write_classes
@@ -17,7 +18,8 @@ VIEWS = "--views", 2, "--shifts", "rotation,hue"
 
 
 def shifted(image, factor, value):
-    return np.asarray(View(factor, value, (0,)).apply(image, lambda fitted: fitted))
+    unchanged = Preprocessing(size=image.width, interpolation="nearest", mean=(0,), std=(1,))
+    return decode(View(np.asarray(image), factor, value, (0,)), unchanged)
 
 
 def test_each_shift_moves_its_own_factor():

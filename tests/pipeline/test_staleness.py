@@ -9,8 +9,8 @@ import pyarrow.parquet
 from PIL import Image
 
 from icon_pipeline import open_cache
-from icon_pipeline.datasets import images
-from icon_pipeline.ingest.tuning.recipes import fast
+from icon_pipeline.data import images
+from icon_pipeline.encode import tuning
 from samples import COLOURS, contents_of, read_dataset
 
 
@@ -36,8 +36,7 @@ def test_a_file_that_is_replaced_at_the_same_size_and_time_is_read_again():
 
 
 def test_tuning_begins_again_if_its_images_have_changed(icon, extract, interrupt_tuning, monkeypatch):
-    monkeypatch.setattr(fast, "FEWEST_STEPS", 6)
-    monkeypatch.setattr("icon_pipeline.datasets.base.FILES_HASHED_IN_FULL", 1)  # as in a large dataset
+    monkeypatch.setattr(tuning, "FEWEST_STEPS", 6)
     command, steps = [*extract, "--fast", "--image-size", 16], interrupt_tuning(4)
     Image.new("RGB", (8, 8), "red").save("photos/train/red/edited.bmp")
     icon.run(130, command)
@@ -47,13 +46,13 @@ def test_tuning_begins_again_if_its_images_have_changed(icon, extract, interrupt
 
 
 def test_an_image_that_was_left_out_is_tried_again(icon, extract, monkeypatch):
-    def short_of_memory(file, *more, read=images._read_with_pillow):
+    def short_of_memory(file, *more, read=images._read_deep):
         if file.name.endswith("train/red/003.png"):
             raise MemoryError
         return read(file, *more)
 
     with monkeypatch.context() as patch:
-        patch.setattr(images, "_read_with_pillow", short_of_memory)
+        patch.setattr(images, "_read_deep", short_of_memory)
         assert [row["reason"] for row in icon.json(*extract)["left_out"]] == ["MemoryError"]
         assert icon.json(*extract)["rows_written"] == 0
     icon("train", "--cache", "photos.zarr", "--method", "ncm")

@@ -43,7 +43,7 @@ def test_hugging_faces_parquet_in_shards_with_an_unlabelled_test_split():
         table = pyarrow.table({"image": images, "label": labels}, metadata=metadata)
         pyarrow.parquet.write_table(table, f"repo/data/{shard}.parquet", row_group_size=3)
     dataset = read_dataset("repo")
-    assert contents_of(dataset) == (RIGHT, 16, 8) and len(dataset.unlabelled.ids) == 8
+    assert contents_of(dataset) == (RIGHT, 16, 8) and len(dataset.split("unlabelled")) == 8
 
 
 def test_roboflows_one_column_for_each_class():
@@ -90,7 +90,7 @@ def test_a_split_column_under_another_name(column, train, test):
     lines = (f"images/{file},{name},{test if place > 2 else train}" for file, name, place in write_flat(Path("images")))
     write_lines("m.csv", f"path,label,{column}", *lines)
     dataset = read_dataset("m.csv")
-    assert contents_of(dataset) == (RIGHT, 12, 8) and column in dataset.understood.split_source
+    assert contents_of(dataset) == (RIGHT, 12, 8) and column in dataset.origin.split_source[0]
 
 
 def test_a_column_that_only_sounds_like_a_split_is_asked_about():
@@ -104,8 +104,8 @@ def test_columns_are_chosen_by_name_and_the_others_are_used_or_named():
     lines = (f"/gone/images/{file},x,{name},{place},{place} cm" for file, name, place in write_flat(Path("images")))
     write_lines("m.csv", "photo,label,colour,angle,height", *lines)
     dataset = read_dataset("m.csv", columns={"label": "colour"})
-    assert contents_of(dataset) == (RIGHT, 16, 4) and list(dataset.train.factors) == ["angle"]
-    assert "the column 'height', which is no factor: line 2 holds '0 cm'" in dataset.understood.passed_over
+    assert contents_of(dataset) == (RIGHT, 16, 4) and list(dataset.split("train").factors) == ["angle"]
+    assert "the column 'height', which is no factor: line 2 holds '0 cm'" in dataset.origin.passed_over
 
 
 def test_a_file_that_could_be_two_is_refused():
@@ -120,7 +120,7 @@ def test_one_number_spelt_in_several_ways_is_one_class():
     labels = ["1", "1.0", "01", "2", "2.00", "10", "10", "1.5"]
     rows = zip(write_flat(Path(), 2), labels, strict=True)
     write_lines("m.csv", "path,label", *(f"{file},{label}" for (file, _, _), label in rows))
-    assert read_dataset("m.csv").class_names == ["1", "2", "10", "1.5"]
+    assert read_dataset("m.csv").classes == ["1", "2", "10", "1.5"]
 
 
 def test_a_table_beside_class_folders_is_the_other_reading():
@@ -128,8 +128,8 @@ def test_a_table_beside_class_folders_is_the_other_reading():
     paths = (path.relative_to("data") for path in Path("data").rglob("*.png"))
     write_lines("data/metadata.csv", "file_name,label", *(f"{path},take {path.stem}" for path in paths))
     dataset = read_dataset("data")
-    assert contents_of(dataset) == (RIGHT, 16, 4) and "--layout tables" in dataset.understood.doubts[0]
-    assert len(read_dataset("data", layout="tables").class_names) == 5
+    assert contents_of(dataset) == (RIGHT, 16, 4) and "--layout tables" in dataset.origin.warnings[0]
+    assert len(read_dataset("data", layout="tables").classes) == 5
 
 
 def test_a_workbook_is_to_be_saved_as_csv():

@@ -9,8 +9,10 @@ import transformers
 
 import icon_pipeline
 from icon_pipeline import open_cache
-from icon_pipeline.backbones import text
-from icon_pipeline.encoding.encoder import Encoder
+from icon_pipeline.backbones import texts
+from icon_pipeline.cache.groups import Group
+from icon_pipeline.encode.encoder import Encoder
+from icon_pipeline.migrations import CACHE
 from samples import COLOURS, blobs, contents_of, flip_a_bit, picture, read_dataset, write_classes
 
 IDS = dict(zip(["n90000002", "n90000010", "n90000011", "n90000020"], COLOURS.values(), strict=True))
@@ -173,18 +175,18 @@ def test_siglip_reads_lower_case(icon, extract, cased_siglip):
     np.testing.assert_allclose(texts_of("c"), texts_of("photos.zarr"), atol=1e-6)
 
 
-class KeepsCapitals(str):
-    def lower(self):
-        return str(self)
-
-
 @pytest.mark.parametrize("name", ["Green", "n01443537"])
 def test_texts_that_were_written_wrongly_are_corrected_once(icon, extract, cased_siglip, monkeypatch, name):
     write_classes(Path("few"), 3, {"blue": (9, 9, 200), name: (9, 200, 9)})
     extract = [*extract, "--backbone", cased_siglip, "--dataset", "few"]
     with monkeypatch.context() as before:
-        before.setattr(text, "prompt_for", lambda template, name: KeepsCapitals(template.replace("{}", name)))
+        before.setattr(texts, "spoken", lambda name: name.replace("Green", "Gre en"))
         icon(*extract)
+    root = Group(Path("photos.zarr"))
+    monkeypatch.setattr(CACHE, "migrate", lambda *_: None)  # its header is today's
+    Group.write(
+        root.path, root.attributes | {"version": 4}, {key: root.column(key) for key in root.attributes["columns"]}
+    )
     wrong = texts_of("photos.zarr")
     assert icon.json(*extract)["texts_replaced"] and repr(name) in icon.err
     icon(*extract, "--out", "fresh.zarr")

@@ -15,7 +15,7 @@ import pytest
 
 from icon_core import IconError
 from icon_pipeline import IconClassifier, load_model, open_cache
-from icon_pipeline.encoding.encoder import Encoder
+from icon_pipeline.encode.encoder import Encoder
 from samples import COLOURS, blobs, picture, small_settings, write_classes
 
 PINK = {"pink": (250, 120, 200)}

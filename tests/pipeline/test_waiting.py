@@ -12,15 +12,14 @@ from PIL import Image
 
 import samples
 from icon_core import learner
-from icon_core.loop import run_tasks
+from icon_core.classifier import run_tasks
+from icon_pipeline import io as keeping
 from icon_pipeline import open_cache
-from icon_pipeline.backbones import load_backbone
-from icon_pipeline.backbones.ready import image_tower
-from icon_pipeline.encoding import fidelity as calibration
-from icon_pipeline.encoding import streaming
-from icon_pipeline.encoding.encoder import Encoder
-from icon_pipeline.operations import images
-from icon_pipeline.storage import keeping
+from icon_pipeline.backbones.loading import load_backbone
+from icon_pipeline.backbones.verified import image_tower
+from icon_pipeline.encode import resolving
+from icon_pipeline.encode.encoder import Encoder
+from icon_pipeline.operations import features
 
 
 @pytest.mark.parametrize("kind", ["clip", "siglip", "test_vit", "test_vit3"])
@@ -38,8 +37,8 @@ def test_a_ready_backbone_is_the_same_network(request, kind):
 
 
 def test_predict_loads_the_library_again_only_when_it_must(icon, model, clip, monkeypatch):
-    loads, load = [], images.load_recorded_backbone
-    monkeypatch.setattr(images, "load_recorded_backbone", lambda *given: loads.append(1) or load(*given))
+    loads, load = [], features.load_described_backbone
+    monkeypatch.setattr(features, "load_described_backbone", lambda *given: loads.append(1) or load(*given))
 
     def predicted():
         return [entry["probability"] for entry in icon.json("predict", model, "photos/test")], len(loads)
@@ -52,11 +51,16 @@ def test_predict_loads_the_library_again_only_when_it_must(icon, model, clip, mo
     assert [predicted(), predicted()] == [(expected, 3)] * 2
 
 
-def test_a_good_fidelity_is_measured_once_for_a_backbone(icon, extract, monkeypatch):
-    first = icon.json(*extract, "--precision", "bf16")["fidelity"]
-    monkeypatch.setattr(Encoder, "fidelity", None)
-    assert icon.json(*extract, "--precision", "bf16", "--per-class", 2, "--out", "less.zarr")["fidelity"] == first
-    assert "under 1" in icon.fails(*extract, "--precision", "bf16", "--min-fidelity", 1, "--out", "strict.zarr")
+def test_fidelity_is_measured_on_each_datasets_own_images(icon, extract):
+    other = samples.write_classes(Path("other"), 2, {"grey": (99, 99, 99), "black": (0, 0, 0)})
+    assert icon.json(*extract, "--precision", "bf16")["fidelity"]["images"] == 16
+    assert icon.json(*extract, "--precision", "bf16", "--dataset", other, "--out", "o.zarr")["fidelity"]["images"] == 2
+
+
+def test_fp32_never_reduces_a_jpeg(icon, extract):
+    for path in list(Path("photos").rglob("*.png")):
+        Image.open(path).resize((400, 480)).save(path, "JPEG")
+    assert not icon.json(*extract, "--min-fidelity", 0)["settings"]["backbone"]["preprocessing"]["reduces_jpegs"]
 
 
 @pytest.mark.parametrize(
@@ -65,7 +69,7 @@ def test_a_good_fidelity_is_measured_once_for_a_backbone(icon, extract, monkeypa
 def test_large_jpegs_are_reduced_where_that_is_faithful(icon, extract, precision, least, is_reduced, monkeypatch):
     for path in list(Path("photos").rglob("*.png")):
         Image.open(path).resize((400, 480)).save(path, "JPEG")
-    monkeypatch.setattr(calibration, "MIN_FIDELITY_REDUCED", least)
+    monkeypatch.setattr(resolving, "MIN_FIDELITY_REDUCED", least)
     icon(*extract, "--precision", precision)
     header = open_cache("photos.zarr").header
     assert header.settings.backbone.preprocessing.reduces_jpegs == is_reduced == bool(header.jpeg_fidelity)
@@ -78,14 +82,16 @@ def test_large_jpegs_are_reduced_where_that_is_faithful(icon, extract, precision
     assert sizes == {(50, 60) if is_reduced else (400, 480)}
 
 
-def test_a_device_gets_the_next_chunk_before_the_last_is_waited_for(clip, photos, monkeypatch):
+def test_a_gpu_gets_the_next_chunk_before_the_last_is_waited_for(clip, photos, monkeypatch):
     encoder, files = Encoder(load_backbone(clip), samples.CPU), sorted(map(str, photos.glob("test/*/*")))
-    jobs = [streaming.Job("test", index, files[4 * index : 4 * index + 4]) for index in range(3)]
-    expected, events = list(streaming.encode_jobs(jobs, encoder, 16)), []
+    chunks, events = [files[:4], files[4:8], files[8:]], []
+    expected = [chunk.features for chunk in encoder.stream(chunks, 16, int)]
     mark = SimpleNamespace(synchronize=lambda: events.append("waited"))
-    monkeypatch.setattr(streaming, "_mark_in_the_queue", lambda device: events.append("queued") or mark)
-    for chunk, same in zip(streaming.encode_jobs(jobs, encoder, 16), expected, strict=True):
-        assert chunk.index == same.index and np.array_equal(chunk.features, same.features)
+    stream = SimpleNamespace(record_event=lambda: events.append("queued") or mark)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: stream)
+    monkeypatch.setattr(encoder, "_of_batch", encoder.network)
+    encoder.device = torch.device("cuda")
+    assert np.array_equal([chunk.features for chunk in encoder.stream(chunks, 16, int)], expected)
     assert events == ["queued", "queued", "waited", "queued", "waited", "waited"]
 
 
@@ -107,7 +113,7 @@ def test_threads_follow_the_size_of_the_work_and_are_given_back():
 
 
 def test_the_kept_folder_drops_what_was_used_longest_ago(monkeypatch):
-    monkeypatch.setattr(keeping, "MOST_BYTES", 300)
+    monkeypatch.setattr(keeping, "MOST_BYTES_KEPT", 300)
     keeping.kept_path("").mkdir(parents=True)
     for age, name in enumerate("abcd"):
         keeping.kept_path(name).write_bytes(bytes(100))

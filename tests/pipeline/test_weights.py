@@ -11,7 +11,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from icon_core.errors import IconError
-from icon_pipeline.backbones import load_backbone
+from icon_pipeline.backbones.loading import load_backbone
 from samples import EYE, TINY
 
 FILE = Path("weights.pth")

@@ -1,19 +1,27 @@
 """Baselines that are trained by gradient steps."""
 
+import math
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor, nn
 
+from icon_core.flows import Gaussian
 from icon_core.learner import Learner, Settings, Task, grown
 from icon_core.methods.baselines.closed_form import CLIP_TEMPERATURE
 from icon_core.methods.memory import Memory
-from icon_core.objectives import nce_logits
+from icon_core.objectives import gaussian_kl, nce_logits
 from icon_core.optimisation import GradientSettings, minimise, shuffled_batches
 from icon_core.space import FeatureSpace
-from icon_core.statistics.input_map import InputMap
+from icon_core.statistics.moments import InputMap
 
 MOST_STEPS = 100
+PRIOR_WEIGHT = 0.001
+FIRST_STD = 0.005
+SMALLEST_STD = 0.001
 
 
 class RehearsingLearner(Learner):
@@ -95,17 +103,15 @@ class Adapter(RehearsingLearner):
 
     defaults = AdapterSettings()
     needs_aligned_text = True
-    texts: Tensor
 
     def __init__(self, settings: AdapterSettings, space: FeatureSpace) -> None:
         super().__init__(settings, space)
         size = space.dimensions
         narrow = max(1, space.dimensions // 4)
-        self.bottleneck = nn.Sequential(
-            nn.Linear(size, narrow, bias=False), nn.ReLU(), nn.Linear(narrow, size, bias=False), nn.ReLU()
-        )
+        down = nn.Linear(size, narrow, bias=False)
+        self.bottleneck = nn.Sequential(down, nn.ReLU(), nn.Linear(narrow, size, bias=False), nn.ReLU())
         self.memory = Memory(settings.memory, size)
-        self.register_buffer("texts", torch.zeros(0, size))
+        self.texts: Tensor = nn.Buffer(torch.zeros(0, size))
 
     def learn(self, task: Task) -> None:
         assert task.texts is not None
@@ -126,13 +132,13 @@ class Logistic(Learner):
     """The logits are adjusted for the classes' unequal numbers, as those of `replay` are."""
 
     defaults = LogisticSettings()
-    weights: Tensor  # (classes, dimensions + 1), the biases last
 
     def __init__(self, settings: LogisticSettings, space: FeatureSpace) -> None:
         super().__init__(settings, space)
         self.input_map = InputMap(space.dimensions)
         self.memory = Memory(settings.memory, space.dimensions)
-        self.register_buffer("weights", torch.zeros(0, space.dimensions + 1))
+        # (classes, dimensions + 1), the biases last
+        self.weights: Tensor = nn.Buffer(torch.zeros(0, space.dimensions + 1))
 
     def learn(self, task: Task) -> None:
         features, labels = self.memory.joined_with(task.features, task.labels)
@@ -140,9 +146,8 @@ class Logistic(Learner):
         inputs = self._inputs(features)
         log_priors = labels.bincount(minlength=task.classes).clamp_min(1).log()
         weights = grown(self.weights, task.classes).requires_grad_()
-        optimiser = torch.optim.LBFGS(
-            [weights], max_iter=MOST_STEPS, tolerance_change=1e-5, history_size=10, line_search_fn="strong_wolfe"
-        )
+        search: Any = {"tolerance_change": 1e-5, "history_size": 10, "line_search_fn": "strong_wolfe"}
+        optimiser = torch.optim.LBFGS([weights], max_iter=MOST_STEPS, **search)
 
         def loss() -> Tensor:
             optimiser.zero_grad()
@@ -161,3 +166,113 @@ class Logistic(Learner):
     def _inputs(self, features: Tensor) -> Tensor:
         """The constant is as long as a row, so that the ridge hardly holds the biases back."""
         return F.pad(self.input_map(features), (0, 1), value=self.space.dimensions**0.5)
+
+
+class ClapSettings(GradientSettings):
+    lr: float = Field(default=0.0001, gt=0, le=1e6)
+    batch_size: int = Field(default=256, ge=4, le=65_536)
+    epochs: float = Field(default=3, gt=0)
+    consolidation_epochs: float = Field(default=2, ge=0)
+    consolidation_rate: float = Field(default=0.1, gt=0)  # as a share of `lr`
+    distillation: float = Field(default=1.5, ge=0)
+    samples: int = Field(default=20, ge=1, le=1000)
+    width: int = Field(default=2048, ge=1, le=65_536)
+    memory: int = Field(default=2000, ge=1)
+
+
+class Clap(Learner):
+    """CLAP (Jha, Gong and Yao, 2024) on fixed prompts: each task's class texts pass through a probabilistic adapter.
+
+    The authors' attention looks at the whole test batch. Here it sees the exemplars, so a row is scored alone.
+    """
+
+    defaults = ClapSettings()
+    needs_aligned_text = True
+    settings: ClapSettings
+
+    def __init__(self, settings: ClapSettings, space: FeatureSpace) -> None:
+        super().__init__(settings, space)
+        size = space.dimensions
+        self.attention = nn.TransformerDecoderLayer(size, 1, settings.width, activation="gelu")
+        nn.init.zeros_(self.attention.norm3.weight)  # so that it starts as zero-shot
+        self.memory = Memory(settings.memory, size)
+        self.texts: Tensor = nn.Buffer(torch.zeros(0, size))
+        self.owners: Tensor = nn.Buffer(torch.zeros(0, dtype=torch.long))  # each class's adapter
+        # (adapters, dimensions + 1, 2 · dimensions): the weights and biases of μ and σ
+        self.adapters: Tensor = nn.Buffer(torch.zeros(0, size + 1, 2 * size))
+
+    def learn(self, task: Task) -> None:
+        assert task.texts is not None
+        if task.classes > len(self.texts):
+            self._add_adapter(task.texts[len(self.texts) :])
+        self.texts = task.texts.clone()
+        settings = self.settings
+        unit = F.normalize(task.features, dim=1)
+        rows = self.memory.joined_with(unit, task.labels)
+        self._fit(task, *rows, self.owners[task.labels].unique().tolist(), settings, "train")
+        self.memory.add(unit, task.labels)
+        if task.index and settings.consolidation_epochs:
+            gentle = {"lr": settings.lr * settings.consolidation_rate, "epochs": settings.consolidation_epochs}
+            self.eval()
+            rows = self.memory.rows.float(), self.memory.labels
+            self._fit(task, *rows, range(len(self.adapters)), settings.model_copy(update=gentle), "consolidation")
+
+    def prepare(self) -> None:
+        if len(self.texts):
+            fused = self._fused(self.memory.rows.float())
+            self.class_vectors = (fused + self._posterior(fused, self.adapters.unbind()).mean).detach()
+
+    def score(self, features: Tensor) -> Tensor:
+        return F.normalize(features, dim=1) @ self.class_vectors.T / CLIP_TEMPERATURE
+
+    def _add_adapter(self, texts: Tensor) -> None:
+        """μ starts from the second moment of the task's texts."""
+        size = self.space.dimensions
+        adapter = self.adapters.new_zeros(1, *self.adapters.shape[1:])
+        adapter[0, :size, :size] = texts.T @ texts / size
+        adapter[0, size, size:] = math.log(FIRST_STD)
+        self.owners = torch.cat([self.owners, self.owners.new_full((len(texts),), len(self.adapters))])
+        self.adapters = torch.cat([self.adapters, adapter])
+
+    def _fused(self, context: Tensor) -> Tensor:
+        """A text attends to the images of `context`, and to the texts of its own task alone."""
+        fused: Tensor = self.texts + self.attention(self.texts, context, self.owners[:, None] != self.owners)
+        return fused
+
+    def _posterior(self, fused: Tensor, adapters: Sequence[Tensor]) -> Gaussian:
+        parts = F.pad(fused, (0, 1), value=1).split(self.owners.bincount().tolist())
+        mean, spread = torch.cat([part @ adapter for part, adapter in zip(parts, adapters, strict=True)]).chunk(2, 1)
+        return Gaussian(mean, (F.softplus(spread) + SMALLEST_STD).log())
+
+    def _fit(
+        self, task: Task, features: Tensor, labels: Tensor, live: Sequence[int], settings: ClapSettings, stage: str
+    ) -> None:
+        """Trains the `live` adapters, and in training mode the attention too."""
+        adapters = [nn.Parameter(one) if index in live else one for index, one in enumerate(self.adapters)]
+        is_live = torch.isin(self.owners, self.owners.new_tensor(live))
+        classes = is_live.nonzero()[:, 0]
+        other_task = self.owners[is_live, None] != self.owners
+        batches = shuffled_batches(len(labels), settings.batch_size, labels.device)
+
+        def losses() -> dict[str, Tensor]:
+            rows = next(batches)
+            with torch.set_grad_enabled(self.training):
+                fused = self._fused(features[rows])
+            posterior = self._posterior(fused, adapters)
+            # A sampled class vector gives a normal logit, and logits are cheaper to draw.
+            logits = features[rows] @ (fused + posterior.mean).T
+            deviations = (features[rows].square() @ (2 * posterior.log_std).exp().T).sqrt()
+            sampled = logits + deviations * torch.randn(settings.samples, *logits.shape, device=logits.device)
+            own = posterior.rows(classes)
+            likeness = (own.mean @ self.texts.T).masked_fill(other_task, -torch.inf)
+            truth = labels[rows].repeat(settings.samples)
+            unit_normal = Gaussian(*logits.new_zeros(2, 1, 1))
+            return {
+                "cross_entropy": F.cross_entropy(sampled.flatten(0, 1) / CLIP_TEMPERATURE, truth),
+                "prior": PRIOR_WEIGHT * len(live) * gaussian_kl(own, unit_normal).mean(),
+                "distillation": settings.distillation * len(live) * F.cross_entropy(likeness, classes),
+            }
+
+        trained = [one for one in adapters if isinstance(one, nn.Parameter)]  # which share the buffer's memory
+        trained += self.attention.parameters() if self.training else []
+        minimise(losses, trained, settings.steps(len(labels)), settings, stage, task.record)

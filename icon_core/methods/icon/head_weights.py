@@ -51,29 +51,26 @@ def with_inner(priors: Mapping[str, Prior], share: float) -> dict[str, Prior]:
 
 
 class WeighedScore(nn.Module):
-    weight: Tensor
-    bank: Tensor  # (rows, rivals): each rival's score less the true class's
-
     def __init__(self, prior: Prior) -> None:
         super().__init__()
         self.prior = prior
-        self.register_buffer("weight", torch.tensor(prior.mean))
-        self.register_buffer("bank", torch.zeros(0, RIVALS, dtype=torch.float16))
+        self.weight: Tensor = nn.Buffer(torch.tensor(prior.mean))
+        # (rows, rivals): each rival's score less the true class's
+        self.bank: Tensor = nn.Buffer(torch.zeros(0, RIVALS, dtype=torch.float16))
 
 
 class HeadWeights(nn.Module):
     """A conditional logit model, fitted on a bank of the scores that held-out rows got."""
-
-    filled: Tensor  # (rows,): how many of a row's places in the bank hold a class
-    labels: Tensor  # (rows,): each row's class, or -1 where an older file has no record
 
     def __init__(self, priors: Mapping[str, Prior]) -> None:
         super().__init__()
         self.scores = {name: WeighedScore(prior) for name, prior in priors.items()}
         for name, score in self.scores.items():
             self.add_module(name, score)
-        self.register_buffer("filled", torch.zeros(0, dtype=torch.long))
-        self.register_buffer("labels", torch.zeros(0, dtype=torch.long))
+        # (rows,): how many of a row's places in the bank hold a class
+        self.filled: Tensor = nn.Buffer(torch.zeros(0, dtype=torch.long))
+        # (rows,): each row's class, or -1 where an older file has no record
+        self.labels: Tensor = nn.Buffer(torch.zeros(0, dtype=torch.long))
 
     @property
     def weights(self) -> dict[str, float]:

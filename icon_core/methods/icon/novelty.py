@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from icon_core.learner import ROWS_SCORED_AT_ONCE
-from icon_core.statistics.input_map import InputMap, JoinedMap
 from icon_core.statistics.mixtures import ClassMixtures
+from icon_core.statistics.moments import InputMap, JoinedMap
 
 MOST_ROWS = 4000
 FEWEST_ROWS = 200
@@ -35,13 +35,11 @@ def familiarities_of(rows: Tensor, head: Head) -> Tensor:
 
 
 class Novelty(nn.Module):
-    familiarities: Tensor
-    learned: Tensor  # how many rows the learner knew when each was scored
-
     def __init__(self) -> None:
         super().__init__()
-        self.register_buffer("familiarities", torch.zeros(0))
-        self.register_buffer("learned", torch.zeros(0, dtype=torch.long))
+        self.familiarities: Tensor = nn.Buffer(torch.zeros(0))
+        # how many rows the learner knew when each was scored
+        self.learned: Tensor = nn.Buffer(torch.zeros(0, dtype=torch.long))
 
     def deposit(self, likelihoods: Tensor, learned: int) -> None:
         """Familiarity shifts as the learner grows, so what it said at well under its size is dropped."""

@@ -2,8 +2,10 @@
 
 import copy
 import json
+import re
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self
 
@@ -12,39 +14,32 @@ import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
 from sklearn.base import BaseEstimator, ClassifierMixin
-from sklearn.utils.validation import check_is_fitted, validate_data
+from sklearn.utils import check_array, check_random_state
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_data
 from torch import Tensor
 
-from icon_core.errors import IconError, some
+from icon_core.errors import IconError, check_limit, plural, some
 from icon_core.learner import Settings, plain_torch, seeded
 from icon_core.methods import method_named
-from icon_pipeline.api.arrays import (
-    LABEL_TYPES,
-    has_no_rows,
-    labels_of,
-    read_features,
-    read_labels,
-    read_no_rows,
-    read_seed,
-    read_space,
-    read_texts,
-    reading,
-    with_labels_to_come,
-)
-from icon_pipeline.config.validation import validated
-from icon_pipeline.environment.devices import choose_device
-from icon_pipeline.models.history import step_now
-from icon_pipeline.models.model import Model
-from icon_pipeline.operations.lessons import Lesson
-from icon_pipeline.operations.saving import writing_model
-from icon_pipeline.operations.tasks import add_named, learn_task, require_aligned_texts
+from icon_core.space import FeatureSpace
+from icon_pipeline.cache.reader import Rows
+from icon_pipeline.devices import choose_device
+from icon_pipeline.digests import positions_of
+from icon_pipeline.encode.encoder import begins_with_a_part, unstorable_rows
+from icon_pipeline.migrations import MODEL, read_format_4_pickles
+from icon_pipeline.model.model import Model
+from icon_pipeline.model.records import ModelHeader, step_now
+from icon_pipeline.model.saving import writing_model
+from icon_pipeline.records import validated
 from icon_pipeline.runs.store import load_model
-from icon_pipeline.schema.models import ModelHeader
-from icon_pipeline.storage.digests import positions_of
-from icon_pipeline.storage.migrations import MODEL
-from icon_pipeline.storage.tensor_files import on_the_cpu
+from icon_pipeline.tensor_files import storable
 
 NESTED = "settings__"
+LABEL_TYPES = {"i": "int", "u": "int", "f": "float", "b": "bool"}
+
+
+read_format_4_pickles()  # whose first import is of this module
 
 
 class IconClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
@@ -81,7 +76,10 @@ class IconClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         device: str = "auto",
         inner_dimensions: int = 0,
     ) -> None:
-        self.method, self.settings, self.random_state, self.device = method, settings, random_state, device
+        self.method = method
+        self.settings = settings
+        self.random_state = random_state
+        self.device = device
         self.inner_dimensions = inner_dimensions
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
@@ -144,7 +142,8 @@ class IconClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
     def load(cls, path: str | Path, device: str = "auto") -> Self:
         """Opens a model file or a finished run."""
         model = load_model(Path(path), choose_device(device))
-        settings, inner = model.learner.settings.model_dump(), model.space.inner_dimensions
+        settings = model.learner.settings.model_dump()
+        inner = model.space.inner_dimensions
         opened = cls(model.method, settings=settings, random_state=model.seed, device=device, inner_dimensions=inner)
         return opened._adopt(model)
 
@@ -153,7 +152,7 @@ class IconClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         state = dict(super().__getstate__())
         if "_model" in state:
             header, tensors = self._model.packed()
-            state["_model"] = MODEL.version, header.as_json(), on_the_cpu(tensors)
+            state["_model"] = MODEL.version, header.as_json(), storable(tensors, copies=True)
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -167,13 +166,14 @@ class IconClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
             device = choose_device(self.device)
         except IconError:
             warnings.warn(f"There is no device {self.device} here, so this classifier runs on the CPU.", stacklevel=2)
-            self.device, device = "cpu", torch.device("cpu")
+            self.device = "cpu"
+            device = torch.device("cpu")
         self._model = Model.unpacked(ModelHeader.among(header), tensors, device)
 
     def _fitting(self, X: Any) -> Tensor:
         """The features, provided that they have the columns that were learned from."""
         check_is_fitted(self)
-        features = read_features(X, fewest_dimensions=1)
+        features = read_features(X, fewest_columns=1)
         with reading("X"):
             validate_data(self, X if hasattr(X, "columns") else features, reset=False, skip_check_array=True)
         return features
@@ -199,24 +199,26 @@ class IconClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
                     model.seed = read_seed(self.random_state)
             else:
                 space = read_space(features, texts, self.inner_dimensions)
-                model = Model(self.method, settings, space, read_seed(self.random_state), device)
-                model.label_type, model.feature_names = label_type, _column_names(X)
+                seed = read_seed(self.random_state)
+                model = Model(self.method, settings, space, seed, device, None, None, label_type, _column_names(X))
             names = list(values)
             if len(features):
-                learn_task(model, Lesson(features, labels, names, read_texts(model, texts, values)), range(len(names)))
+                numbers = np.arange(len(labels))
+                rows = Rows(features.numpy(), labels, numbers, names, numbers, texts=read_texts(model, texts, values))
+                model.learn_task(rows, numbers, range(len(names)))
             else:
-                require_aligned_texts(model)
-                embeddings = read_texts(model, texts, values)
-                assert embeddings is not None
-                names = add_named(model, dict(zip(names, embeddings, strict=True)))
-            model.history += (step_now("partial_fit" if earlier else "fit", len(features), names),)
+                model.require_aligned_texts()
+                embeddings = torch.from_numpy(read_texts(model, texts, values))
+                names = model.add_named(dict(zip(names, embeddings, strict=True)))
+            model.record(step_now("partial_fit" if earlier else "fit", len(features), names))
         return self._adopt(model, to_come)
 
     def _adopt(self, model: Model, to_come: Sequence[Any] = ()) -> Self:
         labels = labels_of(model)
         self.classes_ = with_labels_to_come(labels, to_come)
-        self._model, self._labels = model, labels
-        self._columns = positions_of(self.classes_, labels)  # -1 for a class that has not come
+        self._model = model
+        self._labels = labels
+        self._columns = positions_of(self.classes_.tolist(), labels.tolist())  # -1 for a class that has not come
         self.n_features_in_ = model.space.dimensions
         self.__dict__.pop("feature_names_in_", None)
         if model.feature_names:
@@ -252,3 +254,121 @@ def _continued(earlier: Model, method: str, settings: Settings, device: torch.de
             raise IconError(f"What has been learned does not fit another {some(changed)}. Set it back, or call fit.")
     header, tensors = earlier.packed()
     return Model.unpacked(header.changed(settings=settings.model_dump(mode="json")), tensors, device)
+
+
+class WrongType(IconError, TypeError):
+    """scikit-learn's tools expect a TypeError, and icon's users an IconError."""
+
+
+@contextmanager
+def reading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        raise (WrongType if isinstance(error, TypeError) else IconError)(f"Cannot read {name}: {error}") from error
+
+
+def read_features(X: Any, fewest_columns: int = 2) -> Tensor:
+    """Float32, (rows, dimensions)."""
+    with reading("X"):
+        plain = X.detach().cpu().float().numpy() if isinstance(X, Tensor) else X
+        array = check_array(plain, dtype="f4", order="C", ensure_min_features=fewest_columns, ensure_all_finite=False)
+    check_limit("dimensions", array.shape[1], "X")
+    if faults := unstorable_rows(array):
+        raise IconError(f"Row {min(faults)} of X {faults[min(faults)]}.")
+    return torch.tensor(array)
+
+
+def has_no_rows(X: Any) -> bool:
+    with suppress(TypeError):
+        return len(X) == 0
+    return False
+
+
+def read_no_rows(X: Any, y: Any, texts: Mapping[Any, Any]) -> Tensor:
+    """Features without a row. They are as wide as `X`, or as the texts where it has no columns either."""
+    if y is not None and not has_no_rows(y):
+        raise IconError("X has no rows, and y has some.")
+    return torch.zeros(0, np.shape(X)[1] if np.ndim(X) == 2 else _width_of(texts))
+
+
+def _width_of(texts: Mapping[Any, Any]) -> int:
+    with reading("texts"):
+        return torch.as_tensor(next(iter(texts.values()))).numel()
+
+
+def read_space(features: Tensor, texts: Mapping[Any, Any] | None, inner_dimensions: Any) -> FeatureSpace:
+    size = features.shape[1]
+    if not isinstance(inner_dimensions, int | np.integer) or not 0 <= inner_dimensions < size - 1:
+        raise IconError(f"inner_dimensions is {inner_dimensions!r}. It must be a whole number from 0 to {size - 2}.")
+    own = size - int(inner_dimensions)
+    if texts and own == size and begins_with_a_part(features.numpy(), _width_of(texts)):
+        own = _width_of(texts)
+    return FeatureSpace(size, own if texts else 0, bool(texts), size - own)
+
+
+def read_labels(y: Any, rows: int) -> tuple[dict[str, Any], NDArray[np.int64], str]:
+    """Each class's name with the user's value for it, each row's class among those, and the values' type."""
+    with reading("y"), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The number of unique classes")  # one image of each class is in order
+        y = column_or_1d(y.cpu() if isinstance(y, Tensor) else y, warn=True)
+        check_classification_targets(y)
+    if len(y) != rows:
+        raise IconError(f"X has {plural(rows, 'row')} and y has {len(y):,}.")
+    values, labels = np.unique(y, return_inverse=True)
+    label_type = LABEL_TYPES.get((np.array(values.tolist()) if values.dtype == object else values).dtype.kind, "str")
+    return {str(int(v) if label_type == "float" else v): v for v in values.tolist()}, labels, label_type
+
+
+def labels_of(model: Model) -> NDArray[Any]:
+    """Its classes in the type that they were given in. Once one has a name, all are strings."""
+    names = np.array(model.all_names)
+    if model.label_type == "bool" and set(names) <= {"True", "False"}:
+        return np.asarray(names == "True")
+    imported = model.source is not None and model.source.is_imported
+    if all(re.fullmatch(r"0|-?[1-9][0-9]*", name) for name in names):
+        if not imported and model.label_type in ("str", "float"):
+            return names.astype(model.label_type)
+        for kind in (np.int64, np.uint64):
+            with suppress(OverflowError):
+                return np.array(list(map(int, names)), kind)
+    return names
+
+
+def with_labels_to_come(labels: NDArray[Any], to_come: Sequence[Any]) -> NDArray[Any]:
+    """Both, sorted, in the type of `labels`."""
+    with reading("classes"):
+        return np.union1d(labels, np.array(to_come, str if labels.dtype.kind == "U" else labels.dtype))
+
+
+def read_seed(random_state: Any) -> int:
+    """An integer is the seed. From anything else, one is drawn."""
+    if isinstance(random_state, np.random.Generator):
+        return int(random_state.integers(2**31))
+    if isinstance(random_state, torch.Generator):
+        return int(torch.randint(2**31, (), generator=random_state, device=random_state.device))
+    if isinstance(random_state, int | np.integer) and random_state >= 0:
+        return int(random_state)
+    with reading("random_state"):
+        return int(check_random_state(random_state).randint(2**31))
+
+
+def read_texts(model: Model, texts: Mapping[Any, Any] | None, labels: dict[str, Any]) -> NDArray[np.float32] | None:
+    """One row for each of `labels`, which maps names to the user's values. A known class's row is not read."""
+    learner = model.learner
+    if not learner.uses_texts:
+        if texts:
+            raise IconError("This classifier does not use texts. Give them from the first call, to a method that does.")
+        return None
+    rows = torch.zeros(len(labels), learner.space.text_dimensions)
+    known = set(model.all_names)
+    new = {row: label for row, (name, label) in enumerate(labels.items()) if name not in known}
+    if missing := [label for label in new.values() if label not in (texts or {})]:
+        raise IconError(f"This classifier uses texts, and `texts` has none for {some(missing)}.")
+    for row, label in new.items():
+        with reading(f"the text of {label!r}"):
+            text = torch.as_tensor((texts or {})[label]).reshape(1, -1)
+        if text.shape[1] != rows.shape[1]:
+            raise IconError(f"The text of {label!r} has {text.shape[1]} dimensions, and must have {rows.shape[1]}.")
+        rows[row] = F.normalize(read_features(text))[0]
+    return rows.numpy()

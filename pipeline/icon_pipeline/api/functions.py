@@ -4,18 +4,24 @@ import os
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor, nn
 
 from icon_core.errors import IconError
-from icon_pipeline.backbones.own_module import module_backbone, read_preprocessing
+from icon_pipeline.backbones.loading import module_backbone, read_preprocessing
+from icon_pipeline.cache import extraction
 from icon_pipeline.cache.reader import Cache
-from icon_pipeline.config.extraction import extract_options
-from icon_pipeline.config.keys import make_config
-from icon_pipeline.datasets.base import ImageDataset
-from icon_pipeline.datasets.name_files import with_names
-from icon_pipeline.datasets.objects import read_object
-from icon_pipeline.environment.devices import choose_device
-from icon_pipeline.ingest.extracting import extraction
+from icon_pipeline.data.objects import as_raw_image
+from icon_pipeline.devices import choose_device
+from icon_pipeline.encode.encoder import report_unreadable
+from icon_pipeline.io import as_text
+from icon_pipeline.operations.features import encode_images, encoder_of
+from icon_pipeline.operations.prediction import check_options, predictions
+from icon_pipeline.options import ExtractOptions, checked_options
+from icon_pipeline.runs import store
+from icon_pipeline.runs.config import make_config
 from icon_pipeline.runs.training import Trainer
 
 AnyPath = str | os.PathLike[str]
@@ -49,13 +55,9 @@ def extract(dataset: Any = None, out: AnyPath | None = None, **options: Any) -> 
         module = module_backbone(options.pop("backbone"), read_preprocessing(options.pop("preprocessing", None)))
         if strangers := sorted(options.keys() & {"weights", "image_size"}):
             raise IconError(f"{strangers[0]} is for a backbone that is named by a SPEC, not for a module.")
-    chosen = extract_options(options)
-    images: str | ImageDataset | None = None
-    if isinstance(dataset, str | os.PathLike):
-        images = os.fspath(dataset)
-    elif dataset is not None:
-        images = with_names(read_object(dataset, chosen.test_share, chosen.seed, chosen.reading), chosen.class_names)
-    return extraction.extract_features(images, Path(out) if out else None, chosen, module).cache
+    source = os.fspath(dataset) if isinstance(dataset, os.PathLike) else dataset
+    checked = checked_options(ExtractOptions(), options)
+    return extraction.extract_features(source, Path(out) if out else None, checked, module).cache
 
 
 def open_cache(path: AnyPath) -> Cache:
@@ -93,5 +95,62 @@ def run_scenario(
         (100.0, 2)
     """
     cache = cache if isinstance(cache, Cache) else open_cache(cache)
-    chosen = make_config(config, cache.exemplars)
+    chosen = make_config(config, cache.header.exemplars)
     return Trainer(cache, choose_device(device)).train(chosen, Path(out) if out else None).results().as_json()
+
+
+class Predictor:
+    """What `load_model` returns.
+
+    Attributes:
+        class_names: In the order in which they were learned, and then those that are only named.
+    """
+
+    def __init__(self, path: Path, device: str, weights: Path | None, backbone: str | torch.nn.Module | None) -> None:
+        self._model = store.load_model(path, choose_device(device))
+        self._encoder = encoder_of(self._model, weights, backbone)
+        self.class_names = self._model.all_names
+
+    def predict(self, images: Any, top_k: int = 1, reject: float | None = None) -> list[dict[str, Any]]:
+        """The entries of `icon predict --json`, one for each image. `path` is None for an image in memory.
+
+        Args:
+            images: One image or a list of them: paths, the bytes of files, PIL images, or arrays (height, width,
+                channels) of 0 to 255. A tensor may have its channels first, and floats may run from 0 to 1.
+            top_k: Labels for each image.
+            reject: Marks images as `unknown`, at the cost of this share of the known classes' images.
+        """
+        check_options(self._model, top_k, reject)
+        is_one = isinstance(images, str | bytes | os.PathLike | Image.Image)
+        is_one |= isinstance(images, np.ndarray | Tensor) and images.ndim in (2, 3)
+        raw = [as_raw_image(image) for image in ([images] if is_one else images)]
+        if not raw:
+            return []
+        paths = [as_text(image) if isinstance(image, str) else None for image in raw]
+        names = [path or f"image {index}" for index, path in enumerate(paths)]
+        encoded = encode_images(self._encoder, self._model, raw)
+        report_unreadable(names, encoded.left_out, len(encoded.left_out) == len(raw))
+        return [entry.as_json() for entry in predictions(self._model, encoded, paths, top_k, reject)]
+
+
+def load_model(
+    path: AnyPath,
+    *,
+    device: str = "auto",
+    weights: AnyPath | None = None,
+    backbone: str | torch.nn.Module | None = None,
+) -> Predictor:
+    """Opens a model or a finished run, and keeps its backbone loaded.
+
+    Args:
+        path: The model's file or the run's folder.
+        device: `auto`, `cpu`, `cuda` or `cuda:N`.
+        weights: The backbone's weights, if their file has moved.
+        backbone: Its SPEC, if its folder has moved, or the module that `extract` was given.
+
+    Example:
+        >>> model = load_model("runs/photos")
+        >>> [entry["label"] for entry in model.predict(["photos/test/red/000.png"])]
+        ['red']
+    """
+    return Predictor(Path(path), device, Path(weights) if weights else None, backbone)

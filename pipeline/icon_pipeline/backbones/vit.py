@@ -1,10 +1,15 @@
-"""One vision transformer for all libraries, on their weights. It can merge tokens, be packed, and be tuned."""
+"""One vision transformer for all libraries, on their weights. It can merge tokens, and take a tuned update."""
 
 from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+from icon_core.tuning import LowRankLinear, folded, linears_in, with_replaced
+
+Update = dict[str, Tensor]
+"""What tuning changes: `PLACE.down` and `PLACE.up` for linear layers, and `offsets`, which replaces the stem's."""
 
 
 class Stem(nn.Module):
@@ -47,7 +52,8 @@ class Block(nn.Module):
         qkv = self.qkv(self.attention_norm(tokens)).view(batch, count, 3, self.heads, -1)
         queries, keys, values = qkv.permute(2, 0, 3, 1, 4).unbind(0)
         if class_token_only:
-            tokens, queries = tokens[:, :1], queries[:, :, :1]
+            tokens = tokens[:, :1]
+            queries = queries[:, :, :1]
         mixed = _attention(queries, keys, values, sizes)
         return tokens + self.projection(mixed.transpose(1, 2).reshape(batch, -1, width)), keys
 
@@ -78,7 +84,10 @@ class AttentionPool(nn.Module):
         self, norm: nn.Module, query: Tensor, keys_values: nn.Linear, projection: nn.Linear, feed_forward: nn.Module
     ) -> None:
         super().__init__()
-        self.norm, self.keys_values, self.projection, self.feed_forward = norm, keys_values, projection, feed_forward
+        self.norm = norm
+        self.keys_values = keys_values
+        self.projection = projection
+        self.feed_forward = feed_forward
         self.query = nn.Parameter(query.detach(), requires_grad=False)
 
     def forward(self, tokens: Tensor, sizes: Tensor | None) -> Tensor:
@@ -99,13 +108,18 @@ class ViT(nn.Module):
 
     def __init__(self, stem: Stem, first_norm: nn.Module, blocks: Sequence[Block], head: nn.Module) -> None:
         super().__init__()
-        self.stem, self.first_norm, self.blocks, self.head = stem, first_norm, nn.ModuleList(blocks), head
+        self.stem = stem
+        self.first_norm = first_norm
+        self.blocks = nn.ModuleList(blocks)
+        self.head = head
         self.merge = 0
         self.inner: tuple[int, ...] = ()
 
     def forward(self, images: Tensor) -> Tensor:
-        tokens, sizes = self.first_norm(self.stem(images)), None
-        first_patch, inner = len(self.stem.offsets) - (images.shape[-1] // self.stem.patch_size) ** 2, []
+        tokens = self.first_norm(self.stem(images))
+        sizes = None
+        first_patch = len(self.stem.offsets) - (images.shape[-1] // self.stem.patch_size) ** 2
+        inner = []
         for number, block in enumerate(self.blocks, 1):
             assert isinstance(block, Block)
             is_joined = number in self.inner
@@ -148,12 +162,58 @@ def merge_tokens(tokens: Tensor, sizes: Tensor, keys: Tensor, count: int) -> tup
     directions = F.normalize(keys.float().mean(1), dim=-1)
     similarity, partner = (directions[:, 2::2] @ directions[:, 1::2].transpose(1, 2)).max(-1)
     ranking = similarity.argsort(dim=-1, descending=True)
-    merged, kept = ranking[:, :count], ranking[:, count:]
+    merged = ranking[:, :count]
+    kept = ranking[:, count:]
     weighted = torch.cat([tokens * sizes, sizes], -1)
-    sources, targets = weighted[:, 2::2], weighted[:, 1::2]
+    sources = weighted[:, 2::2]
+    targets = weighted[:, 1::2]
     images = torch.arange(tokens.shape[0], device=tokens.device)[:, None]
     slots = torch.arange(targets.shape[1], device=tokens.device)[:, None]
     # A product with a 0/1 matrix, because scatter_add is not deterministic on CUDA.
     routes = (slots == partner[images, merged][:, None]).to(weighted.dtype)
     weighted = torch.cat([weighted[:, :1], sources[images, kept], targets + routes @ sources[images, merged]], 1)
     return weighted[..., :-1] / weighted[..., -1:], weighted[..., -1:]
+
+
+def linear_layers(vit: ViT) -> dict[str, nn.Linear]:
+    """By block and by order within it, such as `3.0` for the fourth block's queries, keys and values.
+
+    These names are stored, so they do not depend on what a library calls its layers.
+    """
+    return {
+        f"{index}.{position}": layer
+        for index, block in enumerate(vit.blocks)
+        for position, layer in enumerate(linears_in(block))
+    }
+
+
+def tunable(vit: ViT, rank: int, attention_only: bool = False) -> tuple[ViT, dict[str, nn.Parameter]]:
+    """A copy that computes the same at first, and the parameters in it that make an update."""
+    parameters = dict[str, nn.Parameter]()
+    replacements = dict[nn.Module, nn.Module]()
+    if not attention_only:
+        replacements[vit.stem] = stem = Stem(vit.stem.filters, vit.stem.offsets.clone())
+        stem.offsets.requires_grad_()
+        parameters["offsets"] = stem.offsets
+    for place, layer in linear_layers(vit).items():
+        if attention_only and not place.endswith(".0"):
+            continue
+        replacements[layer] = low_rank = LowRankLinear(layer, rank)
+        parameters |= {f"{place}.down": low_rank.down, f"{place}.up": low_rank.up}
+    return with_replaced(vit, replacements), parameters
+
+
+def combined(first: Update, second: Update) -> Update:
+    """One update that does what `second` does after `first`. The ranks add up."""
+    both = first | second
+    for name in first.keys() & second.keys() - {"offsets"}:
+        both[name] = torch.cat([first[name], second[name]], dim=int(name.endswith(".up")))
+    return both
+
+
+def with_update(vit: ViT, update: Update) -> ViT:
+    replacements: dict[nn.Module, nn.Module] = {vit.stem: Stem(vit.stem.filters, update["offsets"].float())}
+    for place, layer in linear_layers(vit).items():
+        if f"{place}.down" in update:
+            replacements[layer] = folded(layer, update[f"{place}.down"], update[f"{place}.up"])
+    return with_replaced(vit, replacements)

@@ -1,1 +1,1 @@
-"""The Zarr format of cached features."""
+"""The Zarr cache of features: its format, and the one way in which it is written."""

@@ -1,25 +1,82 @@
-"""Reading a cache."""
+"""Reading a cache, and what it says of itself."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import Field
 
 from icon_core.errors import IconError
-from icon_pipeline.cache.group import Damaged, Group
-from icon_pipeline.cache.table import Table
-from icon_pipeline.schema.caches import CacheHeader, CacheSummary, LeftOut, TableSummary
-from icon_pipeline.schema.features import Encoding, FeatureSource
-from icon_pipeline.storage.digests import digest, keys_of_rows, positions_of
-from icon_pipeline.storage.json_files import Json, read_json
-from icon_pipeline.storage.migrations import CACHE, Arrays
-from icon_pipeline.storage.presence import require_present
+from icon_core.scenarios import Indices
+from icon_pipeline.cache.groups import Damaged, FeatureTable, Group
+from icon_pipeline.data.corrections import Corrected, Corrections
+from icon_pipeline.data.table import SPLITS, UNLABELLED
+from icon_pipeline.description import Checks, EncoderDescription
+from icon_pipeline.digests import digest, row_digests
+from icon_pipeline.io import Json, read_json, require_present
+from icon_pipeline.migrations import CACHE, Arrays
+from icon_pipeline.records import Frozen
 
-SPLITS, PILE = ("train", "test"), "unlabelled"
+CLASS_COLUMNS = ("class_names", "text_embeddings")
+CORRECTION_COLUMNS = ("content", "label_in_the_dataset", "only_id", "label")
+TESTED = ("train", "test")
+
+
+class DrawnSplit(Frozen):
+    """Of a dataset that came without a test split."""
+
+    test_share: float
+    seed: int
+    group: str | None = None  # the column whose rows of one value stay on one side
+
+
+class CacheHeader(Checks):
+    settings: EncoderDescription
+    dimensions: int
+    inner_dimensions: int = 0  # the last ones, which come from inner blocks
+    classes: int = 0
+    batch_size: int | None = None
+    exemplars: int | None = None  # the memory size that the benchmark's protocol sets
+    drawn_split: DrawnSplit | None = None
+    images_folder: str | None = None  # which the rows' ids are under, relative to the cache
+    unlabelled_folder: str | None = None  # that of `--unlabelled`, likewise
+    options: Json = Field(default_factory=dict)  # by which the dataset was read, where they are not the defaults
+    renamed: dict[str, str] = Field(default_factory=dict)  # by `--class-names`, from the dataset's labels
+    dataset_fingerprint: str | None = None  # in place of the images' digests, where an early format has none
+
+
+class TableSummary(Frozen):
+    rows: int
+    chunks: int
+    chunks_missing: int
+
+
+class LeftOut(Frozen):
+    split: str
+    id: str
+    reason: str
+
+
+class CacheSummary(CacheHeader):
+    """What `icon info` prints."""
+
+    path: str
+    version: int
+    complete: bool
+    text_aligned: bool
+    tables: dict[str, TableSummary]
+    left_out: list[LeftOut]
+    damaged: list[str] | None  # None unless every value was read and checked
+
+    def as_json(self) -> Json:
+        """Where the backbone is, and how it came about, stands beside the settings."""
+        content = super().as_json()
+        return content | {key: content["settings"].pop(key) for key in ("weights_file", "teaching", "adaptation")}
 
 
 @dataclass(frozen=True)
@@ -33,23 +90,22 @@ class Rows:
         paths: Each row's image file. Where the images are no files, the name that the dataset has for it.
     """
 
-    features: NDArray[np.float16]
-    labels: NDArray[np.int64]
-    numbers: NDArray[np.int64]
+    features: NDArray[Any]
+    labels: Indices
+    numbers: Indices
+    class_names: list[str]
+    ids: NDArray[Any]
+    digests: Indices | None = None  # of each image, or where a cache has none of those of its features
+    folder: Path | None = None  # that the ids are paths under
+    texts: NDArray[np.float32] | None = None  # one for each class
     tasks: list[str] | None = None
     factors: dict[str, NDArray[np.float64]] = field(default_factory=dict)
-    source_rows: NDArray[np.int64] | None = None  # of views: the stored row that each one shows
+    source_rows: Indices | None = None  # of views: the stored row that each one shows
     tuned_on: NDArray[np.bool_] | None = None  # whether `--adapt` fitted the backbone on it
-    contents: NDArray[np.int64] | None = None  # a digest of each image, in caches of images from format 3 on
-    read_paths: Callable[[], list[str]] = field(default=list, repr=False)
 
     @cached_property
     def paths(self) -> list[str]:
-        return self.read_paths()
-
-    def image_keys(self) -> NDArray[np.int64]:
-        """By which each image is known again: its content, or failing that its features."""
-        return keys_of_rows(self.features) if self.contents is None else self.contents
+        return [os.path.normpath(self.folder / name) if self.folder else name for name in self.ids]
 
 
 def is_cache(path: Path) -> bool:
@@ -69,120 +125,107 @@ class Cache(Group):
         text_aligned: Whether those share a space with the features.
     """
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, earlier: Group | None = None) -> None:
+        """With `earlier`, it has the header, the class names and the texts of that record."""
         require_present("cache", path)
         if not is_cache(path):
             raise IconError(f"{path} is not an icon cache. Features in HDF5 or NPZ go through icon import.")
         # Before the checksum, which a later format may take otherwise.
         CACHE.checked_version(read_json(path / "zarr.json")["attributes"].get("version"), path)
         super().__init__(path)
-        self._read_header()
-
-    def _read_header(self) -> None:
+        self.attributes = earlier.attributes["root"] if earlier else self.attributes
+        self._classes = earlier or self
         self.version: int = self.attributes["version"]
-        current, _ = CACHE.migrated(self.version, self.attributes)
-        self.header = CacheHeader.among(current)
-        self.dimensions, self.exemplars = self.header.dimensions, self.header.exemplars
+        self.header = CacheHeader.among(CACHE.migrated(self.version, self.attributes)[0])
+        self.description = self.header.settings
+        self.dimensions = self.header.dimensions
         self.inner_dimensions = self.header.inner_dimensions
-        self.text_aligned = bool(self.header.settings.text and self.header.settings.text.aligned)
-
-    def update(self, **changes: object) -> None:
-        super().update(**changes)
-        self._read_header()
+        self.text_aligned = bool(self.description.text and self.description.text.aligned)
+        self.images_folder = (path / folder).resolve() if (folder := self.header.images_folder) else None
 
     @cached_property
     def class_names(self) -> list[str]:
-        return [str(name) for name in self.column("class_names")]
+        return list(self._classes.column("class_names").tolist())
 
     @cached_property
     def text_embeddings(self) -> NDArray[np.float32] | None:
-        return self.column("text_embeddings") if self.has("text_embeddings") else None
+        return self._classes.optional("text_embeddings")
 
     @cached_property
     def backbone_update(self) -> Arrays:
         """Tensors. Empty unless the backbone was tuned."""
         import safetensors.torch  # only here, so that describing a cache does not wait for PyTorch
 
-        try:
-            return safetensors.torch.load(self.column("update").tobytes()) if self.has("update") else {}
-        except Damaged as error:
+        if "update" in self.damaged_columns():
             raise IconError(
                 f"The tuned backbone in {self.path} is damaged, and cannot be made again exactly. "
                 "Restore it from a copy, or delete the cache and extract again."
-            ) from error
+            )
+        return safetensors.torch.load(self.column("update").tobytes()) if self.has("update") else {}
 
-    @property
-    def feature_source(self) -> FeatureSource:
-        header = self.header
-        return FeatureSource(
-            **dict(Encoding.among(dict(header.settings))),
-            weights_file=header.weights_file,
-            teaching=header.teaching if header.teaching and header.teaching.fidelity else None,
-            adaptation=header.adaptation if header.adaptation and header.adaptation.images else None,
-        )
-
-    @property
-    def settings(self) -> Json:
-        """As `icon info --json` prints them."""
-        return self.header.settings.as_json()
+    @cached_property
+    def corrections(self) -> Corrections:
+        if not (path := self.path / "corrections").exists():
+            return {}
+        try:
+            columns = [Group(path).column(name).tolist() for name in CORRECTION_COLUMNS]
+        except Damaged as error:
+            raise IconError(f"{path} is damaged. Delete it, and give the files of --corrections again.") from error
+        return {Corrected(*images): label for *images, label in zip(*columns, strict=True)}
 
     @property
     def splits(self) -> tuple[str, ...]:
         """Those that it stores."""
-        return (*SPLITS, PILE) if (self.path / PILE).exists() else SPLITS
+        return SPLITS if (self.path / UNLABELLED).exists() else TESTED
 
     def views(self, split: str | None = None) -> list[str]:
         """The names of the groups of views, such as `views/test-rotation`."""
         found = (self.path / "views").glob(f"{split or '[a-z]*'}-*/zarr.json")
         return sorted(f"views/{metadata.parent.name}" for metadata in found)
 
-    def table(self, name: str) -> Table:
-        return Table(self.path / name)
+    def table(self, name: str) -> FeatureTable:
+        return FeatureTable(self.path / name)
 
     def load(self, name: str) -> Rows:
         """The verified rows of `train`, `test`, `unlabelled` or a group of views."""
-        if name == PILE and PILE not in self.splits:
-            return Rows(np.zeros((0, self.dimensions), np.float16), np.zeros(0, np.int64), np.zeros(0, np.int64))
+        if name == UNLABELLED and name not in self.splits:
+            none = np.zeros(0, np.int64)
+            return Rows(np.zeros((0, self.dimensions), np.float16), none, none, self.class_names, none, none)
         table = self.table(name)
-        features, kept = table.read()
-        factor_names = table.attributes.get("factor_names", [])
+        features = table.read()
+        kept = np.flatnonzero(~np.isnan(features[:, 0]))
+        features = features if len(kept) == table.rows else features[kept]
+        columns = {key: table.column(key)[kept] for key in table.attributes["columns"]}
+        if "source_row" in columns:
+            columns["source_id"] = self.table(split_of_views(name)).column("source_id")[columns["source_row"]]
         return Rows(
             features,
-            table.column("labels")[kept],
+            columns["labels"],
             kept,
-            table.column("task")[kept].tolist() if table.has("task") else None,
-            dict(zip(factor_names, table.column("factors")[kept].T, strict=True)) if factor_names else {},
-            table.column("source_row")[kept] if table.has("source_row") else None,
-            table.column("tuned_on")[kept] if table.has("tuned_on") else None,
-            table.column("content")[kept] if table.has("content") else None,
-            partial(self._paths, name, kept),
+            self.class_names,
+            columns["source_id"],
+            columns["content"] if "content" in columns else row_digests(features),
+            self.images_folder,
+            self.text_embeddings,
+            columns["task"].tolist() if "task" in columns else None,
+            dict(zip(table.attributes["factor_names"], np.transpose(columns.get("factors", [])), strict=True)),
+            columns.get("source_row"),
+            columns.get("tuned_on"),
         )
 
-    def ids(self, name: str, numbers: NDArray[np.int64]) -> list[str]:
-        """What the dataset calls those stored rows' images: mostly their paths within it."""
-        table = self.table(name)
-        if table.has("source_row"):
-            return self.ids(Path(name).name.partition("-")[0], table.column("source_row")[numbers])
-        return list(table.column("source_id")[numbers].tolist())
-
-    def _paths(self, name: str, numbers: NDArray[np.int64]) -> list[str]:
-        folder, ids = self.header.images_folder, self.ids(name, numbers)
-        if folder is None:
-            return ids
-        top = (self.path / folder).resolve()
-        return [os.path.normpath(top / one) for one in ids]
-
-    def fingerprint(self, names: Sequence[str] = SPLITS) -> str:
+    def fingerprint(self, names: Sequence[str] = TESTED) -> str:
         """Changes when the named tables' content does, and not when views are added."""
-        tables = [self.table(name).fingerprint() for name in names]
-        return digest(self.attributes["columns"], self.text_aligned, tables)
+        return digest(self.attributes["columns"], self.text_aligned, [self.table(name).fingerprint() for name in names])
 
-    def earlier_rows(self, fingerprint: str, split: str) -> tuple[Rows, NDArray[np.int64]] | None:
-        """A split's rows now, and where among them is each row that it had under `fingerprint`, or -1."""
-        if not (path := self.path / "earlier" / fingerprint).exists():
-            return None
-        rows = self.load(split)
-        return rows, positions_of(Group(path).column(split), keys_of_rows(rows.features))
+    def earlier(self, fingerprint: str) -> Group | None:
+        """What it keeps of the state that had this fingerprint, so that the runs of that time still evaluate."""
+        return Group(path) if (path := self.path / "earlier" / fingerprint).exists() else None
+
+    def as_it_was(self, fingerprint: str, splits: Sequence[str]) -> "Cache":
+        """With the names and texts that it had under `fingerprint`, if its rows are still the same. Else as it is."""
+        record = self.earlier(fingerprint)
+        earlier = Cache(self.path, record) if record and "root" in record.attributes else self
+        return earlier if earlier.fingerprint(splits) == fingerprint else self
 
     def describe(self, verify: bool = False) -> Json:
         """What `icon info --json` prints."""
@@ -191,19 +234,18 @@ class Cache(Group):
     def summary(self, verify: bool = False) -> CacheSummary:
         """With `verify`, every stored value is read and checked."""
         damaged = self.damaged_columns() if verify else []
-        tables, left_out = {}, []
+        tables = {}
+        left_out = []
         for name in (*self.splits, *self.views()):
             table = self.table(name)
-            broken = table.damaged_columns() if verify else []
-            damaged += [f"{name}/{column}" for column in broken]
-            damaged += [f"{name} chunk {chunk}" for chunk in (table.damaged() if verify else [])]
-            skipped = table.left_out()
-            if skipped and name in self.splits and "source_id" not in broken:
+            if verify:
+                damaged += [f"{name}/{column}" for column in table.damaged_columns()]
+                damaged += [f"{name} chunk {chunk}" for chunk in table.damaged()]
+            if (reasons := table.left_out()) and name in SPLITS and f"{name}/source_id" not in damaged:
                 ids = table.column("source_id")
-                left_out += [LeftOut(split=name, id=str(ids[row]), reason=why) for row, why in skipped.items()]
-            tables[name] = TableSummary(
-                rows=table.rows - len(skipped), chunks=len(table.chunks), chunks_missing=len(table.missing())
-            )
+                left_out += [LeftOut(split=name, id=ids[row], reason=why) for row, why in reasons.items()]
+            rows = table.rows - len(reasons)
+            tables[name] = TableSummary(rows=rows, chunks=len(table.chunks), chunks_missing=len(table.missing()))
         return CacheSummary(
             **dict(self.header),
             path=str(self.path),
@@ -214,3 +256,7 @@ class Cache(Group):
             left_out=left_out,
             damaged=damaged if verify else None,
         )
+
+
+def split_of_views(name: str) -> str:
+    return name.removeprefix("views/").partition("-")[0]

@@ -9,16 +9,18 @@ from typing import Annotated, Any
 import typer
 
 from icon_core.errors import IconError
-from icon_pipeline.commands import caches, demo, experiments, models, reviews, runs
-from icon_pipeline.environment.terminal import note
+from icon_pipeline.commands import caches, flags, models, runs
+from icon_pipeline.commands.rendering import messages_on_stderr, note
 
-USER_ERROR, INTERRUPTED = 2, 130
+USER_ERROR = 2
+INTERRUPTED = 130
 GROUPS: dict[str, tuple[Callable[..., None], ...]] = {
-    "Features": (caches.extract, caches.import_, caches.info, reviews.review),
-    "Runs": (runs.train, runs.evaluate, runs.report, runs.stabilize, demo.demo),
-    "Experiments": (experiments.compare, experiments.sweep, experiments.synthetic),
+    "Features": (caches.extract, caches.import_, caches.info, caches.review),
+    "Runs": (runs.train, runs.evaluate, runs.report, runs.stabilize, runs.demo),
+    "Experiments": (runs.compare, runs.sweep, runs.synthetic),
     "Models": (models.predict, models.learn, models.edit, models.merge, models.export),
 }
+NO_PLUGINS = caches.extract, caches.import_, caches.info, runs.synthetic, runs.demo
 REMEDIES = {
     errno.ENOSPC: "The disk is full. Free some space and repeat the command.",
     errno.EDQUOT: "The disk quota is used up. Free some space and repeat the command.",
@@ -26,44 +28,33 @@ REMEDIES = {
     errno.EROFS: "The folder is read-only. Choose another --out.",
     errno.EACCES: "Check its permissions, or choose another --out.",
 }
-
 app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
 for panel, commands in GROUPS.items():
     for command in commands:
-        app.command(command.__name__.rstrip("_"), rich_help_panel=panel)(command)
+        flagged = flags.expanded(command, takes_plugins=command not in NO_PLUGINS)
+        app.command(command.__name__.rstrip("_"), rich_help_panel=panel)(flagged)
 
 
-def _show_version(wanted: bool) -> None:
-    if wanted:
+@app.callback(invoke_without_command=True)
+def _icon(version: Annotated[bool, typer.Option("--version", help="Show the version.")] = False) -> None:
+    """Continual learning on frozen vision models: extract once, then train and evaluate in minutes."""
+    if version:
         print(f"icon {metadata.version('icon-cl')}")
         raise typer.Exit
 
 
-@app.callback()
-def _icon(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
-    ] = False,
-) -> None:
-    """Continual learning on frozen vision models: extract once, then train and evaluate in minutes."""
-
-
-def _with_plain_types(program: Any) -> Any:
-    """Left alone, the help gives a switch the type <bool>."""
-    for command in (program, *program.commands.values()):
-        for parameter in command.get_params(typer.Context(command, **app.info.context_settings or {})):
-            if getattr(parameter, "is_flag", False):
-                parameter.metavar = ""
-    return program
-
-
-PROGRAM = _with_plain_types(typer.main.get_command(app))
+PROGRAM: Any = typer.main.get_command(app)
+for part in (PROGRAM, *PROGRAM.commands.values()):
+    for parameter in part.get_params(typer.Context(part, **app.info.context_settings or {})):
+        if getattr(parameter, "is_flag", False):
+            parameter.metavar = ""  # or the help gives a switch the type <bool>
 
 
 def run(arguments: Sequence[str]) -> int:
     """Runs one command and returns its exit status."""
     try:
-        status = int(PROGRAM(list(arguments) or ["--help"], prog_name="icon", standalone_mode=False) or 0)
+        with messages_on_stderr():
+            status = int(PROGRAM(list(arguments) or ["--help"], prog_name="icon", standalone_mode=False) or 0)
     except (KeyboardInterrupt, typer.Abort):
         status = INTERRUPTED
     except Exception as error:

@@ -1,35 +1,73 @@
-"""Flags that several commands share."""
+"""Flags that several commands share, and parameters that are made from several flags."""
 
 import functools
 import inspect
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from icon_core.errors import IconError
-from icon_pipeline.config.extraction import ExtractOptions, Flag
-from icon_pipeline.config.parsing import parse_assignments, read_class_list, read_config
-from icon_pipeline.config.plugins import load_plugins
-from icon_pipeline.config.reading import ReadingChoices
-from icon_pipeline.storage.presence import require_present
+from icon_pipeline.commands.rendering import show_blocks, show_json
+from icon_pipeline.io import Json, require_present
+from icon_pipeline.options import (
+    ExtractOptions,
+    Flag,
+    ReadingOptions,
+    checked_options,
+    load_plugins,
+    parse_assignments,
+    read_class_list,
+    read_config,
+    read_prompts,
+)
 
-Command = Callable[..., None]
-Values = dict[str, Any]
-EXTRACT_FLAGS = {
-    name: flag
-    for name, field in ExtractOptions.model_fields.items()
-    for flag in field.metadata
-    if isinstance(flag, Flag)
+OF_EXTRACT = {name: one for name, of in ExtractOptions.model_fields.items() for one in of.metadata if type(one) is Flag}
+OF_READING = ("root", "layout", "column", "class_names", "strict")
+CLASSES = "Only these classes, in this order: cat,dog or 0-49 or a .txt file."
+BASELINES = "zero-shot, ncm, lda, fecam, ranpac, logistic, adapter, clap, coop, attriclip, finetune, replay or joint"
+OF_SCENARIO: dict[str, tuple[type, str]] = {
+    "tasks": (int, "The number of tasks. By default 10, or the cache's own."),
+    "first_task": (int, "Classes in the first task, which counts as one of --tasks."),
+    "increment": (int, "Classes in each further task."),
+    "shots": (int, "Rows of each class in the tasks after the first."),
+    "imbalance": (float, "A long tail: the smallest class's share of the largest, as 0.01."),
+    "blurry": (float, "The share of each class's rows that come in other tasks, as 0.1."),
+    "seed": (int, "Seeds the class order and the learner. By default 1993."),
+    "classes": (str, CLASSES),
+    "order": (str, "The class order: seeded, listed or continual-clip."),
+    "validation": (float, "Score on this share of the training rows, not on the test split."),
 }
 
 
-def _as_in_extract(name: str, callback: Callable[[Any], Any] | None = None) -> Any:
-    flag, is_switch = EXTRACT_FLAGS[name], ExtractOptions.model_fields[name].annotation is bool
-    spellings = [f"--{name}"] if is_switch else []
-    shown = "By default" not in flag.help
-    return Option(*spellings, callback=callback, help=flag.help, rich_help_panel=flag.panel, show_default=shown)
+@dataclass(frozen=True, eq=False)
+class MadeFrom:
+    """Marks a parameter that stands for some `flags`, each with its type. `make` is given the values of all flags."""
+
+    flags: Json
+    make: Callable[[Json], Any]
+
+
+def expanded(command: Callable[..., None], takes_plugins: bool) -> Callable[..., None]:
+    """The command as Typer is to see it. Parameters are made in their order, so a device comes after the checks."""
+    parameters = inspect.signature(command).parameters
+    marks = {name: getattr(one.annotation, "__metadata__", [None])[0] for name, one in parameters.items()}
+    made = {name: mark for name, mark in marks.items() if isinstance(mark, MadeFrom)}
+    added = {name: hint for mark in made.values() for name, hint in mark.flags.items()}
+    added |= {"plugins": Plugins} if takes_plugins else {}
+
+    @functools.wraps(command)
+    def run(**given: Any) -> None:
+        command(**{name: made[name].make(given) if name in made else given[name] for name in parameters})
+
+    by_name = inspect.Parameter.KEYWORD_ONLY
+    own = [one.replace(kind=by_name) for name, one in parameters.items() if name not in made]
+    more = [inspect.Parameter(name, by_name, default=None, annotation=hint) for name, hint in added.items()]
+    run.__dict__["__signature__"] = inspect.Signature([*own, *more])
+    run.__annotations__ = {}
+    return run
 
 
 def present(kind: str) -> Callable[[Any], Any]:
@@ -42,122 +80,97 @@ def present(kind: str) -> Callable[[Any], Any]:
     return check
 
 
-def require_dataset(name: str | None, root: Path | None) -> None:
-    if name is not None and (root or not Path(name).exists()):
-        from icon_pipeline.datasets import find_reader
-
-        find_reader(name, root)
+def existing(kind: str, help: str) -> Any:
+    return Option(callback=present(kind), help=help)
 
 
-def on_its_device(command: Command) -> Command:
-    """Turns `device` into one of PyTorch's. Put it below the other decorators, so that their checks come first."""
-
-    @functools.wraps(command)
-    def with_device(device: str, **given: Any) -> None:
-        from icon_pipeline.environment.devices import choose_device
-
-        command(device=choose_device(device), **given)
-
-    return with_device
+def _as_in_extract(name: str, callback: Callable[[Any], Any] | None = None) -> Any:
+    flag = OF_EXTRACT[name]
+    field = ExtractOptions.model_fields[name]
+    spellings = [f"--{name}"] if field.annotation is bool else []
+    shown = str(field.default) if field.default and "By default" not in flag.help else False
+    return Option(*spellings, callback=callback, help=flag.help, rich_help_panel=flag.panel, show_default=shown)
 
 
-A_CACHE, A_MODEL = present("cache"), present("model or run")
-AsJson = Annotated[bool, Option("--json", help="Print the result as JSON, and nothing else.")]
-Device = Annotated[Any, Option(parser=str, metavar="NAME", help="auto, cpu, cuda or cuda:N.")]
-CachePath = Annotated[Path, Option("--cache", callback=A_CACHE, help="A cache from icon extract or icon import.")]
-MovedCache = Annotated[
-    Path | None, Option("--cache", callback=A_CACHE, help="Where the run's cache is now, if it has moved.")
-]
-MovedBackbone = Annotated[
-    str | None, Option("--backbone", help="The SPEC of the model's backbone, if its folder has moved.")
-]
-Weights = Annotated[Path | None, _as_in_extract("weights", present("weights file"))]
-WeightsIfNeeded = Annotated[Path | None, _as_in_extract("weights")]
-ImageSize = Annotated[int | None, _as_in_extract("image_size")]
-Strict = Annotated[bool, _as_in_extract("strict")]
-ClassNames = Annotated[Path | None, _as_in_extract("class_names", present("file"))]
-Plugins = Annotated[
-    list[Path] | None, Option("--plugin", callback=load_plugins, metavar="FILE", help="A Python file with a method.")
-]
-ModelPath = Annotated[Path, Argument(metavar="MODEL", callback=A_MODEL, help="A run or an exported model.")]
-
-BASELINES = "zero-shot, ncm, lda, fecam, ranpac, logistic, adapter, clap, coop, attriclip, finetune, replay or joint"
-Method = Annotated[str | None, Option(help=f"icon (the default), icon-paper, icon-joint, {BASELINES}.")]
-Classes = Annotated[str | None, Option(help="Only these classes, in this order: cat,dog or 0-49 or a .txt file.")]
-Assignments = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Set a config key. Repeatable.")]
+def _extract_flags(*names: str) -> Json:
+    kinds: Json = {name: OF_EXTRACT[name].typed_as or ExtractOptions.model_fields[name].annotation for name in names}
+    return {name: Annotated[kind | None, _as_in_extract(name)] for name, kind in kinds.items()}
 
 
-SCENARIO_FLAGS: dict[str, tuple[type, str]] = {
-    "tasks": (int, "The number of tasks. By default 10, or the cache's own."),
-    "first_task": (int, "Classes in the first task, which counts as one of --tasks."),
-    "increment": (int, "Classes in each further task."),
-    "shots": (int, "Rows of each class in the tasks after the first."),
-    "imbalance": (float, "A long tail: the smallest class's share of the largest, as 0.01."),
-    "blurry": (float, "The share of each class's rows that come in other tasks, as 0.1."),
-    "seed": (int, "Seeds the class order and the learner. By default 1993."),
-    "classes": (str, "Only these classes, in this order: cat,dog or 0-49 or a .txt file."),
-    "order": (str, "The class order: seeded, listed or continual-clip."),
-    "validation": (float, "Score on this share of the training rows, not on the test split."),
-}
+def _named(given: Json, *names: str) -> Json:
+    return {name: given[name] for name in names if given.get(name) is not None}
 
 
-def with_extract_options(command: Command) -> Command:
-    """Gives a command a flag for each of `ExtractOptions`, in the place of its parameter `values`."""
-    added = {name: _extract_flag(name) for name in EXTRACT_FLAGS}
-    return _with_flags(command, added, lambda given: {name: given[name] for name in added if given[name] is not None})
+def _require_dataset(given: Json) -> None:
+    if given["root"] or (given["dataset"] is not None and not Path(given["dataset"]).exists()):
+        from icon_pipeline.data.sources import require_dataset
 
-
-def with_reading_options(command: Command) -> Command:
-    """Gives a command the flags that say how a model reads `--dataset`. Its `values` are fields of `Labelled`."""
-
-    def gather(given: Values) -> Values:
-        if given["class_names"] and not given["dataset"]:
-            raise IconError("--class-names is for --dataset. A cache gets its names from icon extract or icon import.")
         require_dataset(given["dataset"], given["root"])
-        if given["dataset"] or given.get("name"):
-            require_present("weights file", given["weights"])
-        choices = ReadingChoices.of(given["layout"], given["column"] or (), given["class_names"])
-        return {name: given[name] for name in ("root", "weights", "backbone", "strict")} | {"choices": choices}
-
-    added = {name: _extract_flag(name) for name in ("root", "layout", "column", "class_names", "weights", "strict")}
-    return _with_flags(command, added | {"backbone": (MovedBackbone, None)}, gather)
 
 
-def _extract_flag(name: str) -> tuple[Any, Any]:
-    typed_as, field = EXTRACT_FLAGS[name].typed_as, ExtractOptions.model_fields[name]
-    hint: Any = Annotated[typed_as or field.annotation, _as_in_extract(name)]
-    return hint, None if typed_as else field.default
+def _extract_options(given: Json) -> ExtractOptions:
+    templates = [*(given["prompt"] or ()), *(read_prompts(given["prompts"]) if given["prompts"] else ())]
+    prompts = {"prompts": templates} if given["prompt"] or given["prompts"] else {}
+    options = checked_options(ExtractOptions(), _named(given, *OF_EXTRACT) | prompts)
+    _require_dataset(given)
+    require_present("weights file", options.weights)
+    require_present("file", options.class_names, options.corrections)
+    require_present("folder or archive", options.unlabelled)
+    return options
 
 
-def configurable(command: Command) -> Command:
-    """Gives a command the scenario's flags, `--config` and `--set`, in the place of its parameter `values`."""
-    hints: dict[str, Any] = {
-        key: Annotated[kind | None, Option(help=text, rich_help_panel="Tasks")]
-        for key, (kind, text) in SCENARIO_FLAGS.items()
-    }
-    hints["config"] = Annotated[Path | None, Option(help="A TOML file of config keys.")]
-    hints["assignments"] = Assignments
-    return _with_flags(command, {name: (hint, None) for name, hint in hints.items()}, _config_values)
+def _reading(given: Json) -> Json:
+    """For `LabelledSource`."""
+    if given["class_names"] and not given["dataset"]:
+        raise IconError("--class-names is for --dataset. A cache gets its names from icon extract or icon import.")
+    _require_dataset(given)
+    if given["dataset"] or given.get("name"):
+        require_present("weights file", given["weights"])
+    options = checked_options(ReadingOptions(), _named(given, *OF_READING))
+    return {"options": options, "weights": given["weights"], "backbone": given["backbone"]}
 
 
-def _config_values(given: Values) -> Values:
+def _config(given: Json) -> Json:
     """The file, overruled by the flags, overruled by `--set`."""
-    flags = {key: given[key] for key in (*SCENARIO_FLAGS, "method") if given.get(key) is not None}
-    if "classes" in flags:
-        flags["classes"] = read_class_list(flags["classes"])
+    flags = _named(given, *OF_SCENARIO, "method")
+    flags |= {"classes": read_class_list(flags["classes"])} if "classes" in flags else {}
     in_file = read_config(given["config"]) if given["config"] else {}
     return in_file | flags | parse_assignments(given["assignments"] or ())
 
 
-def _with_flags(command: Command, added: dict[str, tuple[Any, Any]], gather: Callable[[Values], Values]) -> Command:
-    """`added` has each flag's type and default. The command gets what `gather` makes of them, as `values`."""
+def _device(given: Json) -> Any:
+    from icon_pipeline.devices import choose_device
 
-    @functools.wraps(command)
-    def with_values(**given: Any) -> None:
-        command(values=gather(given), **{name: value for name, value in given.items() if name not in added})
+    return choose_device(given["device"] or "auto")
 
-    by_name = inspect.Parameter.KEYWORD_ONLY
-    own = [one.replace(kind=by_name) for one in inspect.signature(command).parameters.values() if one.name != "values"]
-    more = [inspect.Parameter(name, by_name, default=value, annotation=hint) for name, (hint, value) in added.items()]
-    with_values.__dict__["__signature__"] = inspect.Signature([*own, *more])
-    return with_values
+
+def _shower(given: Json) -> Callable[..., None]:
+    if given["as_json"] and given.get("as_csv"):
+        raise IconError("Give --csv or --json, not both.")
+    return lambda result, *blocks: show_json(result) if given["as_json"] else show_blocks(*blocks)
+
+
+Plugins = Annotated[list[Path], Option("--plugin", callback=load_plugins, help="A Python file with a method.")]
+Assignments = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Set a config key. Repeatable.")]
+Method = Annotated[str | None, Option(help=f"icon (the default), icon-paper, icon-joint, {BASELINES}.")]
+CachePath = Annotated[Path, existing("cache", "A cache from icon extract or icon import.")]
+ModelPath = Annotated[Path, Argument(metavar="MODEL", callback=present("model or run"), help="A run or a model.")]
+MovedBackbone = Annotated[str | None, Option(help="The SPEC of the model's backbone, if its folder has moved.")]
+Weights = Annotated[Path | None, _as_in_extract("weights", present("weights file"))]
+ImageSize = Annotated[int | None, _as_in_extract("image_size")]
+Strict = Annotated[bool, _as_in_extract("strict")]
+ClassNames = Annotated[Path | None, _as_in_extract("class_names", present("file"))]
+OF_CONFIG: Json = {
+    **{key: Annotated[kind, Option(help=text, rich_help_panel="Tasks")] for key, (kind, text) in OF_SCENARIO.items()},
+    "config": Annotated[Path | None, Option(help="A TOML file of config keys.")],
+    "assignments": Assignments,
+}
+OF_DEVICE: Json = {"device": Annotated[str | None, Option(help="auto (the default), cpu, cuda or cuda:N.")]}
+OF_OUTPUT: Json = {"as_json": Annotated[bool, Option("--json", help="Print the result as JSON, and nothing else.")]}
+
+Extracting = Annotated[ExtractOptions, MadeFrom(_extract_flags(*OF_EXTRACT), _extract_options)]
+Reading = Annotated[Json, MadeFrom(_extract_flags(*OF_READING, "weights") | {"backbone": MovedBackbone}, _reading)]
+Config = Annotated[Json, MadeFrom(OF_CONFIG, _config)]
+Device = Annotated[Any, MadeFrom(OF_DEVICE, _device)]
+Show = Annotated[Callable[..., None], MadeFrom(OF_OUTPUT, _shower)]
+"""Takes a result, and the blocks that people get in its place."""

@@ -1,90 +1,94 @@
-"""Results on stdout. No text is read as markup."""
+"""Results on stdout, and the library's log and warnings on stderr. No text is read as markup."""
 
 import json
+import logging
 import shutil
-from dataclasses import replace
-from typing import TYPE_CHECKING
+import textwrap
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
-from icon_core.errors import plural
-from icon_pipeline.environment.terminal import printable
-from icon_pipeline.report.caches import cache_facts
-from icon_pipeline.report.grids import Grid
-from icon_pipeline.report.terminal import as_text, wrapped
-from icon_pipeline.schema.assessments import Assessment
-from icon_pipeline.schema.caches import CacheSummary
-from icon_pipeline.schema.frozen import Frozen
+import rich.box
+import rich.table
+from rich.console import Console
 
-if TYPE_CHECKING:
-    from icon_pipeline.schema.runs import Evaluation, Results
+from icon_pipeline.environment import IconWarning, log, printable, stderr
+from icon_pipeline.report.tables import Block, Table
 
-
-WORST_SHOWN = 5
+TABLE_STYLE: Any = {"title_justify": "left", "show_edge": False, "pad_edge": False, "collapse_padding": True}
 
 
 def show_json(result: object) -> None:
-    print(json.dumps(result, indent=1, default=Frozen.as_json))
+    print(json.dumps(result, indent=1, default=lambda record: record.as_json()))
 
 
-def say(*lines: str) -> None:
-    for line in lines:
-        print(printable(line))
+def show_blocks(*blocks: Block) -> None:
+    for block in blocks:
+        if isinstance(block, Table):
+            _show_table(block)
+        elif isinstance(block, dict):
+            widest = max(map(len, block))
+            _show_wrapped([f"{name:<{widest}}  {value}" for name, value in block.items()], " " * (widest + 2))
+        elif isinstance(block, list):
+            _show_wrapped(block)
+        else:
+            print(printable(block))
 
 
-def explain(*texts: str, indent: int = 0) -> None:
-    say(*(line for text in texts for line in wrapped(text, shutil.get_terminal_size().columns, indent)))
+def _show_wrapped(texts: Sequence[str], indent: str = "") -> None:
+    """Never broken inside a word, so that a path can be copied."""
+    width = shutil.get_terminal_size().columns
+    for text in map(printable, texts):
+        print(textwrap.fill(text, width, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False))
 
 
-def show_grid(grid: Grid) -> None:
-    say(*as_text(grid, shutil.get_terminal_size().columns))
+def note(message: str) -> None:
+    stderr.print(printable(message))
 
 
-def show_cache(summary: CacheSummary) -> None:
-    show_facts(cache_facts(summary))
+class _Notes(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        note(record.getMessage())
 
 
-def show_facts(facts: dict[str, str]) -> None:
-    widest = max(map(len, facts))
-    explain(*(f"{name:<{widest}}  {value}" for name, value in facts.items()), indent=widest + 2)
+@contextmanager
+def messages_on_stderr() -> Iterator[None]:
+    def show(message: object, category: type[Warning], *more: Any) -> None:
+        note(f"Warning: {message}") if category is IconWarning else as_python_does(message, category, *more)
+
+    with warnings.catch_warnings(action="always", category=IconWarning), ExitStack() as restoring:
+        as_python_does: Any = warnings.showwarning
+        warnings.showwarning = show  # type: ignore[assignment]
+        restoring.callback(log.setLevel, log.level)
+        restoring.callback(setattr, log, "propagate", log.propagate)
+        log.setLevel(logging.INFO)
+        log.propagate = False  # or a library that gives the root logger a handler would double every line
+        log.addHandler(handler := _Notes())
+        restoring.callback(log.removeHandler, handler)
+        yield
 
 
-def show_headline(results: "Results") -> None:
-    from icon_pipeline.report.summaries import headline, meaning_of_avg, number
-
-    figures = [f"{name} {value}" for name, value in headline(results).items()]
-    if len(results.accuracy_matrix) > 1:
-        figures.insert(2, f"Last {number(results.last_accuracy)}")  # as papers give it, beside Avg
-    say(*("   ".join(line) for line in (figures[:1], figures[1:-2], figures[-2:]) if line))
-    explain(*meaning_of_avg(results), *results.caveats)
-
-
-def show_evaluation(results: "Evaluation") -> None:
-    from icon_pipeline.report.models import classes_grid
-    from icon_pipeline.report.summaries import WIDEST_MATRIX, factors_grid, levels_grid, matrix_grid
-
-    tasks = len(results.accuracy_matrix)
-    say(f"{results.method}, {plural(len(results.class_order), 'class')} in {plural(tasks, 'task')}: {results.run}", "")
-    say(f"Accuracy in % on {'each task' if tasks <= WIDEST_MATRIX else 'some tasks (--json has all)'}, after each task")
-    grids = [matrix_grid(results), *(levels_grid(name, found) for name, found in results.factors.items())]
-    if results.confusions:
-        grids.append(replace(classes_grid(results, most=WORST_SHOWN), notes=["The classes of the lowest recall."]))
-    if results.factors:
-        grids.append(factors_grid(results.factors))
-    for grid in grids:
-        show_grid(grid)
-        say("")
-    show_headline(results)
+def _show_table(table: Table) -> None:
+    """No cell is cut. Where the terminal is narrow, each group of columns goes below the last."""
+    console = Console(markup=False, highlight=False, emoji=False, color_system=None, width=10_000)
+    width = shutil.get_terminal_size().columns
+    blocks = [("", range(1, len(table.header)))]
+    if table.groups and console.measure(_drawn(table, "", blocks[0][1])).maximum > width:
+        blocks = [(title, range(start, end)) for title, start, end in table.spans[1:]]
+    for title, columns in blocks:
+        with console.capture() as drawn:
+            console.print(_drawn(table, title, columns))
+        print(*(line.rstrip() for line in drawn.get().splitlines()), *[""] * (len(blocks) > 1), sep="\n")
+    _show_wrapped(["", *table.notes] if table.notes else [])
 
 
-def show_assessment(found: Assessment) -> None:
-    from icon_pipeline.report.models import caveats_of, changes_in_words, classes_grid, confusions_grid, mistakes_grid
-
-    grids = [classes_grid(found, found.against)]
-    if found.against:
-        explain(*changes_in_words(found), "")
-        grids[:0] = [mistakes_grid(found.against.lost_images, "Lost image")] if found.against.lost else []
-    elif found.mistakes:
-        grids += [confusions_grid(found), mistakes_grid(found.mistakes)]
-    for grid in grids:
-        show_grid(grid)
-        say("")
-    say(f"Accuracy {found.accuracy:.2f} on {plural(found.images, 'image')}.", *caveats_of(found))
+def _drawn(table: Table, title: str, columns: Sequence[int]) -> rich.table.Table:
+    drawn = rich.table.Table(title=printable(title), box=rich.box.SIMPLE_HEAD, **TABLE_STYLE)
+    for column in (0, *columns):
+        header = (table.header if title else table.flat_header)[column]
+        drawn.add_column(printable(header), justify="left" if column in table.text_columns else "right")
+    for section, rows in table.sections.items():
+        for row in [[""], [section]] * bool(section) + [[row[column] for column in (0, *columns)] for row in rows]:
+            drawn.add_row(*map(printable, row))
+    return drawn

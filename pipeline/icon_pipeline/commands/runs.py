@@ -1,4 +1,4 @@
-"""train, evaluate, report and stabilize."""
+"""The commands that make runs, and those that read them."""
 
 from contextlib import closing
 from pathlib import Path
@@ -8,80 +8,62 @@ from typer import Argument, Exit, Option
 
 from icon_core.errors import IconError, plural
 from icon_pipeline.commands import flags
-from icon_pipeline.commands.rendering import say, show_assessment, show_evaluation, show_grid, show_headline, show_json
-from icon_pipeline.config.parsing import parse_assignments, split_list
-from icon_pipeline.environment.terminal import note
-from icon_pipeline.schema.assessments import OldClasses
+from icon_pipeline.environment import log, require
+from icon_pipeline.io import results_folder
+from icon_pipeline.options import ExtractOptions, parse_assignments, split_list
 
 GATE_FAILED = 3
-
+DEMO_IMAGE_SIZE = 64
+DEMO_TASKS = 5
+A_RUN = flags.present("run")
 RunOut = Annotated[Path | None, Option(help="The run's folder. By default under runs/, named by its settings.")]
-TestCache = Annotated[
-    Path | None,
-    Option(
-        callback=flags.A_CACHE, help="For a model, a cache to test it on. For a run, its own cache if that has moved."
-    ),
-]
+TestCache = Annotated[Path | None, flags.existing("cache", "For a model, one to test on. For a run, its own if moved.")]
+Folder = Annotated[Path | None, Option(help="The folder for the results. By default under runs/.")]
+Reported = Annotated[list[Path] | None, Argument(callback=A_RUN, help="What to show. By default the latest run.")]
+Drop = Annotated[float | None, Option(metavar="POINTS", help="Exit with 3 if the old classes fall by more than this.")]
+Protocols = Annotated[list[str] | None, Option(help="A column group, as B50:first_task=50:increment=10. Repeatable.")]
+Search = Annotated[list[str] | None, Option(metavar="KEY=LOW:HIGH", help="Ask Optuna. Add :log, or give A,B,C.")]
 
 
-@flags.configurable
-@flags.on_its_device
 def train(
-    values: flags.Values,
+    config: flags.Config,
+    device: flags.Device,
+    show: flags.Show,
     cache: flags.CachePath,
     method: flags.Method = None,
     out: RunOut = None,
     tensorboard: Annotated[bool, Option("--tensorboard", help="Also log to RUN/tensorboard.")] = False,
-    device: flags.Device = "auto",
-    plugins: flags.Plugins = None,
-    as_json: flags.AsJson = False,
 ) -> None:
     """Learn a cache's classes task after task. Repeat it to resume."""
     from icon_pipeline.cache.reader import Cache
-    from icon_pipeline.config.keys import make_config
-    from icon_pipeline.environment.extras import require
-    from icon_pipeline.runs.logs import Board
-    from icon_pipeline.runs.training import Trainer, Watcher
+    from icon_pipeline.report.summaries import headline_blocks
+    from icon_pipeline.runs.config import make_config
+    from icon_pipeline.runs.training import TensorBoard, Trainer
 
     if tensorboard:
         require("tensorboard", "--tensorboard")
     opened = Cache(cache)
-    chosen = make_config(values, opened.exemplars)
-    with closing(Board()) as board:
+    with closing(TensorBoard()) as board:
         # From the start, so that after a failure `icon evaluate` does not show an older run.
-        watchers: list[Watcher] = [lambda run, _: run.mark_latest()]
-        if tensorboard:
-            watchers.append(board)
-        run = Trainer(opened, device, watchers=watchers).train(chosen, out)
-    if as_json:
-        show_json(run.results())
-    else:
-        show_headline(run.results())
-        say(f"The run is in {run.path}. Next: icon evaluate")
+        trainer = Trainer(opened, device, watchers=[lambda run, _: run.mark_latest(), *[board] * tensorboard])
+        results = trainer.train(make_config(config, opened.header.exemplars), out).results()
+    show(results, *headline_blocks(results), f"The run is in {results.run}. Next: icon evaluate")
 
 
-@flags.with_reading_options
-@flags.on_its_device
 def evaluate(
-    values: flags.Values,
-    run: Annotated[
-        Path | None, Argument(metavar="RUN|MODEL", callback=flags.present("run"), help="By default the latest run.")
-    ] = None,
+    reading: flags.Reading,
+    device: flags.Device,
+    show: flags.Show,
+    run: Annotated[Path | None, Argument(metavar="RUN|MODEL", callback=A_RUN, help="Or else the latest run.")] = None,
     cache: TestCache = None,
     dataset: Annotated[str | None, Option(help="Labelled images to test on: class folders or a manifest.")] = None,
-    against: Annotated[
-        Path | None, Option(callback=flags.A_MODEL, help="An older model, to see what was won and lost since.")
-    ] = None,
-    max_drop: Annotated[
-        float | None, Option(metavar="POINTS", help="Exit with status 3 if the old classes fall by more than this.")
-    ] = None,
-    device: flags.Device = "auto",
-    plugins: flags.Plugins = None,
-    as_json: flags.AsJson = False,
+    against: Annotated[Path | None, flags.existing("model or run", "An older model, to see what has changed.")] = None,
+    max_drop: Drop = None,
 ) -> None:
     """Show what a run learned and forgot, or test a model on labelled images."""
     from icon_pipeline.operations.assessment import assess
-    from icon_pipeline.operations.lessons import Labelled
+    from icon_pipeline.operations.features import LabelledSource
+    from icon_pipeline.report.models import assessment_blocks, evaluation_blocks
     from icon_pipeline.runs.evaluation import evaluate_run
     from icon_pipeline.runs.folder import latest_run
     from icon_pipeline.runs.store import Run
@@ -89,80 +71,147 @@ def evaluate(
     if max_drop is not None and not (against and max_drop >= 0):
         raise IconError("--max-drop takes 0 or more points, and needs --against OLDER_MODEL.")
     path = run or latest_run()
-    if dataset or against or path.is_file():
-        found = assess(path, against, Labelled(dataset, cache, **values), device)
-        (show_json if as_json else show_assessment)(found)
-        if max_drop is not None:
-            _gate(found.old_classes, max_drop)
-    else:
-        (show_json if as_json else show_evaluation)(evaluate_run(Run(path), device, cache))
+    if not (dataset or against or path.is_file()):
+        results = evaluate_run(Run(path), device, cache)
+        show(results, *evaluation_blocks(results))
+        return
+    found = assess(path, against, LabelledSource(dataset, cache, **reading), device)
+    show(found, *assessment_blocks(found))
+    if max_drop is not None:
+        if (old := found.old_classes) is None:
+            raise IconError("No image is of a class that the older model knows, so --max-drop has nothing to check.")
+        if (drop := round(old.before - old.after, 9)) > max_drop:
+            log.error(f"Failed: the old classes fell by {drop:.2f} points, and --max-drop allows {max_drop:g}.")
+            raise Exit(GATE_FAILED)
 
 
-def _gate(old: OldClasses | None, max_drop: float) -> None:
-    if old is None:
-        raise IconError("No image is of a class that the older model knows, so --max-drop has nothing to check.")
-    if (drop := round(old.before - old.after, 9)) > max_drop:
-        note(f"Failed: the old classes fell by {drop:.2f} points, and --max-drop allows {max_drop:g}.")
-        raise Exit(GATE_FAILED)
-
-
-@flags.on_its_device
 def report(
-    runs: Annotated[
-        list[Path] | None,
-        Argument(callback=flags.present("run"), help="Runs, models, comparisons or sweeps. By default the latest run."),
-    ] = None,
+    device: flags.Device,
+    show: flags.Show,
+    runs: Reported = None,
     cache: TestCache = None,
     out: Annotated[Path, Option(help="The HTML file.")] = Path("report.html"),
     figures: Annotated[Path | None, Option(help="Also save each figure into this folder.")] = None,
     figure_format: Annotated[str, Option(help="pdf, png or svg.")] = "pdf",
-    without_kl: Annotated[
-        bool, Option("--without-kl", help="Also train and show the first run with the KL off.")
-    ] = False,
-    device: flags.Device = "auto",
-    plugins: flags.Plugins = None,
-    as_json: flags.AsJson = False,
+    without_kl: Annotated[bool, Option("--without-kl", help="Also train the first run with the KL off.")] = False,
 ) -> None:
     """Write one self-contained HTML page about runs, models, comparisons or sweeps."""
-    from icon_pipeline.experiments.gathering import gather
-    from icon_pipeline.report.page import ReportTarget, write_report
+    from icon_pipeline.report.page import write_report
     from icon_pipeline.runs.folder import latest_run
 
-    target = ReportTarget(out, figures, figure_format)
-    result = write_report(gather(runs or [latest_run()], device, without_kl, cache), target)
-    if as_json:
-        show_json(result)
-    else:
-        say(f"Wrote {out}" + (f", and {plural(len(result.figures), 'figure')} into {figures}." if figures else "."))
+    files = write_report(runs or [latest_run()], device, out, without_kl, cache, figures, figure_format)
+    show(files, f"Wrote {out}" + (f", and {plural(len(files.figures), 'figure')} into {figures}." if figures else "."))
 
 
-@flags.on_its_device
 def stabilize(
-    run: Annotated[Path, Argument(callback=flags.present("run"), help="A finished run whose cache has views.")],
+    device: flags.Device,
+    show: flags.Show,
+    run: Annotated[Path, Argument(callback=A_RUN, help="A finished run whose cache has views.")],
     objective: Annotated[str, Option(help="stable-map, simclr, moco, byol, simsiam or barlow.")] = "stable-map",
     out: RunOut = None,
     factors: Annotated[str, Option(help="Fit on these views alone, such as rotation,augment.")] = "",
     first_task_only: Annotated[bool, Option("--first-task-only", help="Keep the result continual.")] = False,
     assignments: flags.Assignments = None,
-    cache: flags.MovedCache = None,
-    device: flags.Device = "auto",
-    plugins: flags.Plugins = None,
-    as_json: flags.AsJson = False,
+    cache: Annotated[Path | None, flags.existing("cache", "Where the run's cache is now, if it has moved.")] = None,
 ) -> None:
     """Fit a feature map against image shifts, and write a new run with it."""
-    from icon_pipeline.experiments import stabilizing
-    from icon_pipeline.report.summaries import geometry_grid
-    from icon_pipeline.runs.store import Run
+    from icon_pipeline.report.summaries import geometry_table, headline_blocks
+    from icon_pipeline.runs import stabilizing
 
-    plan = stabilizing.MapPlan(objective, split_list(factors), first_task_only, parse_assignments(assignments or ()))
-    made = stabilizing.stabilize(Run(run), plan, device, out, cache)
+    settings = parse_assignments(assignments or ())
+    made = stabilizing.stabilize(run, objective, split_list(factors), first_task_only, settings, device, out, cache)
     made.mark_latest()
     results = made.results()
-    if as_json:
-        show_json(results)
-        return
     assert results.stabilized
-    show_grid(geometry_grid(results.stabilized))
-    say("")
-    show_headline(results)
-    say(f"The run is in {made.path}. Next: icon evaluate")
+    last = f"The run is in {made.path}. Next: icon evaluate"
+    show(results, geometry_table(results.stabilized), "", *headline_blocks(results), last)
+
+
+def compare(
+    config: flags.Config,
+    device: flags.Device,
+    show: flags.Show,
+    cache: Annotated[list[Path], flags.existing("cache", "A cache. Repeat it for a group of columns for each.")],
+    protocol: Protocols = None,
+    methods: Annotated[str, Option(help="Such as icon,lda,icon:kl_weight=0. By default all that fit the cache.")] = "",
+    orders: Annotated[int, Option(help="Class orders, from consecutive seeds.")] = 3,
+    ablation: Annotated[bool, Option("--ablation", help="Compare icon with each of its parts removed.")] = False,
+    out: Folder = None,
+) -> None:
+    """Run several methods over several class orders, into one table. Finished runs are reused."""
+    from icon_pipeline.report.experiments import comparison_table, save_comparison
+    from icon_pipeline.runs import comparison
+
+    plan = comparison.ComparisonPlan(split_list(methods), protocol or (), orders, ablation)
+    result = comparison.compare(cache, plan, config, device, out)
+    save_comparison(result)
+    intervals = ", and paired 95% intervals" if len(result.groups) == 1 else ""
+    meaning = f"On the {result.evaluated_on} rows: mean ± standard deviation over the orders{intervals}."
+    saved = f"{result.path} has this table as JSON, CSV, Markdown and LaTeX."
+    show(result, comparison_table(result), ["", meaning, saved])
+
+
+def sweep(
+    config: flags.Config,
+    device: flags.Device,
+    show: flags.Show,
+    cache: flags.CachePath,
+    grid: Annotated[list[str] | None, Option(metavar="KEY=A,B,C", help="Try every combination. Repeatable.")] = None,
+    search: Search = None,
+    trials: Annotated[int, Option(help="How many settings a search tries.")] = 20,
+    jobs: Annotated[int | None, Option(help="Parallel processes. By default one for each core, up to four.")] = None,
+    metric: Annotated[str, Option(help="avg or last.")] = "avg",
+    prune: Annotated[bool | None, Option(help="Stop weak trials early. By default only a search does.")] = None,
+    method: flags.Method = None,
+    out: Folder = None,
+) -> None:
+    """Tune config keys on validation rows; by default lr, kl_weight and latent_dim. Repeat it to resume."""
+    from icon_pipeline.report.experiments import sweep_table
+    from icon_pipeline.runs.sweep import SweepPlan, parse_space, run_sweep
+
+    plan = SweepPlan(parse_space(grid or ()), parse_space(search or ()), trials, jobs, metric, prune)
+    result = run_sweep(cache, config, plan, device, out)
+    last = f"These are validation figures. Next: icon train --cache {cache} --config {result.config_file}"
+    show(result, sweep_table(result), "", *result.caveats, last)
+
+
+def synthetic(
+    show: flags.Show,
+    seeds: Annotated[int, Option(help="How many simulations, each with and without the KL.")] = 5,
+    assignments: flags.Assignments = None,
+    out: Annotated[Path, Option(help="The folder for the table and the figure.")] = Path("runs/synthetic"),
+) -> None:
+    """Run the paper's simulation (section 6.1), with and without the KL."""
+    from icon_pipeline.report.simulation import run_simulation, simulation_table
+
+    result = run_simulation(seeds, parse_assignments(assignments or ()), out)
+    show(result, simulation_table(result), "", f"The latents are drawn in {result.figure}.")
+
+
+def demo(
+    device: flags.Device,
+    show: flags.Show,
+    out: Annotated[Path, Option(help="The folder for the cache, the runs and the report.")] = Path("icon-demo"),
+    backbone: Annotated[str, Option(help="A small pretrained backbone.")] = "timm:resnet18.a1_in1k",
+    weights: flags.Weights = None,
+) -> None:
+    """Extract, train, evaluate and report on handwritten digits."""
+    from icon_pipeline.cache.extraction import extract_features
+    from icon_pipeline.report.models import evaluation_blocks
+    from icon_pipeline.report.page import write_report
+    from icon_pipeline.runs.config import make_config
+    from icon_pipeline.runs.evaluation import evaluate_run
+    from icon_pipeline.runs.training import Trainer
+
+    with results_folder(out, "demo"):
+        log.info(f"1/4 Extracting 1,797 handwritten digits with {backbone}, at {DEMO_IMAGE_SIZE} px for speed.")
+        options = ExtractOptions(backbone=backbone, weights=weights, image_size=DEMO_IMAGE_SIZE, device=device)
+        cache = extract_features("digits", out / "digits.zarr", options).cache
+        log.info(f"2/4 Learning the ten digits in {DEMO_TASKS} tasks.")
+        run = Trainer(cache, device, runs=out).train(make_config({"tasks": DEMO_TASKS}))
+        run.mark_latest()
+        log.info("3/4 Evaluating.")
+        results = evaluate_run(run, device)
+        log.info("4/4 Training again without the KL, and writing the report.")
+        files = write_report([run.path], device, out / "report.html", without_kl=True)
+    show(results.as_json() | files.as_json(), *evaluation_blocks(results), f"Open {files.report} in a browser.")

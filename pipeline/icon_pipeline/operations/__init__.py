@@ -1,1 +1,1 @@
-"""What is done with a model: predict, learn, assess, edit, merge and export."""
+"""What is done with a model: predict, learn, assess, edit, merge, export and review."""

@@ -8,17 +8,26 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from icon_core.errors import IconError, check_limit, plural, unknown
-from icon_pipeline.datasets.tree import EXTENSIONS
-from icon_pipeline.environment.terminal import note
-from icon_pipeline.models.history import step_now, with_names
-from icon_pipeline.models.model import Model
-from icon_pipeline.operations.lessons import conflicts_with, texts_fit
-from icon_pipeline.operations.names import canonical, warn_of_lookalikes
-from icon_pipeline.operations.saving import writing_model
-from icon_pipeline.operations.tasks import add_named
+from icon_core.errors import IconError, plural, unknown
+from icon_pipeline.data.folders import EXTENSIONS
+from icon_pipeline.data.labels import canonical
+from icon_pipeline.environment import warn
+from icon_pipeline.model.model import Model
+from icon_pipeline.model.records import step_now
+from icon_pipeline.model.saving import writing_model
+from icon_pipeline.operations.features import conflicts_with, texts_fit
+from icon_pipeline.operations.learning import warn_of_lookalikes
+from icon_pipeline.records import Frozen
 from icon_pipeline.runs.store import load_model
-from icon_pipeline.schema.models import Changed
+
+
+class Changed(Frozen):
+    """What `icon edit` and `icon merge` print."""
+
+    model: str
+    classes: int
+    class_counts: dict[str, int | None]
+    replaced: str | None
 
 
 def edit(source: Path, renames: Sequence[str], forget: Sequence[str], out: Path) -> Changed:
@@ -34,39 +43,23 @@ def edit(source: Path, renames: Sequence[str], forget: Sequence[str], out: Path)
                 raise _no_such_class(old, model)
             if changes.setdefault(known[canonical(old)], new) != new:
                 raise IconError(f"The class {old!r} is changed twice.")
-        named, model.named = {changes.get(name, name): text for name, text in model.named.items()}, {}
-        _rename(model, [changes.get(name, name) for name in model.class_names])
-        add_named(model, {name: text for name, text in named.items() if name is not None})
-        if not model.all_names:
-            raise IconError("At least one class must stay.")
-        if forget:
-            model.lessons = []  # or one of them could not be learned again
-        model.history = tuple(with_names(step, changes) for step in model.history)
-        return _changed(model, out, save(model, with_names(step_now("edit", classes=changes), changes)))
+        model.rename(changes)
+        return _changed(model, out, save(model, step_now("edit", classes=changes).with_names(changes)))
 
 
 def merge(sources: Sequence[Path], device: torch.device, out: Path) -> Changed:
-    """Classes of one name become one class."""
     if len(sources) < 2:
         raise IconError("Name at least two models to merge.")
     with writing_model(out, sources[0]) as save:
-        model, brought = load_model(sources[0], device), Counter[str]()
+        model = load_model(sources[0], device)
+        brought = Counter[str]()
         for source in sources[1:]:
-            other, known = load_model(source, device), model.class_names
+            other = load_model(source, device)
+            known = model.class_names
             _require_same_features(model, other, f"{sources[0]} and {source}")
-            if not (known and other.class_names):
-                raise IconError("A model that has only named classes cannot be merged. Name them in the other.")
-            check_limit("classes", len(known) + len(other.class_names), "The merged model")
-            if twice := int(np.isin(other.ledger.keys, model.ledger.keys).sum()):
-                note(f"Warning: the merged model counts {plural(twice, 'image')} of {source} twice.")
-            model.append(other)
-            if model.texts is not None and other.texts is not None:
-                model.texts = torch.cat([model.texts, other.texts])
-            model.class_names, model.ledger = known + other.class_names, model.ledger.followed_by(other.ledger)
-            model.lessons += other.lessons
-            _rename(model, model.class_names)
-            named, model.named = other.named | model.named, {}
-            add_named(model, named)
+            if twice := int(np.isin(other.ledger.digests, model.ledger.digests).sum()):
+                warn(f"the merged model counts {plural(twice, 'image')} of {source} twice.")
+            model.merge(other)
             brought.update({name: count or 0 for name, count in other.class_counts.items()})
             warn_of_lookalikes(known, model.class_names[len(known) :], out)
         return _changed(model, out, save(model, step_now("merge", brought.total(), brought)))
@@ -87,27 +80,6 @@ def _split_rename(text: str, known: Mapping[str, str]) -> tuple[str, str]:
     if not splits:
         raise IconError(f"--rename takes OLD=NEW, and got {text!r}.")
     return next((split for split in splits if canonical(split[0]) in known), splits[0])
-
-
-def _rename(model: Model, names: Sequence[str | None]) -> None:
-    """One name for each class: None drops it, and classes of one name are joined."""
-    spellings = {canonical(name): name for name in reversed(names) if name is not None}
-    order = list(dict.fromkeys(canonical(name) for name in names if name is not None))
-    place_of = {name: place for place, name in enumerate(order)}
-    places = torch.tensor([-1 if name is None else place_of[canonical(name)] for name in names])
-    now = dict(zip(model.class_names, names, strict=True))
-    if len(order) < len(names):
-        if not order:
-            raise IconError("At least one learned class must stay. To correct its images, use icon learn --sync.")
-        # A joined class has its first member's text, so those that keep their names go first.
-        is_renamed = torch.tensor([new != old for new, old in zip(names, model.class_names, strict=True)])
-        ranked = is_renamed.argsort(stable=True)
-        model.regroup(ranked.argsort())
-        model.regroup(places[ranked])
-    if model.source and (adaptation := model.source.adaptation):
-        adapted = dict.fromkeys(filter(None, (now.get(name, name) for name in adaptation.classes)))
-        model.source = model.source.changed(adaptation=adaptation.changed(classes=list(adapted)))
-    model.class_names = [spellings[name] for name in order]
 
 
 def _require_same_features(model: Model, other: Model, both: str) -> None:

@@ -1,22 +1,46 @@
 """`icon export`: a run's model as one file, and as ONNX graphs."""
 
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from icon_core.errors import IconError, unknown
-from icon_pipeline.environment.extras import require
-from icon_pipeline.environment.terminal import note
-from icon_pipeline.models.history import step_now
-from icon_pipeline.operations.images import backbone_of
-from icon_pipeline.operations.saving import writing_model
-from icon_pipeline.runs.store import load_model
-from icon_pipeline.schema.models import Exported
-from icon_pipeline.storage.atomic import write_file
-from icon_pipeline.storage.ownership import sole_writer
+from icon_pipeline.data.table import UNLABELLED
+from icon_pipeline.encode.pixels import decode_readable
+from icon_pipeline.environment import log, require
+from icon_pipeline.io import sole_writer, write_file
+from icon_pipeline.model.model import Model
+from icon_pipeline.model.records import step_now
+from icon_pipeline.model.saving import writing_model
+from icon_pipeline.operations.features import backbone_of, cache_for
+from icon_pipeline.records import Frozen
+from icon_pipeline.runs.folder import run_or_model
+from icon_pipeline.runs.store import Run, load_model
 
-PRECISIONS = ("fp32", "int8")
+GRAPH_PRECISIONS = ("fp32", "int8")
+SAMPLED = 100
+
+
+class Agreement(Frozen):
+    """Of a graph with its model."""
+
+    images: int
+    same_label: int
+
+
+class Exported(Frozen):
+    model: str | None
+    classes: int
+    onnx: str | None
+    onnx_max_difference: float | None
+    onnx_images: str | None
+    onnx_agreement: Agreement | None
+    onnx_images_agreement: Agreement | None
+    replaced: str | None
+    bytes: int | None
 
 
 def export(
@@ -34,8 +58,8 @@ def export(
         raise IconError("Give --out for the model, as in model.icon. Only --onnx-images can do without.")
     if out and out.suffix == ".onnx":
         raise IconError("--out names the model, as in model.icon. With --onnx the graph is written beside it.")
-    if precision not in PRECISIONS:
-        raise unknown("precision", precision, PRECISIONS)
+    if precision not in GRAPH_PRECISIONS:
+        raise unknown("precision", precision, GRAPH_PRECISIONS)
     if precision != "fp32" and not from_pixels:
         raise IconError("--precision is that of the backbone in --onnx-images. Give both.")
     from_features = out.with_name(out.name.removesuffix(".icon") + ".onnx") if out and onnx else None
@@ -44,24 +68,30 @@ def export(
         raise IconError(f"--onnx-images needs a file of its own, and {from_pixels} is written for another flag.")
     if targets:
         require("onnx", "--onnx-images" if from_pixels else "--onnx")
-        from icon_pipeline.operations import agreement, graphs
+        from icon_pipeline.operations import graphs
     with ExitStack() as locks:
         save = locks.enter_context(writing_model(out)) if out else None
         for path in targets:
             locks.enter_context(sole_writer(path))
             graphs.check_graph_target(path)
-        model, contents, difference = load_model(source, torch.device("cpu")), {}, None
-        sample, of_features, of_pixels = agreement.sample_for(model, source, cache) if targets else None, None, None
+        model = load_model(source, torch.device("cpu"))
+        contents = {}
+        difference = None
+        sample = _sample(model, source, cache) if targets else None
+        of_features = of_pixels = None
         if from_features:
             contents[from_features], difference = graphs.graph_from_features(model)
-            of_features = sample.from_features(contents[from_features]) if sample else None
+            if sample:
+                of_features = _agreement(model, graphs.probabilities_of(contents[from_features], sample[0]), sample[0])
         if from_pixels:
             backbone = backbone_of(model, weights, spec)
             contents[from_pixels] = graphs.graph_from_pixels(model, backbone, precision)
-            of_pixels = sample.from_pixels(contents[from_pixels], backbone.preprocessing) if sample else None
-            if model.source and (model.source.precision == "int8") != (precision == "int8"):
+            if sample and (pixels := decode_readable(sample[1], backbone.preprocessing)):
+                found = graphs.probabilities_of(contents[from_pixels], np.stack(list(pixels.values())))
+                of_pixels = _agreement(model, found, sample[0][list(pixels)])
+            if model.source and model.source.is_int8 != (precision == "int8"):
                 remedy = " --precision int8 keeps them, in a quarter of the size." if precision == "fp32" else ""
-                note(f"The model did not learn from {precision} features, so a few labels may differ.{remedy}")
+                log.info(f"The model did not learn from {precision} features, so a few labels may differ.{remedy}")
         for path, content in contents.items():
             write_file(path, content)
         replaced = save(model, step_now("export")) if save else None
@@ -76,3 +106,19 @@ def export(
         replaced=replaced,
         bytes=out.stat().st_size if out else None,
     )
+
+
+def _sample(model: Model, source: Path, path: Path | None) -> tuple[NDArray[np.float32], list[str]] | None:
+    """Features and their images, from the cache at `path` or else a run's own. Learned ones are the last choice."""
+    # It may be no run, or its cache may be gone, damaged, or of other features now.
+    with suppress(*() if path else (IconError,)):
+        cache = cache_for(model, path or Run(run_or_model(source)).find_cache().path)
+        for rows in map(cache.load, ("test", UNLABELLED, "train")):
+            if len(drawn := np.random.default_rng(0).permutation(len(rows.labels))[:SAMPLED]):
+                return rows.features[drawn].astype(np.float32), [rows.paths[row] for row in drawn]
+    return None
+
+
+def _agreement(model: Model, probabilities: NDArray[np.float32], features: NDArray[np.float32]) -> Agreement:
+    labels = model.top(torch.from_numpy(features))[1][:, 0].numpy()
+    return Agreement(images=len(labels), same_label=int((probabilities.argmax(1) == labels).sum()))

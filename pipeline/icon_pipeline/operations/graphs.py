@@ -1,6 +1,5 @@
 """A model as ONNX graphs: from features, and from pixels."""
 
-import copy
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,22 +12,24 @@ import onnxruntime
 import torch
 from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
+from onnx import compose, helper
 from torch import Tensor, nn
 
 from icon_core.errors import IconError
 from icon_core.methods.icon.heads import MixtureHeads
 from icon_core.methods.icon.state import IconState
 from icon_pipeline.backbones.base import Backbone
-from icon_pipeline.encoding.encoder import Encoder
-from icon_pipeline.encoding.int8 import Int8Network
-from icon_pipeline.encoding.onnx_graphs import export_graph, for_each_image
-from icon_pipeline.encoding.pixels import Uploader
-from icon_pipeline.models.model import Model
-from icon_pipeline.schema.features import Preprocessing
+from icon_pipeline.description import Preprocessing
+from icon_pipeline.encode.encoder import Encoder, batched
+from icon_pipeline.encode.pixels import Uploader
+from icon_pipeline.encode.runtimes import Int8Network, export_graph
+from icon_pipeline.model.model import Model
 
-TOLERANCE, TOLERANCE_FROM_PIXELS = 1e-3, 0.02  # a backbone's rounding can move a feature to the next float16
+TOLERANCE = 1e-3
+TOLERANCE_FROM_PIXELS = 0.02  # a backbone's rounding can move a feature to the next float16
 LARGEST_GRAPH = 2 * 10**9  # in bytes of weights, which leaves room under protobuf's limit
-BATCH, CPU = 4, torch.device("cpu")
+BATCH = 4
+CPU = torch.device("cpu")
 
 
 def check_graph_target(path: Path) -> None:
@@ -52,12 +53,13 @@ def graph_from_features(model: Model) -> tuple[bytes, float]:
 
 def graph_from_pixels(model: Model, backbone: Backbone, precision: str) -> bytes:
     assert model.source
-    size, source = backbone.preprocessing.size, model.source
+    size = backbone.preprocessing.size
+    source = model.source
     probe = torch.randint(256, (3, size, size, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
-    normalising, classifying = Normalising(backbone.preprocessing), Classifying(model)
+    normalising = Normalising(backbone.preprocessing)
+    classifying = Classifying(model)
     if precision == "int8":
-        levelling = source.int8_levelling or source.precision != "int8"
-        quantised = Encoder(backbone, CPU, precision, source.merge_tokens, int8_levelling=levelling).network
+        quantised = Encoder(backbone, CPU, source.precision if source.is_int8 else "int8", source.merge_tokens).network
         assert isinstance(quantised, Int8Network)
         before = export_graph(nn.Sequential(normalising, nn.Unflatten(1, (1, 3))), probe[:2], "images", ["each"], True)
         features = quantised(normalising(probe))[:, None]
@@ -66,10 +68,7 @@ def graph_from_pixels(model: Model, backbone: Backbone, precision: str) -> bytes
             after, expected = _exported(classifying, "features", features, part, quantised.path.stat().st_size)
         graph = for_each_image(before, onnx.load(quantised.path), after)
     else:
-        network = copy.copy(backbone.vit) if backbone.vit else backbone.network
-        if source.merge_tokens:
-            network.merge = source.merge_tokens  # type: ignore[assignment]
-        whole = nn.Sequential(normalising, network, classifying)
+        whole = nn.Sequential(normalising, backbone.merging(source.merge_tokens), classifying)
         graph, expected = _exported(whole, "images", probe, "this backbone and its classifier")
     rule = backbone.preprocessing.model_dump(include={"size", "interpolation", "resize", "cropped_from"})
     return _checked(model, graph, {"resize": rule, "precision": precision}, probe, expected, TOLERANCE_FROM_PIXELS)[0]
@@ -77,8 +76,7 @@ def graph_from_pixels(model: Model, backbone: Backbone, precision: str) -> bytes
 
 def probabilities_of(graph: bytes, inputs: NDArray[Any]) -> NDArray[np.float32]:
     session = onnxruntime.InferenceSession(graph, providers=["CPUExecutionProvider"])
-    batches = (inputs[start : start + BATCH] for start in range(0, len(inputs), BATCH))
-    return np.concatenate([session.run(None, {session.get_inputs()[0].name: batch})[0] for batch in batches])
+    return np.concatenate([session.run(None, {session.get_inputs()[0].name: one})[0] for one in batched(inputs, BATCH)])
 
 
 class Normalising(nn.Module):
@@ -153,3 +151,21 @@ def _checked(
     if not difference <= tolerance:
         raise IconError(f"The ONNX graph's probabilities are off by {difference:.2g}, so nothing was written.")
     return content, difference
+
+
+def for_each_image(before: onnx.ModelProto, single: onnx.ModelProto, after: onnx.ModelProto) -> onnx.ModelProto:
+    """One graph of three, with the input of the first and the outputs of the last.
+
+    The second takes one image, and runs once for each along the first axis. The others take any batch.
+    """
+    (name,) = (one.name for one in before.graph.input)
+    first = compose.add_prefix_graph(before.graph, "before/")
+    body = compose.add_prefix_graph(single.graph, "single/")
+    last = after.graph
+    entry = helper.make_node("Identity", [name], [first.input[0].name])
+    scan = helper.make_node("Scan", [first.output[0].name], [last.input[0].name], body=body, num_scan_inputs=1)
+    nodes = [entry, *first.node, scan, *last.node]
+    weights = [*first.initializer, *last.initializer]
+    graph = helper.make_graph(nodes, last.name, before.graph.input, last.output, weights)
+    opsets = {opset.domain: opset for part in (single, before, after) for opset in part.opset_import}
+    return helper.make_model(graph, opset_imports=list(opsets.values()), ir_version=after.ir_version)

@@ -1,38 +1,84 @@
 """`icon learn`: more classes, more images of known ones, or corrections, for an existing model."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+import shlex
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
+from pydantic import Field
 
 from icon_core.errors import IconError, some
 from icon_core.scenarios import Indices, task_sizes
-from icon_pipeline.config.parsing import find_classes
-from icon_pipeline.environment.terminal import note
-from icon_pipeline.models.history import step_now
-from icon_pipeline.models.model import Model
-from icon_pipeline.operations.bad_batches import doubts_about
-from icon_pipeline.operations.images import backbone_of
-from icon_pipeline.operations.lessons import Labelled, Lesson, texts_for
-from icon_pipeline.operations.names import canonical, places_of, warn_of_lookalikes
-from icon_pipeline.operations.saving import writing_model
-from icon_pipeline.operations.syncing import difference, empty_classes, in_the_order_of, restore_order
-from icon_pipeline.operations.tasks import add_named, learn_task, require_aligned_texts
+from icon_pipeline.cache.reader import Rows
+from icon_pipeline.data.labels import canonical, places_among, plainly
+from icon_pipeline.digests import positions_of
+from icon_pipeline.environment import warn
+from icon_pipeline.io import Json
+from icon_pipeline.migrations import batch_digest
+from icon_pipeline.model.model import Model
+from icon_pipeline.model.records import step_now
+from icon_pipeline.model.saving import writing_model
+from icon_pipeline.operations.features import LabelledSource, backbone_of, texts_for
+from icon_pipeline.options import find_classes
+from icon_pipeline.records import Frozen
 from icon_pipeline.runs.store import load_model
-from icon_pipeline.schema.models import Learned, Relabelled
-from icon_pipeline.storage.digests import digest, positions_of
+
+CONFIDENT = 0.7  # a probability
+FAMILIAR = 0.75  # a novelty
+FEWEST_SUSPECTS = 3
+SUSPECT_SHARE = 1 / 3
+
+
+class Relabelled(Frozen):
+    path: str
+    label: str
+    learned_as: str
+
+
+class SuspectLabel(Frozen):
+    """Images of one label that the model took for another class, before it learned them."""
+
+    label: str
+    images: int
+    taken_for: str
+    paths: list[str]  # of those that it took for that
+
+
+class Learned(Frozen):
+    """Each dict leads from a class's name to a number of images."""
+
+    model: str
+    added: dict[str, int] = Field(default_factory=dict)
+    updated: dict[str, int] = Field(default_factory=dict)
+    already_learned: bool
+    repeated: int = 0  # images that were learned before, and were passed over
+    relabelled: Sequence[Relabelled] = ()  # those of them that now have another label
+    outdated: dict[str, int] = Field(default_factory=dict)  # that the model had, and the cache has not
+    relearned: dict[str, int] = Field(default_factory=dict)  # by `--sync`
+    named: Sequence[str] = ()
+    doubts: Sequence[SuspectLabel] = ()
+    replaced: str | None  # where the model that was at `--out` is kept
+    classes: int
+    state_bytes: int
+
+
+def warn_of_lookalikes(known: Iterable[str], new: Iterable[str], model: Path) -> None:
+    seen = {plainly(name): name for name in known}
+    for name in new:
+        if (other := seen.setdefault(plainly(name), name)) != name:
+            command = shlex.join(["icon", "edit", str(model), f"--rename={name}={other}", "--out", str(model)])
+            warn(f"{name!r} is a new class beside {other!r}. If they are one, join them: {command}")
 
 
 def learn(
     source: Path,
     device: torch.device,
-    labelled: Labelled,
+    labelled: LabelledSource,
     out: Path,
-    wanted: Sequence[str] | None,
-    tasks: int,
+    wanted: Sequence[str] | None = None,
+    tasks: int = 1,
     sync: bool = False,
 ) -> Learned:
     """`out` is replaced in one step at the very end, so it may be the `source`."""
@@ -44,101 +90,141 @@ def learn(
         raise IconError("--sync makes a model's classes those of a cache. Run icon extract, and give its --cache.")
     with writing_model(out, source) as save:
         model = load_model(source, device)
-        lesson, known, all_known = labelled.to_learn(model), list(model.class_names), model.all_names
-        classes = find_classes(wanted, lesson.names) if wanted else list(range(len(lesson.names)))
-        if empty := [lesson.names[label] for label in np.setdiff1d(classes, lesson.labels)]:
+        rows = labelled.to_learn(model)
+        known = model.class_names
+        all_known = model.all_names
+        classes = find_classes(wanted, rows.class_names) if wanted else list(range(len(rows.class_names)))
+        if empty := [rows.class_names[label] for label in np.setdiff1d(classes, rows.labels)]:
             raise IconError(f"There is nothing to learn {some(empty)} from. Leave such classes out with --classes.")
-        rows = np.flatnonzero(np.isin(lesson.labels, classes))
-        fresh, relabelled = _not_yet_learned(model, lesson, rows)
-        doubts, found = doubts_about(model, lesson, fresh), difference(model, lesson, classes)
-        # A cache that shares no image with the model is a new batch, and withdraws nothing.
-        outdated = found.outdated if sync or (labelled.cache and len(fresh) < len(rows)) else {}
-        unrecorded, emptied = [known[label] for label in model.ledger.unrecorded()], list[str]()
+        given = np.flatnonzero(np.isin(rows.labels, classes))
+        fresh, relabelled = _not_yet_learned(model, rows, given)
+        suspect = suspect_labels(model, rows, fresh)
+        outdated, spoilt, lacking = _difference(model, rows, given)
+        if not (sync or (labelled.cache and len(fresh) < len(given))):
+            outdated = {}  # a cache that shares no image with the model is a new batch, and withdraws nothing
+        unrecorded = [] if sync else [known[label] for label in model.ledger.unrecorded()]
+        emptied = model.empty(spoilt, rows, [rows.class_names[label] for label in classes]) if sync and spoilt else []
         if sync:
-            emptied = empty_classes(model, found.spoilt, lesson, classes) if found.spoilt else []
-            fresh, unrecorded = found.rows if model.class_names else rows, []
-            classes = in_the_order_of(known, classes, lesson)
-        gained = _learn_rows(model, lesson, classes, fresh, tasks)
-        restore_order(model, known)
+            fresh = lacking if model.class_names else given
+            places = places_among(rows.class_names, known)
+            classes.sort(key=lambda label: (places[label] < 0, places[label]))
+        gained = _learn_in_tasks(model, rows, fresh, classes, tasks)
+        model.restore_order(known)
         replaced = save(model, step_now("learn --sync" if sync else "learn", len(fresh), gained))
-    places, relearned = places_of(known), places_of(emptied)
-    added = {name: count for name, count in gained.items() if canonical(name) not in places}
-    warn_of_lookalikes(all_known, added, out)
-    _warn_of_unrecorded([name for name in unrecorded if name in gained])
-    return _result(
-        model,
-        out,
-        replaced,
-        added=added,
-        updated={name: n for name, n in gained.items() if name not in added and canonical(name) not in relearned},
-        relearned={name: count for name, count in gained.items() if canonical(name) in relearned},
+
+    was_known = dict(zip(gained, places_among(gained, known) >= 0, strict=True))
+    was_emptied = dict(zip(gained, places_among(gained, emptied) >= 0, strict=True))
+    warn_of_lookalikes(all_known, [name for name in gained if not was_known[name]], out)
+    if twice := [name for name in unrecorded if name in gained]:
+        warn(
+            f"the model has no record of some images that it had learned as {some(twice)}, so any that were given "
+            "again now count twice. If so, and a cache has all of them, learn it with --sync."
+        )
+    return Learned(
+        model=str(out),
+        added={name: count for name, count in gained.items() if not was_known[name]},
+        updated={name: count for name, count in gained.items() if was_known[name] and not was_emptied[name]},
+        relearned={name: count for name, count in gained.items() if was_emptied[name]},
         already_learned=not len(fresh),
-        repeated=len(rows) - len(fresh),
+        repeated=len(given) - len(fresh),
         relabelled=relabelled,
         outdated=outdated,
-        doubts=doubts,
+        doubts=suspect,
+        replaced=replaced,
+        classes=model.class_count,
+        state_bytes=model.state_bytes,
     )
 
 
 def learn_names(
-    source: Path, device: torch.device, names: Sequence[str], out: Path, weights: Path | None, spec: str | None
+    source: Path, device: torch.device, names: list[str], out: Path, weights: Path | None, spec: str | None
 ) -> Learned:
     if not all(name.strip() for name in names):
         raise IconError("--name needs a name, and got an empty one.")
     with writing_model(out, source) as save:
         model = load_model(source, device)
-        require_aligned_texts(model)
+        model.require_aligned_texts()
         if not (model.source and model.source.backbone):
             raise IconError(
                 "This model's backbone is not on record, so it cannot embed a name. Give icon import its --backbone, "
                 "or give the embeddings to IconClassifier.partial_fit."
             )
-        known, texts = model.all_names, texts_for(model, backbone_of(model, weights, spec), list(names))
-        assert texts is not None
-        named = add_named(model, dict(zip(names, texts, strict=True)))
+        known = model.all_names
+        texts = torch.from_numpy(texts_for(model, backbone_of(model, weights, spec), names))
+        named = model.add_named(dict(zip(names, texts, strict=True)))
         replaced = save(model, step_now("learn --name", classes=named))
     warn_of_lookalikes(known, named, out)
-    return _result(model, out, replaced, named=named, already_learned=not named)
+    sizes: Json = {"classes": model.class_count, "state_bytes": model.state_bytes}
+    return Learned(model=str(out), named=named, already_learned=not named, replaced=replaced, **sizes)
 
 
-def _result(model: Model, out: Path, replaced: str | None, **done: Any) -> Learned:
-    nothing: dict[str, Any] = {key: {} for key in ("added", "updated", "outdated", "relearned")}
-    nothing |= {"repeated": 0, "relabelled": [], "named": [], "doubts": []}
-    classes, size = model.class_count, model.state_bytes
-    return Learned(model=str(out), replaced=replaced, classes=classes, state_bytes=size, **nothing | done)
-
-
-def _learn_rows(model: Model, lesson: Lesson, classes: Sequence[int], rows: Indices, tasks: int) -> dict[str, int]:
+def _learn_in_tasks(model: Model, rows: Rows, chosen: Indices, classes: Sequence[int], tasks: int) -> dict[str, int]:
     """Returns how many images each class has gained, if any."""
-    labels, recorded = np.full_like(lesson.labels, -1), len(model.ledger.labels)
-    labels[rows] = lesson.labels[rows]
-    for group in np.split(classes, np.cumsum(task_sizes(len(classes), tasks))[:-1]):
-        if present := group[np.isin(group, labels)].tolist():
-            learn_task(model, replace(lesson, labels=labels), present)
+    recorded = len(model.ledger.labels)
+    labels = rows.labels[chosen]
+    for task in np.split(classes, np.cumsum(task_sizes(len(classes), tasks))[:-1]):
+        if present := task[np.isin(task, labels)].tolist():
+            model.learn_task(rows, chosen[np.isin(labels, present)], present)
     gained = np.bincount(model.ledger.labels[recorded:]).tolist()
     return {name: count for name, count in zip(model.class_names, gained, strict=False) if count}
 
 
-def _warn_of_unrecorded(names: list[str]) -> None:
-    if names:
-        note(
-            f"Warning: the model has no record of some images that it had learned as {some(names)}, so any that "
-            "were given again now count twice. If so, and a cache has all of them, learn it with --sync."
+def _not_yet_learned(model: Model, rows: Rows, given: Indices) -> tuple[Indices, list[Relabelled]]:
+    """Those of the `given` rows that are no image of the model's and no copy of an earlier one."""
+    names = [rows.class_names[label] for label in rows.labels[given]]
+    if model.ledger.batches and batch_digest(rows.features[given], names) in model.ledger.batches:
+        return given[:0], []
+    digests = np.asarray(rows.digests)[given]
+    firsts = positions_of(digests, digests)
+    labels = model.ledger.learned_as(rows)[given]
+    earlier = [model.class_names[label] if label >= 0 else names[at] for label, at in zip(labels, firsts, strict=True)]
+    relabelled = [
+        Relabelled(path=rows.ids[row], label=name, learned_as=learned_as)
+        for row, name, learned_as in zip(given, names, earlier, strict=True)
+        if canonical(name) != canonical(learned_as)
+    ]
+    return given[(labels < 0) & (firsts == np.arange(len(given)))], relabelled
+
+
+def _difference(model: Model, rows: Rows, given: Indices) -> tuple[dict[str, int], list[str], Indices]:
+    """Between the model's classes and the same among the `given` rows. An image is compared together with its label.
+
+    Returns how many images each class holds that it is not given; those classes, and any whose images are not all on
+    record; and the rows that the model lacks once they are emptied.
+    """
+    ledger = model.ledger
+    labels = places_among(rows.class_names, model.class_names)[rows.labels[given]]
+    pairs = list(zip(ledger.digests_of(rows)[given].tolist(), labels.tolist(), strict=True))
+    held = set(zip(ledger.digests.tolist(), ledger.labels.tolist(), strict=True))
+    gone = Counter(label for _, label in held - set(pairs))
+    spoilt = sorted(set(labels.tolist()) & {*gone, *ledger.unrecorded()})
+    lacking = given[np.isin(labels, spoilt) | np.array([pair not in held for pair in pairs], bool)]
+    names = model.class_names
+    return {names[label]: gone[label] for label in spoilt if gone[label]}, [names[label] for label in spoilt], lacking
+
+
+def suspect_labels(model: Model, rows: Rows, chosen: Indices) -> list[SuspectLabel]:
+    """Any new class is taken for some known one, so its images count only where they also look familiar."""
+    if len(chosen) < FEWEST_SUSPECTS or not model.class_names:
+        return []
+    features = torch.from_numpy(rows.features[chosen])
+    labels = rows.labels[chosen]
+    own = places_among(rows.class_names, model.all_names)[labels]
+    probabilities, best = (column[:, 0].numpy() for column in model.top(features))
+    is_other = (best != own) & (best < len(model.class_names))
+    if model.learner.calibrated:
+        is_other &= probabilities >= CONFIDENT
+    if (is_new := (own < 0) | (own >= len(model.class_names))).any():
+        novelty = model.novelty(features)
+        is_other &= ~is_new if novelty is None else ~is_new | (novelty.numpy() <= FAMILIAR)
+    sizes = np.bincount(labels)
+    pairs, counts = np.unique(np.stack([labels, best], 1)[is_other], axis=0, return_counts=True)
+    return [
+        SuspectLabel(
+            label=rows.class_names[label],
+            images=int(sizes[label]),
+            taken_for=model.class_names[other],
+            paths=rows.ids[chosen[is_other & (labels == label) & (best == other)]].tolist(),
         )
-
-
-def _not_yet_learned(model: Model, lesson: Lesson, rows: Indices) -> tuple[Indices, list[Relabelled]]:
-    """Those of `rows` that are no image of the model's and no copy of an earlier one."""
-    assert lesson.keys is not None
-    names = [lesson.names[label] for label in lesson.labels[rows]]
-    if model.lessons and digest(lesson.features[rows].numpy(), names) in model.lessons:
-        return rows[:0], []
-    keys, fresh, relabelled = lesson.keys[rows], [], []
-    earlier = zip(lesson.learned_as(model.ledger)[rows].tolist(), positions_of(keys, keys).tolist(), strict=True)
-    for position, (label, first) in enumerate(earlier):
-        learned_as = model.class_names[label] if label >= 0 else names[first]
-        if label < 0 and first == position:
-            fresh.append(position)
-        elif canonical(learned_as) != canonical(names[position]):
-            relabelled.append(Relabelled(path=lesson.ids[rows[position]], label=names[position], learned_as=learned_as))
-    return rows[fresh], relabelled
+        for label, other in pairs[counts >= np.maximum(FEWEST_SUSPECTS, SUSPECT_SHARE * sizes[pairs[:, 0]])].tolist()
+    ]

@@ -5,19 +5,39 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from icon_core.errors import IconError, some
-from icon_pipeline.cache.reader import Cache, Rows
-from icon_pipeline.datasets.images import as_text, content_key
-from icon_pipeline.datasets.tree import find_images
-from icon_pipeline.environment.terminal import note
-from icon_pipeline.models.model import Model
-from icon_pipeline.operations.images import encode_images, encoder_of, image_tower_of
-from icon_pipeline.operations.lessons import cache_for
-from icon_pipeline.schema.models import Answer, CheckedPrediction, NoPrediction, Prediction
-from icon_pipeline.storage.digests import positions_of
-from icon_pipeline.storage.presence import require_present
+from icon_pipeline.cache.reader import Rows
+from icon_pipeline.data.folders import find_images
+from icon_pipeline.data.images import image_digest
+from icon_pipeline.digests import positions_of
+from icon_pipeline.encode.encoder import Encoded, report_unreadable
+from icon_pipeline.environment import log
+from icon_pipeline.io import as_text
+from icon_pipeline.model.model import Model
+from icon_pipeline.operations.features import cache_for, encode_images, encoder_of
+from icon_pipeline.records import Frozen
+
+
+class Answer(Frozen):
+    label: str
+    probability: float
+
+
+class Prediction(Frozen):
+    path: str | None  # None for an image that was given in memory
+    label: str | None
+    probability: float | None
+    top: list[Answer]
+    novelty: float | None
+
+
+class CheckedPrediction(Prediction):
+    unknown: bool  # whether `--reject` marks it
+
+
+class NoPrediction(Prediction):
+    error: str  # why the image cannot be read
 
 
 def predict(
@@ -37,47 +57,34 @@ def predict(
     check_options(model, top_k, reject)  # before the slow part
     if not paths and not cache:
         raise IconError("Give image files or folders to label, or a --cache.")
-    cached = _all_rows(cache_for(model, cache)) if cache else []
+    opened = cache_for(model, cache) if cache else None
+    cached = list(map(opened.load, opened.splits)) if opened else []
     if paths:
-        names, features, unreadable = _features_of(model, _files_at(paths), cached, weights, spec, strict)
+        if not (files := [file for path in paths for file in (find_images(path) if path.is_dir() else [str(path)])]):
+            raise IconError(f"Found no images in {some(paths)}.")
+        names = list(map(as_text, files))
+        encoded = _features_of(model, files, cached, weights, spec)
     else:
-        names, unreadable = [path for rows in cached for path in rows.paths], {}
-        features = np.concatenate([rows.features for rows in cached])
+        names = [path for rows in cached for path in rows.paths]
+        encoded = Encoded(np.concatenate([rows.features for rows in cached]), {})
+    report_unreadable(names, encoded.left_out, strict or len(encoded.left_out) == len(names))
     if not model.learner.calibrated:
-        note(f"The probabilities of {model.method} are not calibrated.")
+        log.info(f"The probabilities of {model.method} are not calibrated.")
     if reject and model.named:
-        note("Novelty knows only the learned classes, so --reject also marks images of those that are only named.")
-    return predictions(model, torch.from_numpy(features), names, unreadable, top_k, reject)
+        log.info("Novelty knows only the learned classes, so --reject also marks images of those that are only named.")
+    return predictions(model, encoded, names, top_k, reject)
 
 
-def _all_rows(cache: Cache) -> list[Rows]:
-    return [cache.load(split) for split in cache.splits]
-
-
-def _files_at(paths: Sequence[Path]) -> list[str]:
-    require_present("file or folder", *paths)
-    if not (files := [file for path in paths for file in (find_images(path) if path.is_dir() else [str(path)])]):
-        raise IconError(f"Found no images in {some(paths)}.")
-    return files
-
-
-def _features_of(
-    model: Model, files: list[str], cached: list[Rows], weights: Path | None, spec: str | None, strict: bool
-) -> tuple[list[str], NDArray[np.float16], dict[int, str]]:
-    """The files' names, the features of the readable ones, and why each of the others is not."""
-    names, features = [as_text(file) for file in files], np.zeros((len(files), model.space.dimensions), np.float16)
-    is_new, unreadable = np.ones(len(files), bool), dict[int, str]()
-    keys = np.array([content_key(file) for file in files if cached], dtype=np.int64)
+def _features_of(model: Model, files: list[str], cached: list[Rows], weights: Path | None, spec: str | None) -> Encoded:
+    features = np.full((len(files), model.space.dimensions), np.nan, np.float16)
+    digests = list(map(image_digest, files)) if cached else []
     for rows in cached:
-        places = positions_of(keys, rows.image_keys())
-        features[places >= 0], is_new[places >= 0] = rows.features[places[places >= 0]], False
-    if new := np.flatnonzero(is_new).tolist():
-        encoder = encoder_of(model, image_tower_of(model, weights, spec))
-        wanted = [files[row] for row in new], [names[row] for row in new]
-        encoded, failed = encode_images(encoder, model, *wanted, strict, others=len(files) - len(new))
-        features[np.delete(new, list(failed))] = encoded
-        unreadable = {new[position]: why for position, why in failed.items()}
-    return names, np.delete(features, list(unreadable), axis=0), unreadable
+        places = positions_of(digests, np.asarray(rows.digests))
+        features[places >= 0] = rows.features[places[places >= 0]]
+    if not (new := np.flatnonzero(np.isnan(features[:, 0])).tolist()):
+        return Encoded(features, {})
+    features[new], left_out = encode_images(encoder_of(model, weights, spec), model, [files[row] for row in new])
+    return Encoded(features, {new[row]: why for row, why in left_out.items()})
 
 
 def check_options(model: Model, top_k: int, reject: float | None) -> None:
@@ -90,22 +97,17 @@ def check_options(model: Model, top_k: int, reject: float | None) -> None:
 
 
 def predictions(
-    model: Model,
-    features: torch.Tensor,
-    names: Sequence[str | None],
-    unreadable: dict[int, str],
-    top_k: int,
-    reject: float | None,
+    model: Model, encoded: Encoded, names: Sequence[str | None], top_k: int, reject: float | None
 ) -> list[Prediction]:
-    """`features` has a row for each name that is not `unreadable`."""
+    features = torch.from_numpy(np.delete(encoded.features, list(encoded.left_out), axis=0))
     probabilities, classes = model.top(features, top_k)
     found = model.novelty(features)
     novelties = [None] * len(features) if found is None else found.tolist()
     answers = zip(classes.tolist(), probabilities.tolist(), novelties, strict=True)
-    entries, classes_known = list[Prediction](), model.all_names
+    entries = list[Prediction]()
+    classes_known = model.all_names
     for row, name in enumerate(names):
-        if row in unreadable:
-            why = unreadable[row]
+        if why := encoded.left_out.get(row):
             entries.append(NoPrediction(path=name, label=None, probability=None, top=[], novelty=None, error=why))
             continue
         labels, values, novelty = next(answers)

@@ -1,1 +1,1 @@
-"""Results as words, tables, figures and pages. Nothing here trains or scores."""
+"""Results as words, tables, figures and pages."""

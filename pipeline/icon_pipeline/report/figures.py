@@ -15,12 +15,13 @@ from numpy.typing import NDArray
 
 from icon_core.learner import LogEntry
 from icon_core.metrics import Breakdown
-from icon_pipeline.storage.atomic import write_file
+from icon_pipeline.io import write_file
 
 Clouds = dict[int, tuple[NDArray[Any], NDArray[Any]]]
 """Task → its PTA and its ATA points, each (points, 2)."""
 
-PTA_COLOUR, ATA_COLOUR = "#1f6fb4", "#d9482b"
+PTA_COLOUR = "#1f6fb4"
+ATA_COLOUR = "#d9482b"
 SIZE = (5.2, 3.6)
 CELLS_WITH_NUMBERS = 12
 MOST_BANDS = 3  # more would hide each other
@@ -83,19 +84,17 @@ def accuracy_by_step(curves: Mapping[str, Curve]) -> Figure:
     height = SIZE[1] + 0.2 * legend_rows
     x_label = "Classes seen" if by_class else "Tasks learned"
     figure, axes = _axes(x_label, "Accuracy on the tasks so far, %", size=(SIZE[0], height))
-    lines, colours = [], matplotlib.colormaps["tab10"]
+    lines = []
+    colours = matplotlib.colormaps["tab10"]
     for index, (classes_seen, orders, is_bound) in enumerate(curves.values()):
-        values, steps = orders.mean(0), classes_seen if by_class else range(1, len(classes_seen) + 1)
-        colour, marker, size = colours(index % 10), "osd^"[index // 10 % 4], 3.5 if len(values) < 25 else 2
+        values = orders.mean(0)
+        steps = classes_seen if by_class else range(1, len(classes_seen) + 1)
+        colour = colours(index % 10)
+        marker = "osd^"[index // 10 % 4]
+        size = 3.5 if len(values) < 25 else 2
         dashes = "--" if is_bound else "-"
-        style: dict[str, Any] = {
-            "ls": dashes,
-            "color": colour,
-            "marker": marker,
-            "markersize": size,
-            "zorder": 50 - index,
-        }
-        lines += axes.plot(steps, values, clip_on=False, **style)
+        style: Any = {"color": colour, "markersize": size, "zorder": 50 - index, "clip_on": False}
+        lines += axes.plot(steps, values, marker + dashes, **style)
         if len(orders) > 1 and len(curves) <= MOST_BANDS:
             spread = orders.std(0, ddof=1)
             axes.fill_between(steps, values - spread, values + spread, color=colour, alpha=0.15, linewidth=0)
@@ -110,7 +109,8 @@ def accuracy_by_step(curves: Mapping[str, Curve]) -> Figure:
 @matplotlib.rc_context(STYLE)
 def accuracy_matrix(matrix: Sequence[Sequence[float | None]]) -> Figure:
     figure, axes = _axes("Tested on task", "After task")
-    values, edge = _numbers(matrix), len(matrix) + 0.5
+    values = _numbers(matrix)
+    edge = len(matrix) + 0.5
     extent = 0.5, edge, edge, 0.5
     image = axes.imshow(values, cmap="viridis", vmin=0, vmax=100, extent=extent, aspect="auto", interpolation="none")
     axes.yaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))

@@ -1,54 +1,37 @@
-"""A model and its assessment, in words and grids."""
+"""What a model predicted, learned or scored, in words and tables."""
 
 import shlex
-from collections.abc import Sequence
-from datetime import datetime
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from icon_core.errors import plural, some
-from icon_pipeline.report.caches import width_in_words
-from icon_pipeline.report.grids import Grid
-from icon_pipeline.report.summaries import headline, number, size
-from icon_pipeline.schema.assessments import Against, Assessment, ByClass, Mistake
-from icon_pipeline.schema.models import ModelSummary
+from icon_pipeline.environment import log, warn
+from icon_pipeline.operations.assessment import Against, Assessment, Mistake
+from icon_pipeline.operations.editing import Changed
+from icon_pipeline.operations.exporting import Exported
+from icon_pipeline.operations.learning import Learned
+from icon_pipeline.operations.prediction import Answer, CheckedPrediction, Prediction
+from icon_pipeline.report.summaries import (
+    WIDEST_MATRIX,
+    counted,
+    factors_table,
+    headline_blocks,
+    levels_table,
+    matrix_table,
+)
+from icon_pipeline.report.tables import Block, Table, as_csv, number, size
+from icon_pipeline.runs.evaluation import ByClass, Evaluation
 
 ROWS_SHOWN = 10
+WORST_SHOWN = 5
+TRACES = (
+    "A withdrawn image can still leave a trace: in the network, the pooled covariance, a tuned backbone and the kept "
+    "earlier models. To be rid of it, run icon train on the cache, extract afresh first if the backbone was tuned, "
+    "and delete the earlier models and runs."
+)
 
 
-def model_facts(summary: ModelSummary) -> dict[str, str]:
-    source = summary.source
-    backbone = source.backbone if source else None
-    unfinished = " (stopped early)" if summary.kind == "run" and not summary.results else ""
-    facts = {
-        summary.kind.capitalize(): summary.path + unfinished,
-        "Method": f"{summary.method}, after {plural(summary.tasks_learned, 'task')}; {size(summary.state_bytes)}",
-        "Backbone": f"{backbone.spec} at {backbone.preprocessing.size} px" if backbone else "not recorded",
-        "Features": width_in_words(summary.dimensions, backbone) + (f", {source.precision}" if source else ""),
-        "Classes": f"{summary.classes:,}: " + counted(summary.class_counts),
-    }
-    if backbone and backbone.update:
-        facts["Backbone"] += ", tuned"
-    if summary.named_classes:
-        facts["By name alone"] = some(summary.named_classes, 20)
-    if summary.results:
-        facts["Results"] = ", ".join(f"{name} {value}" for name, value in headline(summary.results).items())
-    return facts
-
-
-def history_grid(summary: ModelSummary) -> Grid:
-    rows = []
-    for step in summary.history:
-        time = f"{datetime.fromisoformat(step.time).astimezone():%Y-%m-%d %H:%M}"
-        rows.append([time, step.command, f"{step.images:,}", some(step.classes, 3), step.earlier_model or ""])
-    header, earlier = ["When", "Command", "Images", "Classes", "The model before"], summary.history[-1].earlier_model
-    notes = [f"To undo the last step: {shlex.join(['cp', earlier, summary.path])}"] if earlier else []
-    return Grid(header, {"": rows}, text_columns=(0, 1, 3, 4), notes=notes)
-
-
-def counted(counts: dict[str, int] | dict[str, int | None]) -> str:
-    return some((name if count is None else f"{name} ({plural(count, 'image')})" for name, count in counts.items()), 20)
-
-
-def classes_grid(found: ByClass, against: Against | None = None, most: int | None = None) -> Grid:
+def classes_table(found: ByClass, against: Against | None = None, most: int | None = None) -> Table:
     """The classes that were tested, the lowest recall first."""
     tested = [(scores.recall, name) for name, scores in found.per_class.items() if scores.recall is not None]
     rows = []
@@ -56,26 +39,28 @@ def classes_grid(found: ByClass, against: Against | None = None, most: int | Non
         scores = found.per_class[name]
         changes = [str(against.per_class[name].won), str(against.per_class[name].lost)] if against else []
         rows.append([name, f"{scores.images:,}", number(scores.recall, 1), number(scores.precision, 1), *changes])
-    return Grid(["Class", "Images", "Recall", "Precision", *(["Won", "Lost"] if against else [])], {"": rows})
+    return Table(["Class", "Images", "Recall", "Precision", *(["Won", "Lost"] if against else [])], {"": rows})
 
 
-def confusions_grid(found: ByClass) -> Grid:
+def confusions_table(found: ByClass) -> Table:
     rows = [
         [pair.label, pair.predicted, f"{pair.images} of {found.per_class[pair.label].images}"]
         for pair in found.confusions[:ROWS_SHOWN]
     ]
-    return Grid(["Class", "Taken for", "Images"], {"": rows}, text_columns=(0, 1))
+    return Table(["Class", "Taken for", "Images"], {"": rows}, text_columns=(0, 1))
 
 
-def mistakes_grid(mistakes: Sequence[Mistake], title: str = "Image") -> Grid:
+def mistakes_table(mistakes: Sequence[Mistake], title: str = "Image") -> Table:
     rows = [[one.path, one.label, one.predicted, number(one.probability, 3)] for one in mistakes[:ROWS_SHOWN]]
     notes = [f"--json lists all {len(mistakes):,}."] if len(mistakes) > ROWS_SHOWN else []
-    return Grid([title, "Class", "Taken for", "Probability"], {"": rows}, text_columns=(0, 1, 2), notes=notes)
+    return Table([title, "Class", "Taken for", "Probability"], {"": rows}, text_columns=(0, 1, 2), notes=notes)
 
 
 def changes_in_words(found: Assessment) -> list[str]:
     """Since the older model. An accuracy over all classes would credit this one with those that the other lacked."""
-    older, old, new = found.against, found.old_classes, found.new_classes
+    older = found.against
+    old = found.old_classes
+    new = found.new_classes
     assert older
     lines = [f"No image is of a class that {older.model} knows."]
     if old:
@@ -96,3 +81,121 @@ def caveats_of(found: Assessment) -> list[str]:
     if found.learned_images:
         lines.append(f"The model has learned {found.learned_images:,} of these images, which flatters it.")
     return lines
+
+
+def predictions_table(entries: Sequence[Prediction]) -> Table:
+    rows = []
+    for entry in entries:
+        verdict = "unknown" if _is_unknown(entry) else ""
+        numbers = number(entry.probability, 3), number(entry.novelty, 3)
+        rows.append([entry.path or "", entry.label or "–", *numbers, verdict])
+        rows += [["", other.label, number(other.probability, 3), "", ""] for other in entry.top[1:]]
+    shown = 3 + any(entry.novelty is not None for entry in entries) + any(map(_is_unknown, entries))
+    header = ["Image", "Label", "Probability", "Novelty", "Rejected"]
+    return Table(header[:shown], {"": [row[:shown] for row in rows]}, text_columns=(0, 1, 4))
+
+
+def predictions_csv(entries: Sequence[Prediction], with_rejection: bool, wide: bool) -> str:
+    """One row for each label of each image, or if `wide` for each image."""
+    rows = list[dict[str, object]]()
+    most = max(len(entry.top) for entry in entries)
+    for entry in entries:
+        more: dict[str, object] = {"novelty": entry.novelty} if wide or with_rejection else {}
+        more |= {"unknown": _is_unknown(entry)} if with_rejection else {}
+        answers: Sequence[Answer | Prediction] = entry.top or [entry] * (most if wide else 1)
+        if wide:
+            rows.append({"path": entry.path} | _cells(entry) | more)
+            for rank, answer in enumerate(answers[1:], 2):
+                rows[-1] |= _cells(answer, f"_{rank}")
+        else:
+            rows += [{"path": entry.path, "rank": rank} | _cells(one) | more for rank, one in enumerate(answers, 1)]
+    return as_csv(rows)
+
+
+def _cells(answer: Answer | Prediction, suffix: str = "") -> dict[str, object]:
+    return {f"label{suffix}": answer.label, f"probability{suffix}": answer.probability}
+
+
+def _is_unknown(entry: Prediction) -> bool | None:
+    return entry.unknown if isinstance(entry, CheckedPrediction) else None
+
+
+def warn_about(result: Learned, synced: bool) -> None:
+    for found in result.doubts:
+        warn(
+            f"the model took {len(found.paths):,} of the {found.images:,} new images of {found.label} for "
+            f"{found.taken_for}: {some(found.paths, 3)}. Check their labels."
+        )
+    if result.doubts and result.replaced:
+        log.warning(f"To undo this: {shlex.join(['cp', result.replaced, result.model])}")
+    if result.outdated and not synced:
+        log.warning(
+            f"The model holds {plural(sum(result.outdated.values()), 'image')} that the cache has relabelled or lacks: "
+            f"{counted(result.outdated)}. If it has all that belongs in those classes, --sync corrects them."
+        )
+
+
+def lines_about(result: Learned, synced: bool) -> Iterator[str]:
+    if result.repeated:
+        rest = ", so nothing was added" if result.already_learned else ""
+        yield f"{plural(result.repeated, 'image', 'was/were')} learned before{rest}."
+    elif result.already_learned:
+        yield "The model knew those names, so nothing was added."
+    if staying := [one for one in result.relabelled if not synced or one.learned_as not in result.relearned]:
+        images = some(f"{one.path} ({one.learned_as}, now {one.label})" for one in staying)
+        yield f"{plural(len(staying), 'image', 'stays/stay')} under an earlier label{' too' * synced}: {images}."
+        if synced:
+            yield "--sync leaves alone a class that the cache lacks. icon edit --forget drops one."
+        else:
+            yield "To change that, give a cache of all their classes' images, with --sync."
+    withdrawn = result.outdated if synced else {}
+    parts = {
+        "Added": result.added,
+        "Updated": result.updated,
+        "Withdrawn": withdrawn,
+        "Learned again": result.relearned,
+    }
+    yield from (f"{title}: {counted(counts)}." for title, counts in parts.items() if counts)
+    if result.named:
+        yield f"Named: {some(result.named, 20)}."
+    if withdrawn:
+        yield TRACES
+    yield f"{result.model} knows {plural(result.classes, 'class')}."
+
+
+def evaluation_blocks(results: Evaluation) -> Iterator[Block]:
+    tasks = len(results.accuracy_matrix)
+    yield f"{results.method}, {plural(len(results.class_order), 'class')} in {plural(tasks, 'task')}: {results.run}"
+    which = "each task" if tasks <= WIDEST_MATRIX else "some tasks (--json has all)"
+    yield from ("", f"Accuracy in % on {which}, after each task", matrix_table(results), "")
+    for name, found in results.factors.items():
+        yield from (levels_table(name, found), "")
+    if results.confusions:
+        yield from (replace(classes_table(results, most=WORST_SHOWN), notes=["The classes of the lowest recall."]), "")
+    if results.factors:
+        yield from (factors_table(results.factors), "")
+    yield from headline_blocks(results)
+
+
+def assessment_blocks(found: Assessment) -> Iterator[Block]:
+    if older := found.against:
+        yield [*changes_in_words(found), ""]
+        yield from (mistakes_table(older.lost_images, "Lost image"), "") if older.lost else ()
+    yield from (classes_table(found, older), "")
+    if found.mistakes and not older:
+        yield from (confusions_table(found), "", mistakes_table(found.mistakes), "")
+    yield from (f"Accuracy {found.accuracy:.2f} on {plural(found.images, 'image')}.", *caveats_of(found))
+
+
+def classes_in_words(result: Changed) -> str:
+    return f"{result.model} knows {plural(result.classes, 'class')}: {counted(result.class_counts)}."
+
+
+def export_in_words(result: Exported) -> Iterator[str]:
+    written = f"{result.model} ({plural(result.classes, 'class')}, {size(result.bytes)})" if result.bytes else None
+    yield f"Wrote {' and '.join(filter(None, (written, result.onnx, result.onnx_images)))}."
+    for graph, found in ((result.onnx, result.onnx_agreement), (result.onnx_images, result.onnx_images_agreement)):
+        if found:
+            yield f"{graph} gives the model's label for {found.same_label} of {plural(found.images, 'image')}."
+        elif graph:
+            yield f"{graph} was checked on random input only. To check it on your images, give their --cache."

@@ -2,47 +2,143 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import torch
 from matplotlib.figure import Figure
 
-from icon_core.errors import unknown
-from icon_pipeline.experiments.gathering import Gathered, Subject
+from icon_core.errors import IconError, unknown
+from icon_core.metrics import Breakdown, Floats
+from icon_core.scenarios import Indices
+from icon_pipeline.cache.reader import Rows
+from icon_pipeline.data.images import thumbnail
+from icon_pipeline.environment import log
+from icon_pipeline.io import write_file
+from icon_pipeline.operations.assessment import Answers, Assessment, assessment
+from icon_pipeline.operations.features import rows_in
+from icon_pipeline.records import Frozen
 from icon_pipeline.report import figures
-from icon_pipeline.report.comparisons import TITLES, comparison_grid, group_grid, shown_name
-from icon_pipeline.report.confusion import confusion_matrix
-from icon_pipeline.report.html import data_url, require_free, templates
-from icon_pipeline.report.models import caveats_of, classes_grid, confusions_grid, history_grid, model_facts
-from icon_pipeline.report.summaries import factors_grid, headline, meaning_of_avg, runs_grid, sweep_grid
-from icon_pipeline.schema.experiments import ScoredTrial, SweepResults
-from icon_pipeline.schema.frozen import Frozen
-from icon_pipeline.storage.atomic import write_file
-
-FIGURE_FORMATS = ("pdf", "png", "svg")
-HELPERS = (
-    *(headline, meaning_of_avg, shown_name, caveats_of, model_facts, confusion_matrix),
-    *(factors_grid, confusions_grid, classes_grid, comparison_grid, group_grid, sweep_grid, history_grid),
+from icon_pipeline.report.experiments import TITLES, comparison_table, group_table, shown_name, sweep_table
+from icon_pipeline.report.models import caveats_of, classes_table, confusions_table
+from icon_pipeline.report.summaries import (
+    factors_table,
+    headline,
+    history_table,
+    meaning_of_avg,
+    model_facts,
+    runs_table,
 )
+from icon_pipeline.report.tables import data_url, require_free, templates
+from icon_pipeline.runs.comparison import Comparison, cache_names, read_comparison
+from icon_pipeline.runs.config import SCENARIO_KEYS, make_config
+from icon_pipeline.runs.evaluation import ByClass, evaluate_run, tested_rows
+from icon_pipeline.runs.folder import ModelSummary, Results, summary_of
+from icon_pipeline.runs.store import Run, load_model
+from icon_pipeline.runs.sweep import ScoredTrial, SweepResults, best_run, read_sweep
+from icon_pipeline.runs.training import Trainer
 
+MOST_CLASSES = 20
+FIGURE_FORMATS = ("pdf", "png", "svg")
 Figures = dict[str, Figure]
 """By title."""
 
+PICTURE_SIDE = 224
+SHOWN_ALONE = 12  # classes, and mistakes of each
+SHOWN_AMONG_OTHERS = 4
+MOST_KEYS = 4
+LONGEST_VALUE = 24
+
+
+@dataclass
+class ShownMistake:
+    predicted: str
+    probability: float
+    path: str | None = None
+    jpeg: bytes | None = None
+
 
 @dataclass(frozen=True)
-class ReportTarget:
-    """Checked when it is made, before anything is scored or trained for it."""
+class Findings:
+    classes: ByClass
+    mistakes: dict[str, list[ShownMistake]]  # the most confident ones, of the classes of the lowest recall
+    wrong: int
 
-    page: Path
-    figure_folder: Path | None = None
-    figure_format: str = "pdf"
+    @classmethod
+    def of(cls, names: list[str], answers: Answers, rows: Rows | None, positions: Indices, most: int) -> "Findings":
+        """`positions` say where each answer's image is among the `rows`, or are -1."""
+        classes = ByClass.of(names, answers.labels, answers.predicted)
+        wrong = np.flatnonzero(~answers.hits).tolist()
+        recalls = sorted((one.recall, name) for name, one in classes.per_class.items() if one.recall is not None)
+        mistakes: dict[str, list[ShownMistake]] = {name: [] for recall, name in recalls[:most] if recall < 100}
+        for row in sorted(wrong, key=lambda row: -answers.probabilities[row]):
+            if (shown := mistakes.get(answers.labels[row])) is not None and len(shown) < most:
+                shown.append(ShownMistake(answers.predicted[row], answers.probabilities[row]))
+                if rows and rows.digests is not None and (at := positions[row]) >= 0:
+                    shown[-1].path = rows.ids[at]
+                    shown[-1].jpeg = thumbnail(rows.paths[at], rows.digests[at], PICTURE_SIDE)
+        return cls(classes, mistakes, len(wrong))
 
-    def __post_init__(self) -> None:
-        if self.figure_format not in FIGURE_FORMATS:
-            raise unknown("figure format", self.figure_format, FIGURE_FORMATS)
-        require_free(self.page)
+
+@dataclass(frozen=True)
+class TestedModel:
+    summary: ModelSummary
+    assessment: Assessment
+    findings: Findings
+
+
+@dataclass
+class Subject:
+    """One run, or the first of several class orders."""
+
+    name: str
+    run: Run
+    results: Results
+    factors: Mapping[str, Breakdown]
+    curves: Floats  # the accuracy after each step, (orders, steps)
+    group: str  # of a comparison that has several
+    findings: Findings
+
+
+@dataclass(frozen=True)
+class Gathered:
+    subjects: list[Subject]
+    comparisons: list[Comparison]
+    sweeps: list[SweepResults]
+    models: list[TestedModel]
+
+
+@dataclass(frozen=True)
+class Matrix:
+    names: list[str]
+    counts: list[list[int]]  # (true, predicted). If it is partial, a last column has all other classes
+    is_partial: bool
+
+
+def confusion_matrix(found: ByClass) -> Matrix:
+    """Of many classes, it has those of the most frequent confusions."""
+    names = [name for name, scores in found.per_class.items() if scores.images or scores.precision is not None]
+    if is_partial := len(names) > MOST_CLASSES:
+        confused = (name for pair in found.confusions for name in (pair.label, pair.predicted))
+        names = list(dict.fromkeys([*confused, *names]))[:MOST_CLASSES]
+    pairs = {(pair.label, pair.predicted): pair.images for pair in found.confusions}
+    counts = []
+    for name in names:
+        scores = found.per_class[name]
+        pairs[name, name] = round(scores.images * (scores.recall or 0) / 100)
+        row = [pairs.get((name, other), 0) for other in names]
+        counts.append([*row, scores.images - sum(row)] if is_partial else row)
+    return Matrix(names, counts, is_partial)
+
+
+HELPERS = (
+    *(headline, meaning_of_avg, shown_name, caveats_of, model_facts, confusion_matrix),
+    *(factors_table, confusions_table, classes_table, comparison_table, group_table, sweep_table, history_table),
+)
 
 
 class ReportFiles(Frozen):
@@ -50,8 +146,21 @@ class ReportFiles(Frozen):
     figures: list[str]
 
 
-def write_report(gathered: Gathered, target: ReportTarget) -> ReportFiles:
-    subjects, overview = gathered.subjects, dict[str, Figure]()
+def write_report(
+    paths: Sequence[Path],
+    device: torch.device,
+    out: Path,
+    without_kl: bool = False,
+    cache: Path | None = None,
+    figure_folder: Path | None = None,
+    figure_format: str = "pdf",
+) -> ReportFiles:
+    if figure_format not in FIGURE_FORMATS:
+        raise unknown("figure format", figure_format, FIGURE_FORMATS)
+    require_free(out)
+    gathered = gather(paths, device, without_kl, cache)
+    subjects = gathered.subjects
+    overview = dict[str, Figure]()
     for position, sweep in enumerate(gathered.sweeps, 1):
         overview |= _sweep_figures(sweep, f" (sweep {position})" if len(gathered.sweeps) > 1 else "")
     for group in dict.fromkeys(subject.group for subject in subjects if subject.curves.shape[1] > 1):
@@ -71,21 +180,22 @@ def write_report(gathered: Gathered, target: ReportTarget) -> ReportFiles:
     named = overview | latents
     for position, (subject, own, losses) in enumerate(details, 1):
         named |= {f"{position}-{subject.name} {title}": figure for title, figure in (own | losses).items()}
-    saved = _save(named, target.figure_folder, target.figure_format) if target.figure_folder else []
+    saved = _save(named, figure_folder, figure_format) if figure_folder else []
 
     environment = templates()
     environment.filters.update(image=lambda figure: data_url(figures.render(figure, "svg"), "svg+xml"), pretty=_pretty)
     environment.globals.update({helper.__name__: helper for helper in HELPERS})
-    environment.globals["runs"] = runs_grid({shown_name(subject.name): subject.results for subject in subjects})
+    environment.globals["runs"] = runs_table({shown_name(subject.name): subject.results for subject in subjects})
     page = environment.get_template("report.html").render(
         **vars(gathered), details=details, overview=overview, latents=latents, one_arm=len(clouds) == 1
     )
-    write_file(target.page, page)
-    return ReportFiles(report=str(target.page), figures=[str(path) for path in saved])
+    write_file(out, page)
+    return ReportFiles(report=str(out), figures=[str(path) for path in saved])
 
 
 def _sweep_figures(sweep: SweepResults, suffix: str) -> Figures:
-    drawn, metric = {}, TITLES[sweep.metric]
+    drawn = {}
+    metric = TITLES[sweep.metric]
     for key in sweep.best.settings:
         points: dict[int, list[tuple[object, float]]] = {}
         for trial in (trial for trial in sweep.trials if isinstance(trial, ScoredTrial)):
@@ -125,7 +235,8 @@ def _latent_rows(subjects: Sequence[Subject]) -> dict[str, figures.Clouds]:
     """For each method, its first run with the KL and its first without."""
     rows: dict[str, figures.Clouds] = {}
     for subject in subjects:
-        results, history = subject.results, subject.run.history()
+        results = subject.results
+        history = subject.run.history()
         arrays = history.arrays
         tasks = [task for task in range(history.steps_done) if f"ata/{task}" in arrays]
         name = f"{shown_name(results.method)}, {'with' if results.config.get('kl_weight') else 'without'} KL"
@@ -137,3 +248,134 @@ def _latent_rows(subjects: Sequence[Subject]) -> dict[str, figures.Clouds]:
 
 def _pretty(value: object) -> str:
     return json.dumps(value, indent=1, ensure_ascii=False, default=Frozen.as_json)
+
+
+def tested_model(path: Path, cache: Path, device: torch.device) -> TestedModel:
+    model = load_model(path, device)
+    rows = rows_in(cache, "test", model)
+    answers = Answers.of(model, rows)
+    findings = Findings.of(model.all_names, answers, rows, np.arange(len(rows.labels)), SHOWN_ALONE)
+    return TestedModel(summary_of(path), assessment(path, model, rows, answers), findings)
+
+
+def _findings_of(run: Run, cache: Path | None, most: int) -> Findings:
+    labels, predicted = run.labels_and_predictions()
+    answers = Answers(labels, predicted, run.history().arrays["confidences"].tolist())
+    with suppress(IconError):  # the pictures alone need the cache
+        tested = tested_rows(run, run.find_cache(cache))
+        return Findings.of(run.results().class_order, answers, tested.rows, tested.positions, most)
+    return Findings.of(run.results().class_order, answers, None, np.full(len(labels), -1), most)
+
+
+def gather(paths: Sequence[Path], device: torch.device, without_kl: bool, cache: Path | None = None) -> Gathered:
+    """Each path is a run, a comparison, a sweep, or a model to test on `cache`.
+
+    `without_kl` adds the first run's twin, trained with the KL off.
+    """
+    subjects = []
+    comparisons = []
+    sweeps = []
+    models = []
+    runs = list[Run]()
+    for path in paths:
+        if (path / "comparison.json").is_file():
+            comparisons.append(comparison := read_comparison(path))
+            for group in comparison.groups:
+                for method in group.methods:
+                    orders = [Run((path / run).resolve()) for run in method.runs]
+                    name = ", ".join(filter(None, (method.method, group.name)))
+                    subjects.append(_subject(name, orders, device, cache, group.name))
+        elif (path / "sweep.json").is_file():
+            sweeps.append(read_sweep(path))
+            runs += filter(None, [best_run(path, sweeps[-1])])
+        elif not path.is_file() and _is_its_own(Run(path), cache):
+            runs.append(Run(path))
+        elif cache:
+            models.append(tested_model(path, cache, device))
+        else:
+            raise IconError(f"A model's report shows it on a cache's test split. Give {path} a --cache.")
+    is_alone = len(runs) == 1 and not subjects
+    for name, run in zip(run_names(runs), runs, strict=True):
+        subjects.append(_subject(name, [run], device, cache, is_alone=is_alone))
+    uses = Counter(subject.name for subject in subjects)
+    for position, subject in enumerate(subjects, 1):
+        if uses[subject.name] > 1:
+            subject.name += f" ({position})"
+    if without_kl and subjects:
+        twin = _twin_without_kl(subjects[0].run, device, cache)
+        subjects.append(_subject(f"{subjects[0].name}, kl_weight=0", [twin], device, cache))
+    return Gathered(subjects, comparisons, sweeps, models)
+
+
+def _is_its_own(run: Run, cache: Path | None) -> bool:
+    """On another cache, a run is tested as a model is."""
+    return cache is None or run.was_trained_on(run.find_cache(cache))
+
+
+def _subject(
+    name: str, runs: list[Run], device: torch.device, cache: Path | None, group: str = "", is_alone: bool = False
+) -> Subject:
+    curves = np.array([run.finished_history().counts.step_accuracies for run in runs], dtype=float)
+    run = runs[0]
+    factors = _factors(runs[0], device, cache)
+    return Subject(
+        name,
+        run,
+        run.results(),
+        factors,
+        curves,
+        group,
+        _findings_of(run, cache, SHOWN_ALONE if is_alone else SHOWN_AMONG_OTHERS),
+    )
+
+
+def _factors(run: Run, device: torch.device, cache_path: Path | None) -> Mapping[str, Breakdown]:
+    """These alone need the cache and the method's code. All else in a report is in the run."""
+    try:
+        cache = run.find_cache(cache_path)
+        has_factors = cache.views("test") or cache.table("train").has("factors")
+        return evaluate_run(run, device, cache_path).factors if has_factors else {}
+    except IconError as error:
+        log.info(f"The report shows no factors: {str(error).split('. ')[0]}.")
+        return {}
+
+
+def _twin_without_kl(run: Run, device: torch.device, cache: Path | None) -> Run:
+    if not run.recipe.config.get("kl_weight") or run.recipe.stabilizer:
+        raise IconError("--without-kl needs a plain run of icon or icon-paper that has the KL on.")
+    config = make_config(run.recipe.config | {"kl_weight": 0})
+    return Trainer(run.open_cache(cache), device, run.path.parent).train(config)
+
+
+def run_names(runs: Sequence[Run]) -> list[str]:
+    """Each is its method, and what sets it apart: its dataset, its backbone, its tasks and its settings."""
+    origins = cache_names([Path(run.header.cache_paths[-1]) for run in runs]), [_backbone(run) for run in runs]
+    telling = [names for names in origins if len(set(names)) > 1]
+    return [
+        ", ".join([run.scenario.method, *(names[position] for names in telling), *_own_settings(run, runs)])
+        for position, run in enumerate(runs)
+    ]
+
+
+def _backbone(run: Run) -> str:
+    if not (backbone := run.recipe.backbone):
+        return "imported"
+    library, _, name = backbone.spec.partition(":")
+    name = Path(name).name if library == "hf" or name.startswith("local-dir:") else name
+    return f"{name} at {backbone.preprocessing.size} px" + (" (tuned)" if backbone.update else "")
+
+
+def _own_settings(run: Run, runs: Sequence[Run]) -> list[str]:
+    """A key of the scenario is compared among all runs, and a method's among that method's."""
+    method = run.scenario.method
+    changed = [
+        f"{key}={value!s:.{LONGEST_VALUE}}"
+        for key, value in run.recipe.config.items()
+        if key != "method" and value is not None
+        if any(
+            other.recipe.config.get(key) != value
+            for other in runs
+            if key in SCENARIO_KEYS or other.scenario.method == method
+        )
+    ]
+    return [*([run.recipe.stabilizer.objective] if run.recipe.stabilizer else []), *changed[:MOST_KEYS]]

@@ -1,95 +1,258 @@
-"""A review in words, and as the page on which the user decides."""
+"""`icon review`: a cache's rows, examined, in words and as the page on which the user decides."""
 
 import shlex
-from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from itertools import accumulate
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate, chain, compress
 from pathlib import Path
 from typing import Any
 
-from icon_core.errors import plural
-from icon_pipeline.cache.reader import PILE
-from icon_pipeline.datasets.tables.correction_files import content_in_words
-from icon_pipeline.environment.cores import cpu_count
-from icon_pipeline.operations.pictures import thumbnail
-from icon_pipeline.operations.reviewing import Reviewed
-from icon_pipeline.report.grids import Grid
-from icon_pipeline.report.html import data_url, templates
-from icon_pipeline.report.models import ROWS_SHOWN
-from icon_pipeline.report.summaries import number
-from icon_pipeline.storage.atomic import write_file
-from icon_pipeline.storage.digests import digest
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from PIL import Image
 
+from icon_core.errors import IconError, plural
+from icon_core.review.examination import Known, examine
+from icon_pipeline.cache.reader import TESTED, Cache, Rows
+from icon_pipeline.data.corrections import digest_in_words
+from icon_pipeline.data.images import UnreadableImage, flatten, read_image, thumbnail
+from icon_pipeline.data.labels import places_among
+from icon_pipeline.data.table import SPLITS, UNLABELLED
+from icon_pipeline.digests import digest
+from icon_pipeline.environment import in_threads
+from icon_pipeline.io import Json, write_file
+from icon_pipeline.model.model import Model
+from icon_pipeline.operations.features import cache_for
+from icon_pipeline.records import Frozen
+from icon_pipeline.report.models import ROWS_SHOWN
+from icon_pipeline.report.tables import Table, data_url, number, templates
+from icon_pipeline.runs.store import load_model
+
+TYPICAL_IMAGES = 3
+SKETCH_SIDE = 16
+LEAST_CONTRAST = 4  # in grey levels. A blank image is like any other
+DECODED_SIDE = 80  # at less, the rounding of a reduced JPEG's size shifts the sketch
+MOST_BYTES_SKETCHED = 4 * 10**8
+LEAST_BYTES_A_FILE = 4 * 10**4
 PICTURE_SIDE = 176
 MOST_IN_A_PART = 2000  # images, of the suspects, of the duplicates and of the groups
 
 
+class Suspect(Frozen):
+    row: int  # of `train`
+    path: str | None
+    label: str
+    suggested: str
+    score: float  # the chance that the label is wrong
+
+
+class Pick(Frozen):
+    row: int  # of `unlabelled`
+    path: str | None
+    suggested: str | None  # None where no class is known
+
+
+class Review(Frozen):
+    page: str
+    suspects: list[Suspect]  # those that are worth a look, the likeliest first
+    duplicates: list[list[str]]  # those across labels first, and then those across training and test
+    picks: list[Pick]
+    groups: list[list[int]]  # rows of `unlabelled`
+
+
+@dataclass(frozen=True)
+class Copies:
+    rows: list[int]
+    across_labels: bool
+    across_splits: bool  # training and test
+
+
+class Reviewed:
+    """Its rows count through the training, the test and the unlabelled rows, in that order."""
+
+    def __init__(self, path: Path, model_path: Path | None, picks: int) -> None:
+        if picks < 0:
+            raise IconError("--pick must be 0 or more.")
+        model = load_model(model_path, torch.device("cpu")) if model_path else None
+        cache = self.cache = cache_for(model, path) if model else Cache(path)
+        splits = {name: cache.load(name) for name in SPLITS}
+        if picks and not len(splits[UNLABELLED].labels):
+            raise IconError(f"{path} has no unlabelled image to pick. Add some with icon extract --unlabelled FOLDER.")
+        self.splits = [name for name, rows in splits.items() for _ in range(len(rows.labels))]
+        self.ids = [name for rows in splits.values() for name in rows.ids]
+        self.paths = [path for rows in splits.values() for path in rows.paths]
+        self.numbers, self.labels, self.digests, features = (
+            np.concatenate([getattr(rows, name) for rows in splits.values()])
+            for name in ("numbers", "labels", "digests", "features")
+        )
+        self.is_imported = cache.description.is_imported
+        self.has_digests = self.is_imported or not cache.header.dataset_fingerprint
+        self.class_names = list(cache.class_names)
+        trained = len(splits["train"].labels)
+        known = self._known(model, features) if model else None
+        texts = cache.text_embeddings if cache.text_aligned else None
+        self.found = examine(
+            torch.from_numpy(features),
+            torch.from_numpy(self.labels[:trained]),
+            len(splits["test"].labels),
+            len(self.class_names),
+            None if texts is None else torch.from_numpy(texts),
+            known,
+            picks,
+            self._sketches if cache.header.images_folder else None,
+        )
+        # A label that the user has looked at and kept, or has given, is not asked about again.
+        decided = {(images.digest, label) for images, label in cache.corrections.items()}
+        suspects = self.found.suspects.tolist()
+        self.suspects = [row for row in suspects if (self.digests[row], self.label(row)) not in decided]
+
+    def _known(self, model: Model, features: NDArray[np.float16]) -> Known:
+        self.class_names += compress(model.all_names, places_among(model.all_names, self.class_names) < 0)
+        rows = Rows(features, self.labels, self.numbers, self.class_names, np.array(self.ids), self.digests)
+        classes = torch.from_numpy(places_among(model.all_names, self.class_names))
+        return Known(model, classes, torch.from_numpy(model.ledger.learned_as(rows) >= 0))
+
+    def _sketches(self, order: torch.Tensor) -> torch.Tensor:
+        return torch.from_numpy(sketches(self.paths, order.tolist()))
+
+    def label(self, row: int) -> str:
+        return self.class_names[self.labels[row]] if self.labels[row] >= 0 else ""
+
+    def suggested(self, row: int) -> str | None:
+        place = int(self.found.issues.suggested[row] if self.splits[row] == "train" else self.found.guesses[row])
+        return self.class_names[place] if place >= 0 else None
+
+    def chance(self, row: int) -> float:
+        return float(self.found.issues.log_odds[row].double().sigmoid())
+
+    @cached_property
+    def duplicates(self) -> list[Copies]:
+        numbers = self.found.copies.numpy()
+        members = dict[int, list[int]]()
+        for row in np.flatnonzero(np.bincount(numbers)[numbers] > 1).tolist():
+            members.setdefault(numbers[row], []).append(row)
+        sets = [
+            Copies(rows, len({self.labels[r] for r in rows} - {-1}) > 1, {self.splits[r] for r in rows} >= set(TESTED))
+            for rows in members.values()
+        ]
+        return sorted(sets, key=lambda copies: (not copies.across_labels, not copies.across_splits))
+
+    @cached_property
+    def typical(self) -> dict[str, list[int]]:
+        """A few training rows of each class, none of them suspected or a near-copy of another."""
+        rows: dict[str, dict[int, int]] = {}
+        suspected = set(self.suspects)
+        copies = self.found.copies.tolist()
+        for row in self.found.typicality.argsort(descending=True).tolist():
+            if row not in suspected and len(own := rows.setdefault(self.label(row), {})) < TYPICAL_IMAGES:
+                own.setdefault(copies[row], row)
+        return {name: list(own.values()) for name, own in rows.items()}
+
+    def summary(self, page: Path) -> Review:
+        def place(row: int) -> dict[str, Any]:
+            return {
+                "row": self.numbers[row],
+                "path": None if self.is_imported else self.paths[row],
+                "suggested": self.suggested(row),
+            }
+
+        return Review(
+            page=str(page),
+            suspects=[Suspect(**place(row), label=self.label(row), score=self.chance(row)) for row in self.suspects],
+            duplicates=[[self.paths[row] for row in copies.rows] for copies in self.duplicates],
+            picks=[Pick(**place(row)) for row in self.found.picks.tolist()],
+            groups=[self.numbers[group.numpy()].tolist() for group in self.found.groups],
+        )
+
+
+def sketches(paths: Sequence[str], order: Sequence[int]) -> NDArray[np.float16]:
+    """A grey sketch of each image, in standard deviations. Files are read in that `order` for a few seconds' worth.
+
+    The rest, and what cannot be read, are NaN.
+    """
+    found = np.full((len(paths), SKETCH_SIDE**2), np.nan, np.float16)
+    rows = []
+    read = 0
+    for row in order:
+        if read > MOST_BYTES_SKETCHED:
+            break
+        with suppress(OSError, ValueError):
+            read += max(Path(paths[row]).stat().st_size, LEAST_BYTES_A_FILE)
+            rows.append(row)
+
+    def sketch(row: int) -> None:
+        with suppress(UnreadableImage):
+            image = flatten(read_image(paths[row], reduced_for=DECODED_SIDE)).convert("F")
+            values = np.asarray(image.resize((SKETCH_SIDE, SKETCH_SIDE), Image.Resampling.BILINEAR)).ravel()
+            if values.std() >= LEAST_CONTRAST:
+                found[row] = (values - values.mean()) / values.std()
+
+    in_threads(sketch, rows)
+    return found
+
+
 def findings_in_words(found: Reviewed) -> dict[str, str]:
     """For each part of the review that applies."""
-    trained, piled, sets = found.splits.count("train"), found.splits.count(PILE), found.duplicates
+    trained = found.splits.count("train")
+    unlabelled = found.splits.count(UNLABELLED)
+    sets = found.duplicates
     words = {}
     if trained:
         words["suspects"] = f"{plural(len(found.suspects), 'label')} of {trained:,} "
         words["suspects"] += f"{'is' if len(found.suspects) == 1 else 'are'} worth a look."
     words["duplicates"] = f"{plural(len(sets), 'set')} of near-duplicates"
     if sets:
-        labels, splits = sum(one.across_labels for one in sets), sum(one.across_splits for one in sets)
+        labels = sum(one.across_labels for one in sets)
+        splits = sum(one.across_splits for one in sets)
         words["duplicates"] += f": {labels:,} across labels, and {splits:,} across training and test"
     words["duplicates"] += "."
-    if piled:
-        words["picks"] = f"{plural(len(found.found.picks), 'image')} of the {piled:,} unlabelled to label next."
+    if unlabelled:
+        words["picks"] = f"{plural(len(found.found.picks), 'image')} of the {unlabelled:,} unlabelled to label next."
         if not len(found.found.picks):
-            words["picks"] = f"{plural(piled, 'image', 'has/have')} no label. --pick N chooses those to label next."
+            words["picks"] = f"{plural(unlabelled, 'image', 'has/have')} no label. --pick N chooses some to label."
         words["groups"] = f"{plural(len(found.found.groups), 'group')} of unfamiliar images may be new classes."
     return words
 
 
-def suspects_grid(found: Reviewed) -> Grid:
+def suspects_table(found: Reviewed) -> Table:
     rows = [
         [found.ids[row], found.label(row), found.suggested(row) or "", number(found.chance(row))]
         for row in found.suspects[:ROWS_SHOWN]
     ]
-    return Grid(["Image", "Label", "Suggested", "Chance"], {"": rows}, text_columns=(0, 1, 2))
+    return Table(["Image", "Label", "Suggested", "Chance"], {"": rows}, text_columns=(0, 1, 2))
 
 
 def write_review(found: Reviewed, page: Path) -> None:
-    suspects, picks = found.suspects[:MOST_IN_A_PART], found.found.picks.tolist()
+    suspects = found.suspects[:MOST_IN_A_PART]
+    picks = found.found.picks.tolist()
     duplicates = _first_few([copies.rows for copies in found.duplicates])
     groups = _first_few([group.tolist() for group in found.found.groups])
     shown = list(dict.fromkeys([*suspects, *picks, *(row for rows in duplicates + groups for row in rows)]))
     compared = {name for row in suspects + picks for name in (found.label(row), found.suggested(row))}
     typical = {name: rows for name, rows in found.typical.items() if name in compared}
-    everything = {
-        "suspects": len(found.suspects),
-        "duplicates": len(found.duplicates),
-        "groups": len(found.found.groups),
-    }
-    data = {
+    pictured = sorted({*shown, *chain(*typical.values())})
+    jpegs = in_threads(lambda row: thumbnail(found.paths[row], found.digests[row], PICTURE_SIDE), pictured)
+    data: Json = {
         # Choices that were made for another state of the cache do not come back.
-        "store": "icon-review-" + digest(found.keys, found.labels, found.cache.class_names),
+        "store": "icon-review-" + digest(found.digests, found.labels, found.cache.class_names),
         "classes": sorted(found.class_names),
         "images": {row: _described(found, row) for row in shown},
-        "pictures": dict(_pictures(found, {*shown, *(row for rows in typical.values() for row in rows)})),
+        "pictures": {row: data_url(jpeg) for row, jpeg in zip(pictured, jpegs, strict=True) if jpeg},
         "typical": list(typical.items()),
         "suspects": [[row, found.suggested(row), found.chance(row)] for row in suspects],
         "duplicates": duplicates,
         "picks": [[row, found.suggested(row)] for row in picks],
         "groups": groups,
     }
-    on_the_page = {"suspects": len(suspects), "duplicates": len(duplicates), "groups": len(groups)}
+    everything = {"suspects": found.suspects, "duplicates": found.duplicates, "groups": found.found.groups}
+    cut = {part: len(data[part]) for part, whole in everything.items() if len(data[part]) < len(whole)}
     cache = found.cache.path.name if found.cache.path.is_absolute() else str(found.cache.path)
-    content = (
-        templates()
-        .get_template("review.html")
-        .render(
-            data=data,
-            cache=cache,
-            words=findings_in_words(found),
-            cut={part: count for part, count in on_the_page.items() if count < everything[part]},
-            command=shlex.join(["icon", "extract", "--corrections", "corrections.csv", "--out", cache]),
-        )
-    )
-    write_file(page, content)
+    command = shlex.join(["icon", "extract", "--corrections", "corrections.csv", "--out", cache])
+    template = templates().get_template("review.html")
+    write_file(page, template.render(data=data, cache=cache, words=findings_in_words(found), cut=cut, command=command))
 
 
 def _first_few(sets: Sequence[list[int]]) -> list[list[int]]:
@@ -99,12 +262,5 @@ def _first_few(sets: Sequence[list[int]]) -> list[list[int]]:
 
 def _described(found: Reviewed, row: int) -> dict[str, Any]:
     """An early format does not know an image's content, so its corrections go by the path."""
-    content = content_in_words(int(found.keys[row])) if found.has_contents or found.is_imported else ""
+    content = digest_in_words(int(found.digests[row])) if found.has_digests else ""
     return {"path": found.ids[row], "split": found.splits[row], "label": found.label(row), "content": content}
-
-
-def _pictures(found: Reviewed, rows: Iterable[int]) -> Iterator[tuple[int, str]]:
-    rows = sorted(rows) if found.has_contents else []
-    with ThreadPoolExecutor(cpu_count()) as pool:
-        jpegs = pool.map(lambda row: thumbnail(found.paths[row], found.keys[row], PICTURE_SIDE), rows)
-        yield from ((row, data_url(jpeg)) for row, jpeg in zip(rows, jpegs, strict=True) if jpeg)

@@ -1,22 +1,100 @@
-"""The results of runs and sweeps in words and grids, for the terminal and the page alike."""
+"""Caches, models and runs in words and tables, for the terminal and the page alike. It needs no PyTorch."""
 
+import shlex
 from collections.abc import Mapping
+from datetime import datetime
 
-from icon_core.errors import some
+from icon_core.errors import plural, some
 from icon_core.metrics import Breakdown
-from icon_pipeline.report.grids import Grid
-from icon_pipeline.schema.experiments import ScoredTrial, SweepResults
-from icon_pipeline.schema.runs import Results, Stabilization
+from icon_pipeline.cache.reader import CacheSummary
+from icon_pipeline.description import BackboneIdentity
+from icon_pipeline.model.records import Stabilization
+from icon_pipeline.report.tables import Block, Table, number, size
+from icon_pipeline.runs.folder import ModelSummary, Results
 
 WIDEST_MATRIX = 10
 
 
-def number(value: float | None, digits: int = 2) -> str:
-    return "–" if value is None else f"{value:.{digits}f}"
+def width_in_words(dimensions: int, backbone: BackboneIdentity | None) -> str:
+    blocks = " and ".join(map(str, backbone.inner)) if backbone else ""
+    return f"{dimensions} dimensions" + (f" with the inner tokens of block {blocks}" if blocks else "")
 
 
-def size(count: int) -> str:
-    return f"{count / 1e6:,.1f} MB" if count >= 1e5 else f"{count / 1e3:.1f} kB"
+def cache_facts(summary: CacheSummary) -> dict[str, str]:
+    settings = summary.settings
+    backbone = summary.settings.backbone
+    distillation = summary.settings.teaching
+    facts = {
+        "Cache": f"{summary.path} ({'complete' if summary.complete else 'incomplete'})",
+        "Backbone": f"{backbone.spec} at {backbone.preprocessing.size} px" if backbone else "not recorded",
+    }
+    if distillation and distillation.fidelity:
+        facts["Distilled"] = (
+            f"on {distillation.images:,} unlabelled training images; cosine {distillation.fidelity.mean_cosine:.4f} "
+            f"to {distillation.own_size} px on {distillation.fidelity.images} others"
+        )
+    elif distillation:
+        facts["Distilled"] = "no: every smaller size lost too much"
+    if adaptation := settings.adaptation:
+        facts["Adapted"] = "no: too few images"
+        if adaptation.images:
+            task = f" in {adaptation.task}" if adaptation.task is not None else ""
+            facts["Adapted"] = f"on {adaptation.images:,} training images of {some(adaptation.classes)}{task}"
+    if summary.own_size_fidelity:
+        facts["Backbone"] += f", cosine {summary.own_size_fidelity.mean_cosine:.4f} to its own size"
+    facts["Features"] = f"{width_in_words(summary.dimensions, backbone)}, {settings.precision}"
+    if summary.fidelity:
+        facts["Features"] += f", cosine {summary.fidelity.mean_cosine:.4f} to fp32"
+    if reduced := summary.jpeg_fidelity:
+        facts["JPEGs"] = f"large ones decoded at a reduced size, cosine {reduced.mean_cosine:.4f} to whole"
+    facts["Classes"] = f"{summary.classes:,}"
+    facts["Texts"] = "none"
+    if settings.text:
+        facts["Texts"] = "aligned with the images" if settings.text.aligned else "not aligned with the images"
+    for name, table in summary.tables.items():
+        missing = f", {table.chunks_missing} of {table.chunks} chunks missing" if table.chunks_missing else ""
+        facts[name] = plural(table.rows, "row") + missing
+    if summary.left_out:
+        named = [f"{row.id} ({row.reason})" for row in summary.left_out]
+        facts["Left out"] = f"{len(named):,}: {some(named)}"
+    if summary.damaged is not None:
+        facts["Damaged"] = some(summary.damaged, 20) or "nothing"
+    return facts
+
+
+def model_facts(summary: ModelSummary) -> dict[str, str]:
+    source = summary.source
+    backbone = source.backbone if source else None
+    unfinished = " (stopped early)" if summary.kind == "run" and not summary.results else ""
+    facts = {
+        summary.kind.capitalize(): summary.path + unfinished,
+        "Method": f"{summary.method}, after {plural(summary.tasks_learned, 'task')}; {size(summary.state_bytes)}",
+        "Backbone": f"{backbone.spec} at {backbone.preprocessing.size} px" if backbone else "not recorded",
+        "Features": width_in_words(summary.dimensions, backbone) + (f", {source.precision}" if source else ""),
+        "Classes": f"{summary.classes:,}: " + counted(summary.class_counts),
+    }
+    if backbone and backbone.update:
+        facts["Backbone"] += ", tuned"
+    if summary.named_classes:
+        facts["By name alone"] = some(summary.named_classes, 20)
+    if summary.results:
+        facts["Results"] = ", ".join(f"{name} {value}" for name, value in headline(summary.results).items())
+    return facts
+
+
+def history_table(summary: ModelSummary) -> Table:
+    rows = []
+    for step in summary.history:
+        time = f"{datetime.fromisoformat(step.time).astimezone():%Y-%m-%d %H:%M}"
+        rows.append([time, step.command, f"{step.images:,}", some(step.classes, 3), step.earlier_model or ""])
+    header = ["When", "Command", "Images", "Classes", "The model before"]
+    earlier = summary.history[-1].earlier_model
+    notes = [f"To undo the last step: {shlex.join(['cp', earlier, summary.path])}"] if earlier else []
+    return Table(header, {"": rows}, text_columns=(0, 1, 3, 4), notes=notes)
+
+
+def counted(counts: dict[str, int] | dict[str, int | None]) -> str:
+    return some((name if count is None else f"{name} ({plural(count, 'image')})" for name, count in counts.items()), 20)
 
 
 def headline(results: Results) -> dict[str, str]:
@@ -44,16 +122,16 @@ def meaning_of_avg(results: Results) -> list[str]:
     ]
 
 
-def runs_grid(runs: Mapping[str, Results]) -> Grid:
+def runs_table(runs: Mapping[str, Results]) -> Table:
     rows = []
     for name, results in runs.items():
         sizes = len(results.class_order), len(results.classes_seen)
         figures = results.avg_accuracy, results.last_accuracy, results.forgetting
         rows.append([name, *map(str, sizes), *map(number, figures), size(results.state_bytes)])
-    return Grid(["Run", "Classes", "Tasks", "Avg", "Last", "Forgetting", "State"], {"": rows})
+    return Table(["Run", "Classes", "Tasks", "Avg", "Last", "Forgetting", "State"], {"": rows})
 
 
-def matrix_grid(results: Results) -> Grid:
+def matrix_table(results: Results) -> Table:
     """Accuracy on each task after each step. Of many tasks, some evenly spread ones get a column."""
     last = len(results.accuracy_matrix) - 1
     shown = sorted({round(column * last / (WIDEST_MATRIX - 1)) for column in range(WIDEST_MATRIX)})
@@ -68,40 +146,37 @@ def matrix_grid(results: Results) -> Grid:
         for row, cell in zip([header, *rows], ["AUROC", *(number(v, 3) for v in results.novelty_auroc)], strict=True):
             row.insert(-1, cell)
         notes.append("AUROC: how well novelty tells the classes not yet seen from the known ones.")
-    return Grid(header, {"": rows}, text_columns=[len(header) - 1], notes=notes)
+    return Table(header, {"": rows}, text_columns=[len(header) - 1], notes=notes)
 
 
-def levels_grid(name: str, breakdown: Breakdown) -> Grid:
+def levels_table(name: str, breakdown: Breakdown) -> Table:
     levels = breakdown.by_value
     rows = [
         ["Accuracy", *(number(level.accuracy, 1) for level in levels)],
         ["True class's score", *(number(level.true_class_score) for level in levels)],
     ]
-    return Grid([name, *(f"{level.value:.3g}" for level in levels)], {"": rows})
+    return Table([name, *(f"{level.value:.3g}" for level in levels)], {"": rows})
 
 
-def factors_grid(factors: Mapping[str, Breakdown]) -> Grid:
+def factors_table(factors: Mapping[str, Breakdown]) -> Table:
     rows = [
         [name, number(found.seen.accuracy, 1), number(found.unseen.accuracy, 1), number(found.drop, 1)]
         for name, found in factors.items()
     ]
-    return Grid(["Factor", "Accuracy, central values", "Extreme values", "Drop"], {"": rows})
+    return Table(["Factor", "Accuracy, central values", "Extreme values", "Drop"], {"": rows})
 
 
-def geometry_grid(stabilized: Stabilization) -> Grid:
+def geometry_table(stabilized: Stabilization) -> Table:
     rows = [
         [name.replace("_", " ").capitalize(), number(before, 3), number(stabilized.after[name], 3)]
         for name, before in stabilized.before.items()
     ]
-    return Grid([stabilized.objective, "Before", "After"], {"": rows})
+    return Table([stabilized.objective, "Before", "After"], {"": rows})
 
 
-def sweep_grid(results: SweepResults) -> Grid:
-    rows = []
-    for trial in results.trials:
-        settings = [f"{value:.3g}" if isinstance(value, float) else str(value) for value in trial.settings.values()]
-        scores = [number(None)] * 3
-        if isinstance(trial, ScoredTrial):
-            scores = [str(trial.tasks_done), number(trial.avg_accuracy), number(trial.last_accuracy)]
-        rows.append([*settings, *scores, trial.state])
-    return Grid([*results.best.settings, "Tasks", "Avg", "Last", "State"], {"": rows}, text_columns=())
+def headline_blocks(results: Results) -> list[Block]:
+    figures = [f"{name} {value}" for name, value in headline(results).items()]
+    if len(results.accuracy_matrix) > 1:
+        figures.insert(2, f"Last {number(results.last_accuracy)}")  # as papers give it, beside Avg
+    lines = ("   ".join(line) for line in (figures[:1], figures[1:-2], figures[-2:]) if line)
+    return [*lines, [*meaning_of_avg(results), *results.caveats]]

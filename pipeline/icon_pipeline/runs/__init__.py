@@ -1,1 +1,1 @@
-"""Training through a scenario, the folder that holds it, and its evaluation."""
+"""Training through a scenario, the folder that holds it, and work that is made of several runs."""

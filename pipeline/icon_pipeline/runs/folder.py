@@ -1,26 +1,200 @@
-"""Reading a run's folder or a model's file, without PyTorch or the method's code."""
+"""A run's folder, and its results. Reading it needs neither PyTorch nor the method's code."""
 
 import os
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
+from typing import Any, Literal
 
 import numpy as np
+from numpy.typing import NDArray
 
 from icon_core.errors import IconError
-from icon_pipeline.models.history import as_found
-from icon_pipeline.runs.history import History, Tally
-from icon_pipeline.schema.models import ModelHeader, ModelSummary
-from icon_pipeline.schema.runs import AdaptationInRun, ConfigValues, Results, RunHeader
-from icon_pipeline.storage.array_files import read_arrays, under
-from icon_pipeline.storage.digests import digest
-from icon_pipeline.storage.json_files import read_json
-from icon_pipeline.storage.migrations import RUN, Arrays
-from icon_pipeline.storage.presence import absent
+from icon_core.metrics import Counts, calibration_error
+from icon_core.scenarios import Scenario
+from icon_pipeline.description import Adaptation, BackboneIdentity, Distillation, EncoderDescription
+from icon_pipeline.digests import digest
+from icon_pipeline.io import Json, absent, read_json
+from icon_pipeline.migrations import RUN, Arrays
+from icon_pipeline.model.records import (
+    CHECKPOINT,
+    ModelHeader,
+    Stabilization,
+    Step,
+    as_found,
+    is_checkpoint,
+    read_model,
+)
+from icon_pipeline.records import ConfigValues, Frozen
+from icon_pipeline.tensor_files import read_arrays, under
 
+EvaluatedOn = Literal["test", "validation"]
 RUNS = Path("runs")
 LATEST = RUNS / "latest.txt"
-CHECKPOINT = "checkpoint.safetensors"
+
+
+class MethodCode(Frozen):
+    revision: int
+    plugin: str | None  # a digest of the source of a method that is not built in. Format 1 did not record it
+
+
+class MapRecipe(Frozen):
+    objective: str
+    settings: ConfigValues
+    first_task_only: bool
+    views: str  # the fingerprint of those that it is fitted on
+
+
+class Recipe(Frozen):
+    """All that decides a run's result."""
+
+    config: ConfigValues
+    code: MethodCode
+    upper_bound: bool
+    cache_fingerprint: str
+    backbone: BackboneIdentity | None
+    stabilizer: MapRecipe | None
+
+
+class RunHeader(Frozen):
+    recipe: Recipe
+    cache_paths: list[str]  # relative to the run, and absolute
+    versions: dict[str, str]
+    device: str
+
+
+class AdaptationInRun(Adaptation):
+    continual: bool  # whether no later task has any of its images
+    saw_dropped_rows: bool  # that `imbalance` keeps from the learner
+
+
+class Results(Frozen):
+    """What `icon train` prints. Accuracies are in percent, and None where there are no test rows."""
+
+    run: str
+    method: str
+    upper_bound: bool
+    evaluated_on: EvaluatedOn
+    avg_accuracy: float | None
+    last_accuracy: float | None
+    base_accuracy: float | None  # these three with `shots` alone
+    novel_accuracy: float | None
+    harmonic_accuracy: float | None
+    forgetting: float
+    backward_transfer: float
+    calibration_error: float | None
+    novelty_auroc: list[float | None]  # at each step, of the classes not yet seen
+    step_accuracies: list[float | None]
+    accuracy_matrix: list[list[float | None]]
+    forgetting_by_task: list[float | None]
+    counts: Counts
+    state_bytes: int
+    train_seconds: float
+    alignment: list[dict[str, Any]]  # the log's entries of that stage
+    class_order: list[str]
+    class_order_indices: list[int]
+    task_classes: list[list[str]]
+    task_names: list[str] | None
+    classes_seen: list[int]  # after each task
+    stabilized: Stabilization | None
+    teaching: Distillation | None
+    adaptation: AdaptationInRun | None
+    config: ConfigValues
+
+    @property
+    def caveats(self) -> list[str]:
+        """What a reader must know before quoting the figures."""
+        caveats = []
+        if self.upper_bound:
+            caveats.append(f"{self.method} keeps or sees more than a continual learner may.")
+        if self.evaluated_on == "validation":
+            caveats.append("These figures are on validation rows, cut from the training split.")
+        if self.stabilized and not self.stabilized.continual:
+            caveats.append("The feature map saw images of later tasks, so this is not a continual result.")
+        if untested := self.counts.totals.count(0):
+            caveats.append(f"Tasks with no test rows are left out of the figures: {untested} here.")
+        return caveats + self.feature_caveats
+
+    @property
+    def feature_caveats(self) -> list[str]:
+        """Those that hold for every method on these features."""
+        if self.adaptation and not self.adaptation.continual:
+            return ["--adapt tuned the backbone on labelled images of later tasks, so this is not a continual result."]
+        if self.adaptation and self.adaptation.saw_dropped_rows:
+            return ["--adapt tuned the backbone before the classes were thinned, so it saw more of them than this."]
+        if self.adaptation or not self.teaching or len(self.task_classes) == 1:
+            return []
+        return [f"The backbone saw unlabelled images of later tasks: --fast tuned it on {self.teaching.images:,}."]
+
+
+class ModelSummary(Frozen):
+    """What `icon info` prints of a model or a run."""
+
+    path: str
+    kind: Literal["model", "run"]
+    method: str
+    settings: ConfigValues
+    classes: int
+    class_counts: dict[str, int | None]  # None where an older file has no record
+    named_classes: list[str]
+    tasks_learned: int
+    dimensions: int
+    source: EncoderDescription | None
+    state_bytes: int
+    results: Results | None  # of a finished run
+    history: list[Step]  # the oldest first
+
+
+@dataclass
+class Tally:
+    class_order: list[int]
+    classes_seen: list[int]
+    task_names: list[str] | None
+    totals: list[int]
+    correct: list[list[int]] = field(default_factory=list)
+    seconds: list[float] = field(default_factory=list)
+    state_bytes: int = 0
+    alignment: list[Json] = field(default_factory=list)
+    novelty_aurocs: list[float | None] = field(default_factory=list)
+    main_classes: list[list[int]] | None = None
+
+    @classmethod
+    def of(cls, scenario: Scenario, task_names: list[str] | None) -> "Tally":
+        totals = [len(rows) for rows in scenario.test_rows]
+        return cls(scenario.class_order, scenario.classes_seen, task_names, totals, main_classes=scenario.main_classes)
+
+    @property
+    def task_classes(self) -> list[list[int]]:
+        """The positions of each task's new classes, or in a blurry stream of its main ones."""
+        return self.main_classes or [list(range(*span)) for span in pairwise([0, *self.classes_seen])]
+
+
+@dataclass
+class History:
+    tally: Tally
+    arrays: dict[str, NDArray[Any]] = field(default_factory=dict)
+
+    @property
+    def steps_done(self) -> int:
+        return len(self.tally.correct)
+
+    @property
+    def finished(self) -> bool:
+        return self.steps_done == len(self.tally.totals)
+
+    @property
+    def counts(self) -> Counts:
+        return Counts(self.tally.correct, self.tally.totals)
+
+    def hits(self) -> list[NDArray[np.bool_]]:
+        """For each step, which of the rows tested were right."""
+        tested = np.cumsum(self.tally.totals)
+        return [np.unpackbits(self.arrays[f"hits/{s}"], count=tested[s]).astype(bool) for s in range(self.steps_done)]
+
+    def calibration_error(self) -> float | None:
+        confidences = self.arrays["confidences"].astype(np.float64)
+        return calibration_error(confidences, self.hits()[-1]) if len(confidences) else None
 
 
 @dataclass(frozen=True)
@@ -41,7 +215,9 @@ class RunFolder:
         self.header = RunHeader.among(RUN.migrated(self.version, stored)[0])
         self.recipe = self.header.recipe
         self.config_as_written: ConfigValues = stored["recipe"]["config"]
-        self.path, self.checkpoint_path, self.log_path = path, path / CHECKPOINT, path / "log.jsonl"
+        self.path = path
+        self.checkpoint_path = path / CHECKPOINT
+        self.log_path = path / "log.jsonl"
 
     @cached_property
     def checkpoint(self) -> Checkpoint:
@@ -66,9 +242,17 @@ class RunFolder:
             )
         return history
 
+    def labels_and_predictions(self) -> list[list[str]]:
+        """Of the rows that the last step was tested on."""
+        arrays = self.history().arrays
+        names = self.checkpoint.header.class_names
+        return [[names[label] for label in arrays[key]] for key in ("labels", "predictions")]
+
     def results(self) -> Results:
-        history, model = self.finished_history(), self.checkpoint.header
-        tally, counts = history.tally, history.counts
+        history = self.finished_history()
+        model = self.checkpoint.header
+        tally = history.tally
+        counts = history.counts
         scenario = {key: value for key, value in self.recipe.config.items() if key not in model.settings}
         base, novel, harmonic = counts.base_and_novel if scenario.get("shots") else (None, None, None)
         return Results(
@@ -98,7 +282,7 @@ class RunFolder:
             task_names=tally.task_names,
             classes_seen=tally.classes_seen,
             stabilized=model.stabilized,
-            teaching=model.source.teaching if model.source else None,
+            teaching=model.source.distilled if model.source else None,
             adaptation=_adaptation_in_run(model, tally, bool(scenario.get("imbalance"))),
             config=self.config_as_written,
         )
@@ -110,27 +294,22 @@ def latest_run() -> Path:
     return Path(os.fsdecode(LATEST.read_bytes()))
 
 
-def is_checkpoint(path: Path) -> bool:
-    return path.name == CHECKPOINT and (path.parent / "run.json").exists()
-
-
 def run_or_model(path: Path) -> Path:
     """A checkpoint stands for its run."""
     return path.parent if is_checkpoint(path) else path
 
 
-def read_model(path: Path) -> tuple[ModelHeader, Arrays]:
-    header, arrays = read_arrays(path, "Restore it from a copy, or export it again.")
-    return ModelHeader.among(header), arrays
-
-
 def summary_of(path: Path) -> ModelSummary:
     """Of an exported model or a run, finished or not."""
-    path, results = run_or_model(path), None
+    path = run_or_model(path)
+    results = None
     if path.is_dir():
         run = RunFolder(path)
-        history, header, arrays = run.history(), run.checkpoint.header, run.checkpoint.arrays
-        known, results = history.tally.classes_seen[history.steps_done - 1], run.results() if history.finished else None
+        history = run.history()
+        header = run.checkpoint.header
+        arrays = run.checkpoint.arrays
+        known = history.tally.classes_seen[history.steps_done - 1]
+        results = run.results() if history.finished else None
     else:
         header, arrays = read_model(path)
         known = len(header.class_names)
@@ -153,7 +332,7 @@ def summary_of(path: Path) -> ModelSummary:
 
 
 def _adaptation_in_run(model: ModelHeader, tally: Tally, is_thinned: bool) -> AdaptationInRun | None:
-    adaptation = model.source and model.source.adaptation
+    adaptation = model.source and model.source.adapted
     if not adaptation:
         return None
     if tally.task_names:  # such tasks may share classes

@@ -1,33 +1,33 @@
-"""Writing a run's folder, and opening its model and its cache."""
+"""Where a run is kept, what makes two runs the same one, and opening a run's model and its cache."""
 
-import contextlib
+import glob
 import json
 import os
+import shlex
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import asdict
 from importlib import metadata
 from pathlib import Path
 
 import torch
 
-from icon_core.errors import IconError
+from icon_core.errors import IconError, some
 from icon_core.learner import LogEntry
-from icon_pipeline.cache.earlier import as_it_was
+from icon_core.methods import method_named
 from icon_pipeline.cache.reader import Cache, is_cache
-from icon_pipeline.config.keys import scenario_in
-from icon_pipeline.environment.devices import timed_device
-from icon_pipeline.models.model import Model
-from icon_pipeline.runs.benchmarks import splits_read
-from icon_pipeline.runs.folder import LATEST, RunFolder, read_model, run_or_model
-from icon_pipeline.runs.history import History
-from icon_pipeline.schema.runs import Recipe, RunHeader
-from icon_pipeline.storage.array_files import prefixed
-from icon_pipeline.storage.atomic import write_file
-from icon_pipeline.storage.digests import digest
-from icon_pipeline.storage.json_files import write_json
-from icon_pipeline.storage.migrations import RUN
-from icon_pipeline.storage.presence import require_present
-from icon_pipeline.storage.tensor_files import write_tensors
+from icon_pipeline.description import conflicts
+from icon_pipeline.devices import device_name
+from icon_pipeline.digests import digest
+from icon_pipeline.environment import warn
+from icon_pipeline.io import is_vacant, relative_to, require_present, write_file, write_json
+from icon_pipeline.migrations import RUN
+from icon_pipeline.model.model import Model
+from icon_pipeline.model.records import read_model
+from icon_pipeline.options import plugin_digest
+from icon_pipeline.runs.config import Config, scenario_in, splits_read
+from icon_pipeline.runs.folder import LATEST, History, MapRecipe, MethodCode, Recipe, RunFolder, RunHeader, run_or_model
+from icon_pipeline.tensor_files import prefixed, write_tensors
 
 
 class Run(RunFolder):
@@ -37,10 +37,8 @@ class Run(RunFolder):
 
     @classmethod
     def create(cls, path: Path, recipe: Recipe, cache: Cache, device: torch.device) -> "Run":
-        places = [str(cache.path.resolve())]
-        with contextlib.suppress(ValueError):  # another drive has no relative path
-            places.insert(0, os.path.relpath(cache.path.resolve(), path.resolve()))
-        header = RunHeader(recipe=recipe, cache_paths=places, versions=_versions(), device=timed_device(device))
+        places = list(filter(None, (relative_to(path, cache.path), str(cache.path.resolve()))))
+        header = RunHeader(recipe=recipe, cache_paths=places, versions=_versions(), device=device_name(device, True))
         write_json(path / "run.json", RUN.stamp | header.as_json() | {"checksum": digest(recipe.as_json())})
         return cls(path)
 
@@ -66,7 +64,7 @@ class Run(RunFolder):
         """The log's entries, without a line that a crash cut short."""
         entries = []
         for line in self.log_path.read_bytes().splitlines() if self.log_path.exists() else ():
-            with contextlib.suppress(ValueError):
+            with suppress(ValueError):
                 entries.append(json.loads(line))
         return entries
 
@@ -92,10 +90,10 @@ class Run(RunFolder):
         path = path or next((place for place in places if is_cache(place)), None)
         if path is None:
             raise IconError(f"The cache of {self.path} is no longer at {places[-1]}. Say where it is with --cache.")
-        return as_it_was(Cache(path), self.recipe.cache_fingerprint, splits_read(self.scenario))
+        return Cache(path).as_it_was(self.recipe.cache_fingerprint, splits_read(self.scenario))
 
     def mark_latest(self) -> None:
-        with contextlib.suppress(OSError):  # a convenience, which a read-only working folder can do without
+        with suppress(OSError):  # a convenience, which a read-only working folder can do without
             write_file(LATEST, os.fsencode(self.path))
 
 
@@ -113,6 +111,68 @@ def load_model(path: Path, device: torch.device) -> Model:
 def _versions() -> dict[str, str]:
     versions = {}
     for name in ("icon-cl", "torch", "numpy", "FrEIA", "zarr"):
-        with contextlib.suppress(metadata.PackageNotFoundError):
+        with suppress(metadata.PackageNotFoundError):
             versions[name] = metadata.version(name)
     return versions
+
+
+def code_of(method: str) -> MethodCode:
+    return MethodCode(revision=method_named(method).revision, plugin=plugin_digest(method))
+
+
+def recipe_of(cache: Cache, config: Config, stabilizer: MapRecipe | None = None) -> Recipe:
+    return Recipe(
+        config=config.flat(),
+        code=code_of(config.scenario.method),
+        upper_bound=method_named(config.scenario.method).upper_bound,
+        cache_fingerprint=cache.fingerprint(splits_read(config.scenario)),
+        backbone=cache.description.backbone,
+        stabilizer=stabilizer,
+    )
+
+
+def default_folder(runs: Path, cache: Cache, recipe: Recipe) -> Path:
+    """Named by the recipe, unless a folder of another name already holds that."""
+    prefix = f"{cache.path.resolve().stem}-{recipe.config['method']}-"
+    named = runs / (prefix + digest(recipe.as_json())[:8])
+    for folder in () if named.exists() else sorted(runs.glob(glob.escape(prefix) + "*")):
+        with suppress(IconError):
+            if not _conflicts(RunFolder(folder).recipe, recipe):
+                return folder
+    return named
+
+
+def existing_run(out: Path, recipe: Recipe) -> Run | None:
+    """The run of this recipe at `out`, or None if the place is free. Anything else there is left alone."""
+    if is_vacant(out):
+        return None
+    if not (out / "run.json").is_file():
+        raise IconError(f"{out} exists and is not an icon run. Choose another --out.")
+    run = Run(out)
+    stored = run.recipe
+    if stored.cache_fingerprint != recipe.cache_fingerprint and stored.config == recipe.config:
+        raise IconError(f"The cache has changed since {out} was trained, or is another one. Choose another --out.")
+    if changed := _conflicts(stored, recipe.changed(code=stored.code)):
+        keys = [f"--set={key}={json.dumps(own)}" for key, own in stored.config.items() if recipe.config.get(key) != own]
+        remedy = f", or go on with that run by {shlex.join(keys)}" if keys else ""
+        raise IconError(f"{out} holds a run with other settings ({some(changed, 4)}).\nChoose another --out{remedy}.")
+    if stored.code.plugin and stored.code != recipe.code:
+        raise IconError(
+            f"The code of {run.scenario.method} has been edited since {out} was trained. "
+            "Choose another --out, or delete it."
+        )
+    # An upgrade of icon never locks a user out of the run that they name.
+    warn_of_other_code(run)
+    return run
+
+
+def warn_of_other_code(run: Run) -> None:
+    method = run.scenario.method
+    if run.recipe.code != code_of(method):
+        warn(f"{run.path} may not be what today's code of {method} gives. For that, train into another --out.")
+
+
+def _conflicts(stored: Recipe, wanted: Recipe) -> list[str]:
+    if stored.backbone and wanted.backbone and not conflicts(stored.backbone, wanted.backbone):
+        wanted = wanted.changed(backbone=stored.backbone)
+    return stored.differences(wanted)

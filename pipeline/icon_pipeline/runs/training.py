@@ -1,35 +1,35 @@
-"""`icon train`: a scenario, with a checkpoint after each task."""
+"""`icon train`: a scenario, with a checkpoint and a log after each task."""
 
+import json
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
+from torch import Tensor
 
+from icon_core.classifier import Benchmark, Classifier, Predictions, Step, run_tasks
 from icon_core.errors import Diverged
 from icon_core.feature_maps import FeatureMap
-from icon_core.learner import SharedWork
-from icon_core.loop import run_tasks
+from icon_core.learner import LogEntry, SharedWork, state_bytes
 from icon_pipeline.cache.reader import Cache
-from icon_pipeline.config.keys import Config, ScenarioConfig, make_config
-from icon_pipeline.environment.devices import device_name
-from icon_pipeline.environment.terminal import note, progress
-from icon_pipeline.models.history import step_now
-from icon_pipeline.models.ledger import Ledger
-from icon_pipeline.models.model import Model
-from icon_pipeline.runs.benchmarks import CachedBenchmark, feature_space, load_benchmark
-from icon_pipeline.runs.folder import RUNS
-from icon_pipeline.runs.history import History, Tally
-from icon_pipeline.runs.identity import default_folder, existing_run, recipe_of
-from icon_pipeline.runs.logs import Log
-from icon_pipeline.runs.recording import record_step
-from icon_pipeline.runs.store import Run
-from icon_pipeline.schema.runs import MapRecipe, Stabilization
-from icon_pipeline.storage.ownership import sole_writer
+from icon_pipeline.devices import device_name
+from icon_pipeline.environment import log, progress
+from icon_pipeline.io import sole_writer
+from icon_pipeline.model.model import Model
+from icon_pipeline.model.records import Stabilization
+from icon_pipeline.runs.config import CachedBenchmark, Config, ScenarioConfig, feature_space, load_benchmark
+from icon_pipeline.runs.folder import RUNS, History, MapRecipe, Tally
+from icon_pipeline.runs.store import Run, default_folder, existing_run, recipe_of
 
 Watcher = Callable[[Run, int], None]
 """Told of a run and of how many of its tasks are done: once it is open, and after each task."""
+
+LATENT_ROWS = 300
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,6 @@ class Trainer:
                 self._say(f"Reusing {out}, which is already trained.")
                 self._tell_watchers(run, history)
             else:
-                config = make_config(run.recipe.config) if run else config  # which may have former defaults
                 benchmark = self._benchmark(config.scenario)
                 model = run.model(self.device) if run and history else self._new_model(config, benchmark, fitted)
                 run = run or Run.create(out, recipe, self.cache, self.device)
@@ -89,19 +88,18 @@ class Trainer:
         if fitted:
             # The map has moved the images away from the texts, and mixed a joined row's parts.
             space = replace(space, text_aligned=False, inner_dimensions=0)
-        model = Model(config.scenario.method, config.settings, space, config.scenario.seed, self.device)
-        model.class_names, model.texts = benchmark.class_names, benchmark.texts if model.learner.uses_texts else None
-        model.source, model.backbone_update = self.cache.feature_source, self.cache.backbone_update
+        described = self.cache.description, self.cache.backbone_update
+        model = Model(config.scenario.method, config.settings, space, config.scenario.seed, self.device, *described)
+        if fitted:
+            model.stabilize(fitted.feature_map, fitted.summary)
         rows = np.concatenate(benchmark.scenario.train_rows)
         labels = benchmark.train_labels[rows].cpu().numpy()
-        model.ledger = Ledger().with_rows(labels, len(model.class_names), benchmark.train.image_keys()[rows])
-        model.history = (step_now("stabilize" if fitted else "train", len(rows), model.class_names),)
-        if fitted:
-            model.feature_map, model.stabilized = fitted.feature_map, fitted.summary
+        model.expect(benchmark.class_names, benchmark.texts, labels, np.asarray(benchmark.train.digests)[rows])
         return model
 
     def _learn(self, run: Run, model: Model, history: History, benchmark: CachedBenchmark, steps: int) -> None:
-        log, tasks = Log(run, history.steps_done), len(benchmark.scenario)
+        entries = TaskLog(run, history.steps_done)
+        tasks = len(benchmark.scenario)
         self._tell_watchers(run, history)
         if history.steps_done:
             self._say(f"Resuming {run.path} after task {history.steps_done} of {tasks}, on {device_name(self.device)}.")
@@ -109,19 +107,19 @@ class Trainer:
             self._say(f"Training {model.method} on {device_name(self.device)}.")
         try:
             with progress(f"Training {model.method}", tasks, "tasks", history.steps_done, self.quiet) as advance:
-                for step in run_tasks(model, benchmark, history.steps_done, log, self.shared_work):
-                    record_step(history, step, model, benchmark, log.entries)
-                    log({"stage": "evaluation", "accuracy": history.counts.last, "seconds": step.seconds})
+                for step in run_tasks(model, benchmark, history.steps_done, entries, self.shared_work):
+                    record_step(history, step, model, benchmark, entries.current)
+                    entries({"stage": "evaluation", "accuracy": history.counts.last, "seconds": step.seconds})
                     run.save(model, history)
                     self._tell_watchers(run, history)
-                    log.next_task()
+                    entries.next_task()
                     advance(1)
                     if history.steps_done == steps:
                         break
         except Diverged as error:
             done = history.steps_done
             kept = f"The checkpoint after task {done} is kept" if done else "Nothing was stored"
-            raise Diverged(f"Task {log.task}: {error}\n{kept} in {run.path}.") from error
+            raise Diverged(f"Task {entries.task}: {error}\n{kept} in {run.path}.") from error
 
     def _tell_watchers(self, run: Run, history: History) -> None:
         for watcher in self.watchers:
@@ -129,8 +127,104 @@ class Trainer:
 
     def _say(self, message: str) -> None:
         if not self.quiet:
-            note(message)
+            log.info(message)
 
 
 def steps_in_share(tasks: int, share: float) -> int:
     return max(1, round(share * tasks))
+
+
+def record_step(
+    history: History, step: Step, classifier: Classifier, benchmark: Benchmark, entries: list[LogEntry]
+) -> None:
+    history.tally.correct.append([])
+    history.tally.seconds.append(step.seconds)
+    history.tally.novelty_aurocs.append(step.novelty_auroc)
+    history.tally.alignment += [entry for entry in entries if entry.get("stage") == "alignment"]
+    score_latest_step(history, step.predictions, classifier, benchmark)
+    _add_latents(history, step.index, classifier, benchmark)
+
+
+def score_latest_step(history: History, predictions: Predictions, classifier: Classifier, benchmark: Benchmark) -> None:
+    step = history.steps_done - 1
+    history.tally.correct[step] = predictions.correct
+    history.tally.state_bytes = state_bytes(classifier.state())
+    history.arrays |= {
+        f"hits/{step}": np.packbits(predictions.hits),
+        "rows": benchmark.tested_rows(step),
+        "labels": predictions.labels.astype(np.int32),
+        "predictions": predictions.classes.astype(np.int32),
+        "confidences": predictions.confidences.astype(np.float32),
+    }
+
+
+@torch.no_grad()
+def _add_latents(history: History, step: int, classifier: Classifier, benchmark: Benchmark) -> None:
+    """Each task's PTA latents, and at the end its ATA latents, on the PTA latents' two principal axes."""
+
+    def latents(task: int, partial: bool) -> Tensor | None:
+        rows = benchmark.scenario.train_rows[task]
+        features = benchmark.train_features[rows[:: -(-len(rows) // LATENT_ROWS)]]
+        found = classifier.learner.latents(classifier.as_learned(features), partial)
+        return None if found is None else F.pad(found.cpu(), (0, 1))  # at least two axes
+
+    if (pta := latents(step, partial=True)) is None or not pta.isfinite().all():
+        return
+    centred = F.pad(pta - pta.mean(0), (0, 0, 0, 1)).double()  # a second row, for a second axis
+    axes = torch.linalg.svd(centred, full_matrices=False).Vh[:2].T.float().contiguous()
+    history.arrays |= {f"axes/{step}": axes.numpy(), f"pta/{step}": (pta @ axes).numpy()}
+    for task in range(step + 1) if history.finished else ():
+        if f"axes/{task}" in history.arrays and (ata := latents(task, partial=False)) is not None:
+            history.arrays[f"ata/{task}"] = ata.numpy() @ history.arrays.pop(f"axes/{task}")
+
+
+class TaskLog:
+    def __init__(self, run: Run, steps_done: int) -> None:
+        """Drops what an interrupted task left behind, since that task is learned again."""
+        self.path = run.log_path
+        self.task = steps_done + 1
+        self.current: list[LogEntry] = []
+        run.replace_log([entry for entry in run.log() if entry["task"] <= steps_done])
+
+    def __call__(self, entry: LogEntry) -> None:
+        self.current.append({"task": self.task, **entry})
+        with self.path.open("a") as file:
+            file.write(json.dumps(self.current[-1]) + "\n")
+
+    def next_task(self) -> None:
+        self.task = self.task + 1
+        self.current = []
+
+
+class TensorBoard:
+    """Mirrors a run's log from its first line, so that a resumed or finished run is shown whole."""
+
+    def __init__(self) -> None:
+        self.writer: Any = None
+        self.tasks_shown = 0
+        self.positions: Counter[str] = Counter()
+
+    def __call__(self, run: Run, steps_done: int) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        folder = run.path / "tensorboard"
+        if self.writer is None:
+            for old in folder.glob("events.out.tfevents.*"):
+                old.unlink()
+            self.writer = SummaryWriter(str(folder))
+        for entry in run.log():
+            if self.tasks_shown < entry["task"] <= steps_done:
+                self._show(entry)
+        self.tasks_shown = steps_done
+        self.writer.flush()
+
+    def _show(self, entry: LogEntry) -> None:
+        stage = entry.get("stage", "log")
+        self.positions[stage] += 1
+        for name, value in entry.items():
+            if isinstance(value, float):
+                self.writer.add_scalar(f"{stage}/{name}", value, self.positions[stage])
+
+    def close(self) -> None:
+        if self.writer:
+            self.writer.close()

@@ -1,0 +1,205 @@
+"""From a SPEC such as `timm:resnet18.a1_in1k`, a stored description or a user's own module, to a frozen network."""
+
+import copy
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from pydantic import ValidationError
+from torch import Tensor, nn
+
+from icon_core.errors import IconError, check_limit
+from icon_pipeline.backbones.base import (
+    Backbone,
+    BackboneRequest,
+    Pretrained,
+    TextTower,
+    hash_of_weights,
+    probe_images,
+    probe_output_of,
+)
+from icon_pipeline.backbones.hf import load_hf
+from icon_pipeline.backbones.open_clip import load_open_clip
+from icon_pipeline.backbones.timm import load_timm
+from icon_pipeline.backbones.vit import Update, ViT
+from icon_pipeline.description import BackboneIdentity, EncoderDescription, Preprocessing, conflicts
+from icon_pipeline.environment import explained, require
+from icon_pipeline.io import absent, refuse_pointer
+
+LIBRARIES = {"open_clip": load_open_clip, "timm": load_timm, "hf": load_hf}
+MODULE_PREFIX = "module:"
+UNNORMALISED = {"interpolation": "bilinear", "mean": (0, 0, 0), "std": (1, 1, 1)}
+# These only lead from an image to floats from 0 to 1.
+CONVERSIONS = ("ToTensor", "PILToTensor", "ToImage", "ToDtype", "ConvertImageDtype", "MaybeToTensor", "RGB")
+
+
+def split_spec(spec: str) -> tuple[str, str]:
+    prefix, _, name = spec.partition(":")
+    if prefix not in LIBRARIES or not name:
+        raise IconError(f"{spec!r} is no model spec. Write open_clip:ARCHITECTURE/TAG, timm:NAME or hf:REPO.")
+    if prefix == "hf":
+        require("hf", spec)
+    return prefix, name
+
+
+@torch.no_grad()
+def load_backbone(
+    spec: str, weights: Path | None = None, image_size: int | None = None, activation: str | None = None
+) -> Backbone:
+    prefix, name = split_spec(spec)
+    if weights is not None and not weights.is_file():
+        raise absent("weights file", weights)
+    if image_size is not None:
+        check_limit("pixels a side", image_size, "--image-size")
+    weights = weights and weights.absolute()
+    remedy = "Check the name that --backbone gives, or give this model's weights (.safetensors) with --weights FILE."
+    if weights:
+        remedy = f"Check that {weights} is whole, and holds the weights of the model that --backbone names."
+    try:
+        with explained(f"load {spec}", remedy):
+            loaded = LIBRARIES[prefix](BackboneRequest(name, weights, image_size, activation))
+    except IconError:
+        for file in Path(name.removeprefix("local-dir:")).glob("*"):
+            refuse_pointer(file)
+        raise
+    network = loaded.network.eval().requires_grad_(False)
+    size = loaded.preprocessing.size
+
+    probe = probe_images(size)
+    with explained(f"run {spec} at {size} px", "Try another --image-size."), torch.autocast("cpu", enabled=False):
+        expected = network(probe)
+    but_positions = (t for key, t in network.state_dict().items() if "pos_" not in key and "position" not in key)
+    identity = BackboneIdentity(
+        spec=spec,
+        weights_hash=hash_of_weights(but_positions),
+        all_weights_hash=loaded.all_weights_hash,
+        activation=loaded.activation,
+        preprocessing=loaded.preprocessing,
+        probe_output=probe_output_of(expected),
+    )
+    vit = _checked_vit(loaded, probe, expected)
+    return Backbone(identity, weights, loaded.own_size, network, vit, loaded.text_tower)
+
+
+def load_described_backbone(
+    description: EncoderDescription,
+    update: Update,
+    weights: Path | None = None,
+    source: str | nn.Module | Backbone | None = None,
+) -> Backbone:
+    """The one that made some stored features, from `weights` and `source` if it has moved. Refuses any other."""
+    if (identity := description.backbone) is None:
+        raise IconError(
+            "These features are from an unknown backbone, so no image can be read like them. "
+            "Give icon import the --backbone that made them, and train again."
+        )
+    source = identity.spec if source is None else source
+    if not isinstance(source, str):
+        backbone = source if isinstance(source, Backbone) else module_backbone(source, identity.preprocessing)
+    elif source.startswith(MODULE_PREFIX):
+        raise IconError(
+            f"These features are from your own {source}, which is not stored. "
+            "In Python, give it to load_model(path, backbone=module) or to extract."
+        )
+    else:
+        if not weights and source == identity.spec and Path(description.weights_file or "").is_file():
+            weights = Path(description.weights_file or "")
+        backbone = load_backbone(source, weights, None if update else identity.preprocessing.size, identity.activation)
+    if backbone.identity.weights_hash == identity.weights_hash:  # other weights are refused below, by name
+        backbone = backbone.tuned(update, identity.preprocessing.size) if update else backbone
+        backbone = backbone.resizing(identity.preprocessing.resize).joining(identity.inner)
+    if changed := conflicts(identity, backbone.identity):
+        raise IconError(
+            f"This {backbone.spec} is not the one that made the features ({'; '.join(changed)}). "
+            "Give the original weights with --weights, or their folder with --backbone."
+        )
+    return replace(backbone, identity=identity.changed(spec=backbone.spec))
+
+
+def load_text_tower_of(source: EncoderDescription | None, method: str) -> TextTower:
+    """That of the backbone that made some stored features. Tuning and another image size leave it as it was."""
+    if source and source.backbone and not source.backbone.spec.startswith(MODULE_PREFIX):
+        weights = Path(source.weights_file) if source.weights_file else None
+        backbone = load_backbone(source.backbone.spec, weights, activation=source.backbone.activation)
+        if backbone.identity.weights_hash != source.backbone.weights_hash:
+            raise IconError(f"This {backbone.spec} is not the one that made the features: its weights differ.")
+        if backbone.text_tower:
+            return backbone.text_tower
+    raise IconError(
+        f"{method} learns through the backbone's text tower, and these features have none on record. "
+        "Use icon extract, or name their --backbone in icon import."
+    )
+
+
+def _checked_vit(loaded: Pretrained, probe: Tensor, expected: Tensor) -> ViT | None:
+    """Our ViT reads the library's layers by name, so it serves only where it gives the library's answer."""
+    if loaded.as_vit is None:
+        return None
+    try:
+        vit = loaded.as_vit().eval().requires_grad_(False)
+        return vit if (vit(probe) - expected).norm() <= 1e-3 * expected.norm() else None
+    except (AttributeError, RuntimeError, TypeError):
+        return None
+
+
+@torch.no_grad()
+def module_backbone(module: nn.Module, preprocessing: Preprocessing) -> Backbone:
+    """Works on a copy, so that the caller's module keeps its device and its mode."""
+    network = copy.deepcopy(module).cpu().float().eval().requires_grad_(False)
+    spec = MODULE_PREFIX + type(module).__name__
+    with (
+        explained(f"run {spec} at {preprocessing.size} px", "Check its preprocessing."),
+        torch.autocast("cpu", enabled=False),
+    ):
+        features = network(probe_images(preprocessing.size, 2))
+    if not isinstance(features, Tensor) or features.ndim != 2:
+        found = tuple(features.shape) if isinstance(features, Tensor) else type(features).__name__
+        raise IconError(f"A backbone must give one tensor (images, dimensions), and {spec} gives {found}.")
+    weights = hash_of_weights(network.state_dict().values())
+    identity = BackboneIdentity(
+        spec=spec,
+        weights_hash=weights,
+        all_weights_hash=weights,
+        activation="other",
+        preprocessing=preprocessing,
+        probe_output=probe_output_of(features),
+    )
+    return Backbone(identity, None, preprocessing.size, network, None, None)
+
+
+def read_preprocessing(given: Any) -> Preprocessing:
+    """From a dict of its fields, or from a torchvision transform."""
+    if given is None:
+        raise IconError("A module needs preprocessing: a torchvision transform, or a dict with size, mean and std.")
+    fields = given if isinstance(given, Mapping) else _fields_of(given)
+    try:
+        return Preprocessing.model_validate({**UNNORMALISED, **fields})
+    except ValidationError as error:
+        fault = error.errors()[0]
+        raise IconError(f"The preprocessing's {fault['loc'][0]} is wrong: {fault['msg']}.") from error
+
+
+def _fields_of(transform: Any) -> dict[str, Any]:
+    if hasattr(transform, "crop_size"):  # as a torchvision model's weights give it
+        crop = {"size": transform.crop_size[0], "cropped_from": transform.resize_size[0]}
+        return crop | {"interpolation": transform.interpolation.value, "mean": transform.mean, "std": transform.std}
+    fields: dict[str, Any] = {}
+    for step in getattr(transform, "transforms", [transform]):
+        kind = type(step).__name__
+        size = getattr(step, "size", None)
+        sides = [size] if isinstance(size, int) else list(size or ())
+        if kind == "Resize" and "size" not in fields and len(set(sides)) == 1:
+            fields["interpolation"] = getattr(step.interpolation, "value", step.interpolation)
+            fields |= {"size": sides[0], "resize": "shortest" if len(sides) == 1 else "squash"}
+        elif kind == "CenterCrop" and len(set(sides)) == 1 and sides[0] <= fields.get("size", 0):
+            fields |= {"size": sides[0], "cropped_from": fields["size"]}
+        elif kind == "Normalize":
+            fields |= {"mean": list(map(float, step.mean)), "std": list(map(float, step.std))}
+        elif kind not in CONVERSIONS:
+            raise IconError(
+                f"The preprocessing has a {kind} that cannot be recorded. It may resize, then crop a central square, "
+                "and normalise. Put anything else into the module."
+            )
+    return fields

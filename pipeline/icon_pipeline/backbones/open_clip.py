@@ -1,0 +1,165 @@
+"""Backbones from open_clip."""
+
+import re
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+from icon_core.errors import IconError, unknown
+from icon_core.tuning import linear_of
+from icon_pipeline.backbones.base import (
+    HEADS,
+    BackboneRequest,
+    Bound,
+    Pretrained,
+    TextTower,
+    activation_of,
+    as_safetensors,
+    check_lengths,
+    hash_of_weights,
+    offsets_before,
+    read_weights,
+    require_fit,
+    require_from_hub,
+)
+from icon_pipeline.backbones.timm import timm_vit
+from icon_pipeline.backbones.vit import Block, ClassToken, Stem, ViT
+from icon_pipeline.description import Preprocessing
+
+WEIGHT_FILES = ("open_clip_model.safetensors", "open_clip_pytorch_model.bin")
+OPENAI_SIZES = ("input_resolution", "context_length", "vocab_size")  # which its state dicts hold as tensors
+
+
+def resolve(name: str, weights: Path | None) -> dict[str, Any]:
+    """The arguments of `create_model_from_pretrained` for ARCHITECTURE/TAG, local-dir:PATH or hf-hub:REPO."""
+    import open_clip
+
+    if name.startswith(("local-dir:", "hf-hub:")):
+        if weights:
+            raise IconError(f"open_clip:{name} brings its own weights. With --weights, name an architecture.")
+        return {"model_name": name}
+    architecture, _, tag = name.partition("/")
+    if architecture not in open_clip.list_models():
+        raise unknown("open_clip architecture", architecture, open_clip.list_models())
+    if not tag and not weights:
+        raise IconError(f"open_clip:{name} names no weights. Add a tag, as in {name}/openai, or give --weights.")
+    published = open_clip.get_pretrained_cfg(architecture, tag) if tag else {}
+    if tag and not published:
+        raise unknown(f"{architecture} tag", tag, open_clip.list_pretrained_tags_by_model(architecture))
+    # open_clip forgets a tag's activation, and with a weights file its preprocessing too.
+    return {
+        "model_name": architecture,
+        "pretrained": str(weights) if weights else tag,
+        "force_quick_gelu": bool(published.get("quick_gelu")),
+        **{f"image_{key}": published.get(key) for key in ("mean", "std", "interpolation", "resize_mode")},
+    }
+
+
+def load_open_clip(request: BackboneRequest) -> Pretrained:
+    arguments = resolve(request.name, request.weights)
+    if not request.weights:
+        _require_weights(request.name)
+        return _load(request, arguments)
+    tensors = read_weights(request.weights)
+    if any(name.startswith("vision_model.") for name in tensors):
+        raise IconError(
+            f"{request.weights} holds weights in the naming of transformers, which open_clip does not read.\n"
+            "Give them with --backbone hf:REPO, such as hf:openai/clip-vit-base-patch16."
+        )
+    own = {name: one for name, one in tensors.items() if name.split(".")[0] not in (*OPENAI_SIZES, *HEADS)}
+    with as_safetensors(own) as file:
+        try:
+            return _load(request, arguments | {"pretrained": str(file)})
+        except RuntimeError as error:  # open_clip gives only PyTorch's message
+            listed = (re.search(rf"{kind} key\(s\) in \w+: (.*)", str(error)) for kind in ("Missing", "Unexpected"))
+            require_fit(request.weights, *(re.findall(r'"(.*?)"', found[1]) if found else [] for found in listed))
+            raise
+
+
+def _load(request: BackboneRequest, arguments: dict[str, Any]) -> Pretrained:
+    import open_clip
+
+    clip = open_clip.create_model_from_pretrained(**arguments, return_transform=False)
+    own = _preprocessing(request.name, clip)
+    all_weights_hash = hash_of_weights(clip.state_dict().values())
+    size = request.image_size or own.size
+    if size != own.size:  # only while it loads does open_clip resample every kind of tower
+        clip = open_clip.create_model_from_pretrained(**arguments, force_image_size=size, return_transform=False)
+    text_tower = _text_tower(arguments["model_name"], clip.eval())
+    activation = activation_of(clip.visual, ("QuickGELU", "GELU", "ReLU"))
+    as_vit = partial(_as_vit, clip.visual, size)
+    network = Bound(clip.visual, _pooled)
+    return Pretrained(network, own.changed(size=size), own.size, activation, all_weights_hash, as_vit, text_tower)
+
+
+def _text_tower(model_name: str, clip: Any) -> TextTower:
+    import open_clip
+
+    words = next(layer for layer in getattr(clip, "text", clip).modules() if isinstance(layer, nn.Embedding))
+    load_tokenizer = cache(partial(open_clip.get_tokenizer, model_name))
+
+    def embed(prompts: list[str]) -> Tensor:
+        if isinstance(tokenizer := load_tokenizer(), open_clip.SimpleTokenizer):
+            lengths = [len(tokenizer.encode(prompt)) + 2 for prompt in prompts]
+            check_lengths(prompts, lengths, tokenizer.context_length)
+        embeddings: Tensor = clip.encode_text(tokenizer(prompts).to(words.weight.device))
+        return embeddings
+
+    return TextTower(embed, clip, words)
+
+
+def _require_weights(name: str) -> None:
+    import open_clip
+
+    spec = f"open_clip:{name}"
+    (scheme, _, place) = name.partition(":")
+    if scheme == "local-dir":
+        if not Path(place).is_dir():
+            raise IconError(f"There is no folder at {place}. If it moved, give --backbone open_clip:local-dir:FOLDER.")
+    elif scheme == "hf-hub":
+        by_hand = f"run `hf download {place} --local-dir FOLDER` elsewhere and use open_clip:local-dir:FOLDER"
+        require_from_hub(spec, place, WEIGHT_FILES, by_hand)
+    elif on_hub := open_clip.get_pretrained_cfg(*name.split("/", 1)).get("hf_hub"):
+        repo, _, file = on_hub.rpartition("/")
+        files = [file] if file else WEIGHT_FILES
+        by_hand = f"fetch {files[0]} from huggingface.co/{repo} elsewhere and give it with --weights FILE"
+        require_from_hub(spec, repo, files, by_hand)
+
+
+def _preprocessing(name: str, clip: nn.Module) -> Preprocessing:
+    import open_clip
+
+    config = open_clip.get_model_preprocess_cfg(clip)
+    sides = {config["size"]} if isinstance(config["size"], int) else set(config["size"])
+    if len(sides) > 1 or config["resize_mode"] not in ("shortest", "squash"):
+        raise IconError(f"open_clip:{name} takes padded or oblong images, which icon does not support.")
+    return Preprocessing(
+        size=sides.pop(),
+        interpolation=config["interpolation"],
+        mean=config["mean"],
+        std=config["std"],
+        resize=config["resize_mode"],
+    )
+
+
+def _pooled(visual: nn.Module, images: Tensor) -> Tensor:
+    """CoCa's tower also returns its tokens, for the caption decoder."""
+    output = visual(images)
+    features: Tensor = output[0] if isinstance(output, tuple) else output
+    return features
+
+
+def _as_vit(visual: Any, size: int) -> ViT:
+    if hasattr(visual, "trunk"):
+        return timm_vit(visual.trunk, size, visual.head)
+    blocks = []
+    for layer in visual.transformer.resblocks:
+        attention = layer.attn
+        norms = (layer.ln_1, layer.ln_2)
+        gains = (layer.ls_1, layer.ls_2)
+        qkv = linear_of(attention.in_proj_weight, attention.in_proj_bias)
+        blocks.append(Block(attention.num_heads, norms, qkv, attention.out_proj, layer.mlp, gains))
+    stem = Stem(visual.conv1.weight, offsets_before(visual.ln_pre, visual, size))
+    return ViT(stem, visual.ln_pre, blocks, ClassToken(visual.ln_post, linear_of(visual.proj.T.contiguous(), None)))

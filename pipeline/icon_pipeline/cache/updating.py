@@ -1,0 +1,220 @@
+"""From what a cache holds and what its dataset now has, to the table of images that the cache is to hold.
+
+A row is known by its image's digest, and else by its id. A new cache is one that holds nothing.
+"""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import accumulate
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from icon_core.errors import IconError, plural, some
+from icon_core.scenarios import Indices
+from icon_pipeline.cache.reader import Cache, CacheHeader
+from icon_pipeline.cache.writer import TablePlan, holds_splits, root_columns, split_columns
+from icon_pipeline.data.corrections import Corrections, corrected, in_force, uncorrected, with_file
+from icon_pipeline.data.images import UNREADABLE
+from icon_pipeline.data.table import UNLABELLED, ImageTable, Origin
+from icon_pipeline.digests import positions_of
+from icon_pipeline.encode.tuning import first_task
+from icon_pipeline.environment import log, warn
+from icon_pipeline.io import Json
+from icon_pipeline.migrations import missing_digests
+from icon_pipeline.records import Frozen
+
+ESSENTIAL_COLUMNS = {"class_names", "source_id", "labels", "content"}
+
+
+class Changes(Frozen):
+    """How a dataset differs from what its cache held, in images."""
+
+    added: int
+    removed: int
+    edited: int
+    renamed: int
+    relabelled: int
+    classes_added: list[str]
+    classes_removed: list[str]
+
+    def in_words(self) -> str:
+        counts = [f"{count:,} {kind}" for kind, count in self if isinstance(count, int) and count]
+        parts = [f"images: {', '.join(counts)}"] if counts else []
+        parts += [f"{kind.replace('_', ' ')}: {some(names)}" for kind, names in self if names and "classes" in kind]
+        return f"The dataset has changed ({'; '.join(parts) or 'in its order or its other columns'})."
+
+
+@dataclass(frozen=True)
+class Revision:
+    """A cache's rows, and those that are to follow them."""
+
+    stored: ImageTable
+    features: NDArray[np.float16]  # of the stored rows, with NaN where there are none, and a last row of NaN
+    table: ImageTable
+    places: Indices  # for each row of the table, the stored one of the same image, or -1
+    corrections: Corrections
+    changes: Changes | None
+
+    def header(self, header: CacheHeader) -> CacheHeader:
+        if self.changes:
+            adapted = [self.table.classes[label] for label in np.unique(self.table.numbers[self.table.tuned_on])]
+            settings = header.settings.with_adapted_classes(adapted) if header.settings.adapted else header.settings
+            header = header.changed(settings=settings, dataset_fingerprint=None)
+        return header.changed(classes=len(self.table.classes))
+
+    def plans(self, reasons: Mapping[int, str]) -> dict[str, TablePlan]:
+        """`reasons` say which rows of `features` are left out for good."""
+        plans = {}
+        for name, columns in split_columns(self.table).items():
+            rows = self.table.splits == name
+            left_out = {row: reasons[place] for row, place in enumerate(self.places[rows]) if place in reasons}
+            attributes = {"factor_names": list(self.table.factors) if "factors" in columns else []}
+            images = self.table.images[rows]
+            plans[name] = TablePlan(columns, attributes, images, self.features, self.places[rows], left_out)
+        return plans
+
+
+def revise(
+    cache: Cache | None, dataset: ImageTable | None, file: Path | None, per_class: int | None = None
+) -> Revision:
+    """`file` has corrections. Without a `dataset`, the cache stands for its own."""
+    earlier = cache.corrections if cache else {}
+    if cache and dataset is not None and any(one.damaged_columns() for one in (cache, *map(cache.table, cache.splits))):
+        _repair(cache, corrected(_selected(dataset, per_class), earlier))
+    stored, features = _stored_rows(cache, dataset) if cache else (ImageTable.of(), np.full((1, 1), np.nan, np.float16))
+    before = uncorrected(stored, earlier)
+    if dataset is None:
+        dataset = before
+    else:
+        dataset = _with_sides_kept(dataset.with_digests(), stored) if cache and dataset.origin.is_drawn else dataset
+        dataset = _selected(dataset, per_class)
+        if cache:
+            _require_its_dataset(cache.path, before, dataset)
+    corrections = in_force(earlier, before, dataset) if earlier else {}
+    corrections = with_file(file, dataset, corrections) if file else corrections
+    table = corrected(dataset, corrections)
+    same_image, same_row = _matches(stored, table)
+    table = table.changed(tuned_on=np.append(stored.tuned_on, False)[same_row] & (table.splits == "train"))
+    changes = None
+    if cache and not _holds(cache, stored, table):
+        changes = _changes(stored, table)
+        log.info(changes.in_words())
+    return Revision(stored, features, table, same_image, corrections, changes)
+
+
+def stored_reasons(cache: Cache) -> dict[int, str]:
+    """Why rows were left out, counted through all splits."""
+    tables = list(map(cache.table, cache.splits))
+    starts = accumulate((table.rows for table in tables), initial=0)
+    return {at + row: why for at, table in zip(starts, tables, strict=False) for row, why in table.left_out().items()}
+
+
+def _selected(dataset: ImageTable, per_class: int | None) -> ImageTable:
+    """An unlabelled image that was copied into a class has its label."""
+    table = dataset.in_order().first(per_class).with_digests()
+    is_labelled = (table.splits != UNLABELLED) | (not table.origin.has_images)
+    return table[is_labelled | ~np.isin(table.digests, table.digests[is_labelled]) | (table.digests == UNREADABLE)]
+
+
+def _repair(cache: Cache, table: ImageTable) -> None:
+    """Where the dataset is as it was, it gives the damaged columns again."""
+    if adapted := cache.description.adapted:
+        with suppress(IconError):
+            rows, _ = first_task(table.split("train"), None if adapted.task else adapted.classes, adapted.seed)
+            table = table.changed(tuned_on=np.isin(np.arange(len(table)), rows))
+    cache.repair(root_columns(table.classes))
+    for name, columns in split_columns(table).items():
+        if name in cache.splits:
+            cache.table(name).repair(columns)
+    if any(ESSENTIAL_COLUMNS & set(one.damaged_columns()) for one in (cache, *map(cache.table, cache.splits))):
+        raise IconError(
+            f"{cache.path} is damaged in what says which image each row is, and the dataset has changed since it was "
+            "begun. Restore it from a copy, or delete it and extract again."
+        )
+
+
+def _stored_rows(cache: Cache, dataset: ImageTable | None) -> tuple[ImageTable, NDArray[np.float16]]:
+    """What is missing or damaged is passed over, provided that there is a `dataset` to give it again."""
+    names = np.array([*cache.class_names, ""], object)
+    adapted = cache.description.adapted
+    parts = []
+    for split in cache.splits:
+        table = cache.table(split)
+        damaged = [] if dataset is None else table.damaged_columns()
+        columns = {name: table.column(name) for name in table.attributes["columns"] if name not in damaged}
+        labels = names[columns["labels"]]
+        if "tuned_on" in damaged and adapted:
+            columns["tuned_on"] = positions_of(labels, adapted.classes) >= 0
+        fields = {"source_id": "ids", "content": "digests", "task": "tasks", "group": "groups", "tuned_on": "tuned_on"}
+        given: Json = {fields[name]: values for name, values in columns.items() if name in fields}
+        factors = dict(zip(table.attributes["factor_names"], np.transpose(columns.get("factors", [])), strict=False))
+        parts.append(ImageTable.of(given["ids"], labels=labels, splits=split, factors=factors, **given))
+    stored = ImageTable.joined(parts).changed(classes=cache.class_names, origin=Origin(folder=cache.images_folder))
+    blocks = [cache.table(split).read(verified=dataset is None) for split in cache.splits]
+    features = np.concatenate([*blocks, np.full((1, cache.dimensions), np.nan, np.float16)])
+    if cache.header.dataset_fingerprint:
+        stored = stored.changed(digests=missing_digests(cache, stored, features[:-1], dataset))
+    return stored, features
+
+
+def _matches(stored: ImageTable, table: ImageTable) -> tuple[Indices, Indices]:
+    """For each row: the stored one whose features it can have, and that or else the one that had its id. Or -1."""
+    by_id = positions_of(table.ids, stored.ids)
+    is_in_place = np.append(stored.digests, 0)[by_id] == table.digests
+    same_image = np.where(is_in_place, by_id, positions_of(table.digests, stored.digests))
+    return same_image, np.where(same_image >= 0, same_image, by_id)
+
+
+def _with_sides_kept(table: ImageTable, stored: ImageTable) -> ImageTable:
+    """Only new images of new groups take part in the draw of a test split."""
+    sides = np.append(stored.splits, UNLABELLED)[_matches(stored, table)[1]]
+    has_side = (sides != UNLABELLED) & (table.splits != UNLABELLED)
+    by_group = {group: side for group, side in zip(table.groups[has_side], sides[has_side], strict=True) if group}
+    drawn = [by_group.get(group, split) for group, split in zip(table.groups, table.splits, strict=True)]
+    return table.changed(splits=np.where(has_side, sides, np.array(drawn, object)))
+
+
+def _require_its_dataset(path: Path, before: ImageTable, dataset: ImageTable) -> None:
+    if any(before.labels) and not dataset.classes:
+        raise IconError(f"{path} holds a dataset's labelled images too. Give that --dataset as well.")
+    shared = _matches(before, dataset)[0 if before.digests.any() else 1]
+    shared = shared[(shared >= 0) & (dataset.digests != UNREADABLE)]
+    if not (any(before.labels[shared]) if any(before.labels) else len(shared)):
+        raise IconError(f"{path} holds another dataset: no image is the same. Choose another --out, or delete it.")
+
+
+def _holds(cache: Cache, stored: ImageTable, table: ImageTable) -> bool:
+    """A cache that lacks the digests is compared by those that its migration has found."""
+    splits = split_columns(table)
+    for columns in splits.values() if cache.header.dataset_fingerprint else ():
+        del columns["content"]
+    is_same = stored.classes == table.classes and np.array_equal(stored.digests, table.digests)
+    return (
+        is_same
+        and holds_splits(cache, splits)
+        and cache.table("train").attributes["factor_names"] == list(table.factors)
+    )
+
+
+def _changes(stored: ImageTable, table: ImageTable) -> Changes:
+    same_image, rows = _matches(stored, table)
+    was = stored[rows]
+    is_in_place = (rows >= 0) & (was.ids == table.ids)
+    # A copy of an image is an addition, however little it costs.
+    has_moved = (rows >= 0) & ~np.isin(rows, rows[is_in_place]) & (positions_of(rows, rows) == np.arange(len(rows)))
+    is_known = is_in_place | has_moved
+    is_relabelled = is_known & (was.labels != table.labels)
+    if moved := int((is_known & (was.labels != "") & (table.labels != "") & (was.splits != table.splits)).sum()):
+        warn(f"the dataset has moved {plural(moved, 'image')} between its splits. An earlier model may know them.")
+    return Changes(
+        added=int((~is_known).sum()),
+        removed=len(stored) - int(is_known.sum()),
+        edited=int((is_known & (same_image < 0) & (was.digests != 0)).sum()),
+        renamed=int((has_moved & ~is_relabelled).sum()),
+        relabelled=int(is_relabelled.sum()),
+        classes_added=sorted(set(table.classes) - set(stored.classes)),
+        classes_removed=sorted(set(stored.classes) - set(table.classes)),
+    )

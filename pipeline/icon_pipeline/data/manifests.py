@@ -1,0 +1,367 @@
+"""Manifests: tables that give images their labels, and perhaps their splits, tasks, groups and factors."""
+
+import math
+import os
+import re
+import shlex
+import unicodedata
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from itertools import chain
+from pathlib import Path, PurePosixPath
+
+import numpy as np
+from numpy.typing import NDArray
+
+from icon_core.errors import IconError, plural, some
+from icon_pipeline.data.folders import EXTENSIONS, Folder, find_images
+from icon_pipeline.data.labels import (
+    SEVERAL,
+    SPLIT_WORDS,
+    are_several_splits,
+    canonical,
+    items_of,
+    marks_of_no_label,
+    split_called,
+    split_in,
+    split_of_path,
+    whole_number,
+    words_of,
+)
+from icon_pipeline.data.table import UNLABELLED, ImageTable, Origin
+from icon_pipeline.data.tabular import NoManifest, TableFile, column_for, key_of_column, read_table
+from icon_pipeline.io import as_text
+
+TABLES = (".csv", ".tsv", ".txt", ".jsonl", ".parquet")
+SPREADSHEETS = (".xlsx", ".xls", ".xlsm", ".ods", ".numbers")
+MOST_TEXT_TABLES = 20  # more are notes on single images
+SPLIT_COLUMNS = ("split", "set", "subset", "partition", "datasplit", "splitname", "usage")
+GROUP_COLUMN = re.compile(
+    "(patient|subject|person|participant|individual|animal|user|writer|lesion|case|study|series|specimen|slide|video"
+    "|sequence|session|group)(id|uid|no|nr|number|name|code)?"
+)
+NESTED = ('{"', "{'", "[{", "[[", '["', "['")  # how JSON begins that is no plain list
+TRUTHS = {
+    **dict.fromkeys(("true", "1", "1.0", "yes", "y", "t", "wahr", "vrai"), True),
+    **dict.fromkeys(("false", "0", "0.0", "no", "n", "f", "falsch", "faux"), False),
+}
+
+
+def read_manifest(path: Path, base: Path, top: Path, chosen: Mapping[str, str], split: str | None = None) -> ImageTable:
+    """Its paths are relative to `base`, and the ids to `top`. `split` is the one that its name or its folder gives."""
+    if path.suffix.lower() in SPREADSHEETS:
+        raise NoManifest(f"{path} is a spreadsheet's own file. Save it as CSV.")
+    whole = read_table(path, chosen)
+    if not whole.rows:
+        raise NoManifest(f"{path} has a header and no rows.")
+    for role, name in chosen.items():
+        if name != "none" and not column_for(role, whole.header, chosen):
+            raise NoManifest(f"{path} has no column {name!r}, only {some(whole.header, 8)}.")
+    paths = _path_column(whole, chosen)
+    tasks, groups = (column_for(role, whole.header, chosen) for role in ("task", "group"))
+    others = [name for name in whole.header if name and name not in (paths, tasks, groups)]
+    label = column_for("label", others, chosen)
+    # Among one-hot columns, "train" is a class.
+    splitting = split_column(whole, [name for name in others if name != label and (label or name != "train")], chosen)
+    label_columns, labels = _read_labels(whole, [name for name in others if name != splitting], chosen)
+    others = [name for name in others if name not in (splitting, *label_columns)]
+
+    source = "one column for each class" if len(label_columns) > 1 else f"the column {label_columns[0]!r}"
+    layout = whole.kind if whole.kind.startswith("a list") else f"{whole.kind}, with the labels in {source}"
+    origin = Origin(layout, passed_over=whole.passed_over)
+    unlabelled = _unlabelled_rows(whole.where([not label for label in labels]), paths, base, top, split)
+    if not (file := whole.where(labels)).rows:
+        if not len(unlabelled):
+            raise NoManifest(f"{path} has no labelled row.")
+        return unlabelled
+    splits = [split or "train"] * len(file.rows)
+    if splitting:
+        splits = read_splits(file, splitting)
+        origin.split_source = [f"the column {splitting!r}"]
+        origin.says_all_is_train = all(labels) and set(splits) == {"train"}
+    elif paths and not split and "split" not in chosen and (by_folder := _splits_in_paths(file.cells(paths))):
+        splits = by_folder
+        origin.split_source = ["the folders in the paths"]
+    elif split in ("test", "val"):
+        origin.split_source = [os.path.relpath(path, top)]
+    origin.manifests = [path]
+    origin.warnings_if_drawn = [] if "group" in chosen else warnings_about_groups(file, others)
+    table = _images_in(file, paths, splits, base, top).changed(
+        labels=_names(file, list(filter(None, labels)), "label"),
+        tasks=_names(file, file.cells(tasks), "task") if tasks else "",
+        groups=file.cells(groups),
+        factors={name.lower(): values for name in others if (values := _numbers(file, name)) is not None},
+        origin=origin,
+    )
+    return ImageTable.joined([table, unlabelled])
+
+
+def _images_in(file: TableFile, paths: str | None, splits: list[str], base: Path, top: Path) -> ImageTable:
+    """An id is as the file writes it, where that leads from `top` to the image."""
+    if file.embedded is not None:
+        ids = [f"{as_text(os.path.relpath(file.path, top))}/{row}" for row in file.lines]
+        return ImageTable.of(file.embedded, ids=ids, splits=splits)
+    written = [
+        os.path.normpath(cell.replace("\\", "/")).replace("\\", "/")
+        for cell in _filled(file, file.cells(paths), "path")
+    ]
+    images = _locate(file, written, splits, base, top)
+    ids = [
+        name
+        if canonical(str(top / name)) == canonical(image)
+        else as_text(Path(os.path.relpath(image, top)).as_posix())
+        for name, image in zip(written, images, strict=True)
+    ]
+    return ImageTable.of(images, ids=ids, splits=splits)
+
+
+def _unlabelled_rows(file: TableFile, paths: str | None, base: Path, top: Path, split: str | None) -> ImageTable:
+    """A fault in them does not stop the others."""
+    file = file.where(file.cells(paths)) if paths else file
+    origin = Origin("images without labels")
+    try:
+        table = _images_in(file, paths, [split or "train"] * len(file.rows), base, top)
+        return table.changed(splits=UNLABELLED, origin=origin)
+    except IconError as error:
+        origin.passed_over.append(f"{plural(len(file.rows), 'row')} with no label: {error}")
+        return ImageTable.of((), origin)
+
+
+def _filled(file: TableFile, cells: list[str], role: str) -> list[str]:
+    for row, cell in enumerate(cells):
+        if not cell or "\n" in cell:
+            raise file.fault(row, f"the {role} " + ("has a line break or an open quote" if cell else "is empty"))
+    return cells
+
+
+def _names(file: TableFile, cells: list[str], role: str) -> list[str]:
+    """Two spellings of one name are taken for a mistake."""
+    names = list(map(canonical, _filled(file, cells, role)))
+    spellings: dict[str, str] = {}
+    for row, name in enumerate(names):
+        other = spellings.setdefault(" ".join(name.casefold().split()), name)
+        if other != name and len(name) > 1:  # "a" and "A" are different letters to a classifier
+            raise file.fault(row, f"the {role} {name!r} differs from {other!r} only in case or spacing")
+    return names
+
+
+def _numbers(file: TableFile, column: str) -> NDArray[np.float64] | None:
+    """The column's values, with NaN for blanks. None if it is not a column of numbers."""
+    cells = file.cells(column)
+    decimal_mark = "." if any("." in cell for cell in cells) else ","  # beside 0.5, 1,200 is not 1.2
+    values = np.full(len(cells), np.nan)
+    for row, cell in enumerate(cells):
+        with suppress(ValueError):
+            values[row] = float(cell.replace(decimal_mark, ".").replace("−", "-"))
+        if not math.isfinite(values[row]) and cell.lower() not in ("", "nan", "na", "n/a"):
+            cause = f"line {file.lines[row]} holds {cell[:40]!r}"
+            file.passed_over.append(f"the column {column!r}, which is no factor: {cause}")
+            return None
+    return None if np.isnan(values).all() else values
+
+
+def read_manifests_in(folder: Folder, top: Path, chosen: Mapping[str, str], split: str | None = None) -> ImageTable:
+    """Those that label a folder's images. `split` is the folder's, if it is one."""
+    by_split: dict[str | None, list[ImageTable]] = {}
+    unlabelled = []
+    reasons = []
+    for path in tables_in(folder):
+        role = split or split_of_path(path.relative_to(folder.path).parts)
+        try:
+            if not any((table := read_manifest(path, path.parent, folder.path, chosen, role)).labels):
+                unlabelled.append(table)
+                raise NoManifest(f"{path} has no labelled row.")
+            by_split.setdefault(role, []).append(table)
+        except NoManifest as error:
+            reasons += [str(error)] if path.suffix.lower() != ".txt" else []
+    if not by_split:
+        raise NoManifest(reasons[0] if reasons else "")
+    if "train" in by_split:
+        by_split.pop(None, None)
+    for tables in by_split.values():
+        rivals = [path for table in tables for path in table.origin.manifests]
+        if len({path.parent if path.suffix.lower() == ".parquet" else path for path in rivals}) > 1:  # and not shards
+            raise IconError(f"Several tables give labels: {some(rivals)}. Name one, or its folder, with --dataset.")
+    parts = list(chain(*by_split.values()))
+    whole = ImageTable.joined(parts + unlabelled)
+    prefix = "" if folder.path == top else as_text(folder.path.relative_to(top).as_posix()) + "/"
+    tested = [part for part in parts if "test" in part.splits] or parts
+    whole.origin.split_source = [prefix + text for part in tested for text in part.origin.split_source]
+    return whole.changed(ids=prefix + whole.ids)
+
+
+def tables_in(folder: Folder) -> list[Path]:
+    """Those in the folder itself, and in its subfolders that hold no images."""
+
+    def files(one: Folder) -> Iterator[Path]:
+        yield from (path for path in one.others if path.suffix.lower() in TABLES + SPREADSHEETS and path.is_file())
+        for subfolder in one.subfolders:
+            yield from () if subfolder.images or subfolder.folders else files(subfolder)
+
+    found = [path for path in files(folder) if "submission" not in path.name.lower()]
+    lists = [path for path in found if path.suffix.lower() == ".txt"]
+    return [path for path in found if len(lists) <= MOST_TEXT_TABLES or path.suffix != ".txt" or split_in(path.name)]
+
+
+def named_by_folders(table: ImageTable) -> ImageTable:
+    """Where the labels are numbers and each has a folder of its own, the folders' names are the classes'."""
+    if not all(whole_number(label) is not None for label in set(table.labels) - {""}):
+        return table
+    pairs = {(label, Path(name).parent.name) for label, name in zip(table.labels, table.ids, strict=True) if label}
+    if not 1 < len(pairs) == len(names := dict(pairs)) == len(set(names.values()) - {""}):
+        return table
+    table.origin.layout += "; each number is named by its images' folder"
+    return table.renamed(names)
+
+
+def _path_column(file: TableFile, chosen: Mapping[str, str]) -> str | None:
+    if file.embedded is not None:
+        return None
+    with_files = (name for name in file.header if file.rows[0][file.header.index(name)].lower().endswith(EXTENSIONS))
+    named = column_for("path", file.header, chosen)
+    is_an_id = "path" not in chosen and named and named.lower().endswith("id")
+    if column := (next(with_files, named) if is_an_id or not named else named):
+        return column
+    raise NoManifest(f"{file.path} has no path column among {some(file.header, 8)}. Add --column path=NAME.")
+
+
+def _splits_in_paths(paths: list[str]) -> list[str] | None:
+    """Where the folders at one depth are all called for splits. At another, a class may be called train too."""
+    folders = [re.split(r"[/\\]", path)[:-1] for path in paths]
+    for names in (*zip(*folders, strict=False), *zip(*map(reversed, folders), strict=False)):
+        if are_several_splits(names):
+            return [str(split_called(name)) for name in names]
+    return None
+
+
+def split_column(file: TableFile, others: list[str], chosen: Mapping[str, str]) -> str | None:
+    """The one that gives the split, under any name."""
+    if "split" in chosen:
+        return column_for("split", others, chosen)
+    by_key = {key_of_column(name): name for name in others}
+    likely = [one for one in others if _flagged_split(file, one) or are_several_splits(filter(None, file.cells(one)))]
+    named = [by_key[key] for key in SPLIT_COLUMNS if key in by_key]
+    return by_key.get("split") or next(iter(likely + named), None)
+
+
+def read_splits(file: TableFile, column: str) -> list[str]:
+    cells = file.cells(column)
+    if flagged := _flagged_split(file, column):
+        otherwise = "test" if flagged == "train" else "train"
+        return [flagged if TRUTHS.get(cell.lower()) else otherwise for cell in cells]
+    splits = {cell: split for cell in set(cells) if (split := split_called(cell))}
+    for row, cell in enumerate(cells):
+        if cell not in splits:
+            raise file.fault(
+                row,
+                f"the split is {cell!r}, and must be train, test or val. "
+                f"If the column {column!r} is no split, add --column split=none",
+            )
+    return [splits[cell] for cell in cells]
+
+
+def _read_labels(file: TableFile, others: list[str], chosen: Mapping[str, str]) -> tuple[list[str], list[str]]:
+    """The columns that give the labels, and each row's, which may be empty."""
+    column = column_for("label", others, chosen)
+    if column is None and "label" not in chosen:
+        if len(others) > 1 and all(cell in ("0", "1", "0.0", "1.0") for name in others for cell in file.cells(name)):
+            return others, _one_hot_labels(file, others)
+        column = others[0] if len(others) == 1 else None
+    if column is None:
+        raise NoManifest(f"{file.path} has no label column among {some(file.header, 8)}. Add --column label=NAME.")
+    labels = single_labels(file, column)
+    marks = marks_of_no_label(labels) | ({"-1"} if file.kind == "parquet" else set())  # as Hugging Face writes it
+    return [column], ["" if label in marks else label for label in labels]
+
+
+def single_labels(file: TableFile, column: str) -> list[str]:
+    """A list of one label is that label, and an empty list is none."""
+    lists = list(map(items_of, file.cells(column)))
+    for row, items in enumerate(lists):
+        if len(items) > 1 or (items and items[0].startswith(NESTED)):
+            raise file.fault(row, SEVERAL)
+    return list(map("".join, lists))
+
+
+def warnings_about_groups(file: TableFile, others: list[str]) -> list[str]:
+    return [
+        f"The drawn split can put images of one {name!r} on both sides, which flatters every accuracy. "
+        f"--column {shlex.quote(f'group={name}')} keeps them together, and --column group=none says that they may part."
+        for name in others
+        if GROUP_COLUMN.fullmatch(key_of_column(name)) and 1 < len(set(file.cells(name))) < len(file.rows)
+    ][:1]
+
+
+def _one_hot_labels(file: TableFile, columns: list[str]) -> list[str]:
+    classes = [name for name in columns if name != "Unlabeled"]  # Roboflow's mark
+    marks = zip(*map(file.cells, classes), strict=True)
+    marked = [[name for name, mark in zip(classes, row, strict=True) if float(mark)] for row in marks]
+    for row, names in enumerate(marked):
+        if len(names) > 1:
+            raise file.fault(row, f"it has the labels {some(names)}, and icon learns one for each image")
+    return list(map("".join, marked))
+
+
+def _flagged_split(file: TableFile, column: str) -> str | None:
+    """Of a column such as is_valid, the split of the rows where it is true."""
+    words = [word for word in words_of(column) if word not in ("is", "in", "for")]
+    split = split_called(" ".join(words)) or SPLIT_WORDS.get(key_of_column(column).removeprefix("is"))
+    return split if split and {cell.lower() for cell in file.cells(column)} <= {"", *TRUTHS} else None
+
+
+def _locate(file: TableFile, names: Sequence[str], splits: Sequence[str], base: Path, top: Path) -> list[str]:
+    """Paths are relative to `base`. Where most are not, they are looked for anywhere under `top`."""
+    files = [_spelt_as_stored(base, name) for name in names]
+    missing = [row for row, image in enumerate(files) if not _exists(image)]
+    if 2 * len(missing) > len(files):
+        index: dict[str, list[tuple[str, ...]]] = {}
+        for image in find_images(top):
+            parts = Path(image).relative_to(top).parts
+            index.setdefault(_key(parts[-1]), []).append(parts)
+        for row in missing:
+            wanted = PurePosixPath(names[row]).parts or ("",)
+            found = [parts for parts in index.get(_key(wanted[-1]), ()) if _ends_alike(parts, wanted)]
+            found = [parts for parts in found if parts[-1] == wanted[-1]] or found
+            if len(found) > 1:
+                found = [parts for parts in found if split_of_path(parts[:-1]) == splits[row]] or found
+            if len(found) > 1:
+                both = some(("/".join(parts) for parts in found), 3)
+                raise file.fault(row, f"{names[row]} could be any of {both}. Name their folder with --root")
+            files[row] = str(top.joinpath(*found[0])) if found else files[row]
+        if not any(map(_exists, files)):
+            if re.search(r"upload/\d+/[0-9a-f]{8}-", names[0]):
+                raise NoManifest(
+                    f"The names in {file.path} have the prefix that Label Studio adds to uploads: {names[0]}. "
+                    "Remove the prefixes, or name Label Studio's media/upload folder with --root."
+                )
+            raise NoManifest(
+                f"None of the files in {file.path} exists: {names[0]} is nowhere under {top}, with any extension. "
+                "--root names the images' folder."
+            )
+    first_use: dict[str, int] = {}
+    for row, image in enumerate(files):
+        if first_use.setdefault(image, row) != row:
+            raise file.fault(row, f"{names[row]} is already listed on line {file.lines[first_use[image]]}")
+    return files
+
+
+def _exists(file: str) -> bool:
+    return os.path.isfile(file)  # noqa: PTH113, since a cell that is too long for a path must not raise
+
+
+def _spelt_as_stored(folder: Path, name: str) -> str:
+    """macOS and other systems store the same accented name as different bytes."""
+    spellings = () if name.isascii() else (name, unicodedata.normalize("NFC", name), unicodedata.normalize("NFD", name))
+    return next((file for spelling in spellings if _exists(file := str(folder / spelling))), str(folder / name))
+
+
+def _key(name: str) -> str:
+    """Without its extension, or the leading zeros that a spreadsheet drops."""
+    stem = canonical(name.rpartition(".")[0] if name.lower().endswith(EXTENSIONS) else name).casefold()
+    return stem.lstrip("0") if stem.isdecimal() else stem
+
+
+def _ends_alike(found: Sequence[str], wanted: Sequence[str]) -> bool:
+    """One's folders must be the end of the other's, so that a missing cat/1.jpg is never taken for dog/1.jpg."""
+    folders = ([part for part in reversed(parts[:-1]) if part not in ("/", "..")] for parts in (found, wanted))
+    return all(canonical(one).casefold() == canonical(other).casefold() for one, other in zip(*folders, strict=False))

@@ -1,1 +1,0 @@
-"""Manifests: tables that give images their labels."""

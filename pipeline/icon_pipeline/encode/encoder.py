@@ -1,0 +1,302 @@
+"""Pixels to features, at a chosen precision, on a chosen device."""
+
+import copy
+import math
+import threading
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import chain, islice, pairwise
+from typing import Any, Literal, NamedTuple, Self
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from icon_core.errors import IconError, some
+from icon_core.learner import threads_for
+from icon_core.tuning import linear_of, linears_in, with_replaced
+from icon_pipeline.backbones.base import Backbone
+from icon_pipeline.backbones.vit import ViT
+from icon_pipeline.data.images import RawImage
+from icon_pipeline.data.table import Cells
+from icon_pipeline.description import EncoderDescription, Fidelity
+from icon_pipeline.devices import AUTOCAST, computing_in, cpu_has_bf16, device_name, precision_to_continue
+from icon_pipeline.encode.pixels import Pixels, Uploader, View, decode, patterns
+from icon_pipeline.environment import Advance, cause_of, cpu_count, explained, log, require
+
+Network = Callable[[Tensor], Tensor]
+Images = Sequence[RawImage | View] | Cells
+Compiling = Literal["never", "if possible", "always", "for another runtime"]
+FROM_ROWS_ON_CUDA = 500_000
+FROM_ROWS_A_THREAD = 1_000
+MIN_FIDELITY = 0.98
+INSTEAD = "Going on with PyTorch."
+CUDA_BATCH = 256
+PIXELS_A_THREAD = 4 * 224**2
+
+
+def when_to_compile(asked: bool | None, device: torch.device, rows: int) -> Compiling:
+    if asked is not None:
+        return "always" if asked else "never"
+    if device.type == "cuda":
+        return "if possible" if rows >= FROM_ROWS_ON_CUDA else "never"
+    return "for another runtime" if rows >= FROM_ROWS_A_THREAD * torch.get_num_threads() else "never"
+
+
+def on_another_runtime(vit: nn.Module, backbone: Backbone, precision: str) -> Network | None:
+    """Where one is faster than PyTorch on this processor, and can be built."""
+    try:
+        # Without the processor's bf16, OpenVINO would quietly compute in fp32.
+        if precision == "bf16" and cpu_has_bf16():
+            require("openvino", "A faster bf16")
+            from icon_pipeline.encode.runtimes import Bf16Network
+
+            return _checked("OpenVINO", Bf16Network, vit, backbone, least_cosine=0.99)
+        if precision == "fp32" and torch.backends.cpu.get_cpu_capability() == "AVX2":
+            require("onnx", "A faster fp32")
+            from icon_pipeline.encode.runtimes import Fp32Network
+
+            return _checked("ONNX Runtime", Fp32Network, vit, backbone, least_cosine=0.9999)
+    except IconError as error:
+        log.info(str(error))
+    return None
+
+
+@torch.no_grad()
+def _checked(
+    name: str, build: Callable[[nn.Module, Tensor], Network], vit: nn.Module, backbone: Backbone, least_cosine: float
+) -> Network:
+    """Compared with PyTorch, whose rows it may continue."""
+    log.info(f"Compiling the backbone with {name}.")
+    images = patterns(backbone.preprocessing.size)
+    with explained(f"compile the backbone with {name}", INSTEAD):
+        compiled = build(vit, images)
+        cosine = fidelity_between(compiled(images), vit(images), backbone.inner_dimensions).mean_cosine
+    if cosine < least_cosine:
+        raise IconError(f"{name}'s features have a cosine of only {cosine:.4f} to the exact ones.\n{INSTEAD}")
+    return compiled
+
+
+def fidelity_between(features: Tensor, exact: Tensor, inner_dimensions: int = 0) -> Fidelity:
+    """A joined row counts as its worse part. Inner tokens of any two images are alike, and would hide a loss."""
+    border = [features.shape[1] - inner_dimensions] if inner_dimensions else []
+    parts = zip(*(rows.cpu().float().tensor_split(border, dim=1) for rows in (features, exact)), strict=True)
+    cosines = torch.stack([F.cosine_similarity(*pair).nan_to_num(0.0) for pair in parts]).amin(0)
+    return Fidelity(images=len(cosines), mean_cosine=cosines.mean().item(), min_cosine=cosines.min().item())
+
+
+def unstorable_rows(features: NDArray[Any]) -> dict[int, str]:
+    """Row → why float16 cannot hold it, or no learner could use it."""
+    peaks = np.abs(features).max(1).astype(np.float64)
+    half = np.finfo(np.float16)
+    faults = {
+        "is too close to zero for float16; scale the features up": peaks < half.smallest_normal,
+        "is all zeros": peaks == 0,
+        f"has values beyond float16's {float(half.max):,.0f}; scale the features down": peaks > half.max,
+        "holds infinity": np.isinf(peaks),
+        "holds NaN": np.isnan(peaks),
+    }
+    return dict(sorted({int(row): fault for fault, rows in faults.items() for row in np.flatnonzero(rows)}.items()))
+
+
+def begins_with_a_part(features: NDArray[Any], width: int) -> bool:
+    """Whether the rows are joined ones whose first part has that width. It then has one length in all of them."""
+    lengths = np.linalg.norm(features[~np.isnan(features[:, 0]), :width].astype(np.float32), axis=1)
+    return width < features.shape[1] and np.allclose(lengths, lengths[:1], rtol=0.01)
+
+
+class TorchCompiled:
+    """`torch.compile` builds at its first call with each shape, and needs a C compiler and, on a GPU, Triton."""
+
+    def __init__(self, network: nn.Module, required: bool) -> None:
+        self.network = network
+        self.required = required
+        self.compiled: Any = None
+        self.has_failed = False
+
+    def __call__(self, images: Tensor) -> Tensor:
+        if not self.has_failed:
+            try:
+                if self.compiled is None:
+                    self.compiled = torch.compile(self.network)
+                features: Tensor = self.compiled(images)
+                return features
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as error:  # of the tracer, the code generator or the compiler
+                problem = f"torch.compile failed: {cause_of(error)}."
+                if self.required:
+                    raise IconError(f"{problem}\nDrop --compile.") from error
+                log.info(f"{problem} Going on without it.")
+                self.has_failed = True
+        uncompiled: Tensor = self.network(images)
+        return uncompiled
+
+
+class Encoded(NamedTuple):
+    features: NDArray[np.float16]  # NaN in the rows that are left out
+    left_out: dict[int, str]  # row → why its image cannot be read
+
+
+Stream = Generator[Encoded, None, None]
+
+
+class Encoder:
+    def __init__(
+        self,
+        backbone: Backbone,
+        device: torch.device,
+        precision: str = "fp32",
+        merge_tokens: int = 0,
+        compiling: Compiling = "never",
+    ) -> None:
+        self.backbone = backbone
+        self.device = device
+        self.precision = precision
+        self.merge_tokens = merge_tokens
+        self.batch_size = self._usual_batch_size()
+        self._largest_that_fits: int | None = None
+        self._in_use = threading.Lock()
+        self._upload = Uploader(backbone.preprocessing, device)
+        self.runtime: Network | None = None  # takes over the batches that have an image for every core
+        self.network = self._build(compiling)
+
+    @classmethod
+    def described(
+        cls, description: EncoderDescription, backbone: Backbone, device: torch.device, compiling: Compiling = "never"
+    ) -> Self:
+        """For more features like stored ones. Those in int8 are made on the CPU, whatever `device` is."""
+        device = torch.device("cpu") if description.is_int8 else device
+        precision = precision_to_continue(description.precision, device)
+        log.info(f"Running {backbone.spec} in {precision} on {device_name(device)}.")
+        return cls(backbone, device, precision, description.merge_tokens, compiling)
+
+    def _build(self, compiling: Compiling) -> Network:
+        backbone = self.backbone
+        network = backbone.merging(self.merge_tokens)
+        if self.precision.startswith("int8"):
+            from icon_pipeline.encode.runtimes import Int8Network
+
+            identity = [backbone.identity.of_the_network(), self.merge_tokens]
+            return Int8Network(network, backbone.blank_images(), identity, smooths=self.precision == "int8")
+        if self.device.type == "cuda":
+            network = copy.deepcopy(network).to(self.device)
+        if compiling in ("always", "if possible"):
+            return TorchCompiled(network, required=compiling == "always")
+        if not backbone.vit or self.device.type != "cpu":
+            return network
+        if compiling == "for another runtime":
+            self.runtime = on_another_runtime(network, backbone, self.precision)
+        if self.precision == "fp32":
+            return network
+        # Autocast would round the weights in the same way at every call.
+        dtype = AUTOCAST[self.precision]
+        return with_replaced(network, {one: linear_of(one.weight, one.bias).to(dtype) for one in linears_in(network)})
+
+    def _usual_batch_size(self) -> int:
+        """A CPU is fastest while a batch's activations stay in its caches."""
+        if self.device.type == "cuda":
+            return CUDA_BATCH
+        if self.precision.startswith("int8"):
+            return 16 * torch.get_num_threads()
+        images = PIXELS_A_THREAD * torch.get_num_threads() / self.backbone.preprocessing.size**2
+        return min(math.ceil(images), CUDA_BATCH)
+
+    @property
+    def is_exact(self) -> bool:
+        return self.precision == "fp32" and not self.merge_tokens
+
+    def __call__(self, images: Sequence[Pixels]) -> Tensor:
+        """Float32 features, left on the device so that the next batch can be queued behind them."""
+        while True:
+            size = min(self._largest_that_fits or self.batch_size, len(images))
+            try:
+                return torch.cat([self._of_batch(self._upload(batch)) for batch in batched(images, size)])
+            except torch.OutOfMemoryError as error:
+                if size == 1:
+                    raise IconError(f"{self.device} has no memory for even one image. Use --device cpu.") from error
+            self._largest_that_fits = size // 2
+            torch.cuda.empty_cache()
+            log.info(f"Out of memory on {self.device}: going on with batches of {size // 2}.")
+
+    def _of_batch(self, inputs: Tensor) -> Tensor:
+        def features(part: Tensor) -> Tensor:
+            with torch.no_grad(), computing_in(self.precision, self.device):
+                return self.network(part).float()
+
+        threads = torch.get_num_threads()
+        with self._in_use:
+            # Another library's network may not be safe to call from several threads.
+            if self.device.type != "cpu" or not isinstance(self.network, ViT) or len(inputs) < threads:
+                return features(inputs)
+            return self.runtime(inputs) if self.runtime else data_parallel(features, inputs.tensor_split(threads))
+
+    @torch.no_grad()
+    def fidelity(self, images: Sequence[Pixels]) -> Fidelity:
+        """To the backbone's own network in fp32 on the CPU."""
+        inputs = self._upload(images).cpu()
+        exact = torch.cat([self.backbone.network(batch) for batch in inputs.split(4)])
+        found = self.runtime(inputs) if self.runtime else self(images)
+        return fidelity_between(found, exact, self.backbone.inner_dimensions)
+
+    def stream(self, chunks: Sequence[Images], dimensions: int, advance: Advance) -> Stream:
+        """A batch never spans two chunks, so a chunk comes out the same whenever and wherever it is made.
+
+        The next batch is decoded while one is encoded, and a GPU gets its next chunk before the last is waited for.
+        """
+        with ThreadPoolExecutor(cpu_count()) as pool:
+            read = partial(decode, preprocessing=self.backbone.preprocessing)
+            decoded = _one_ahead(pool.map(read, batch) for chunk in chunks for batch in batched(chunk, self.batch_size))
+            queued = (self._queue(islice(decoded, -(-len(chunk) // self.batch_size)), advance) for chunk in chunks)
+            for values, reasons, copied in _one_ahead(queued) if self.device.type == "cuda" else queued:
+                if copied:
+                    copied.synchronize()
+                features = np.full((len(reasons), dimensions), np.nan, np.float16)
+                if values is not None:
+                    if faults := unstorable_rows(values.numpy()):
+                        fault = faults[min(faults)].split(";")[0]
+                        raise IconError(f"A feature {fault}. Check the weights, or use --precision fp32.")
+                    features[[not why for why in reasons]] = values.numpy()
+                yield Encoded(features, {row: why for row, why in enumerate(reasons) if why})
+
+    def _queue(
+        self, batches: Iterable[Iterator[Pixels | str]], advance: Advance
+    ) -> tuple[Tensor | None, list[str], Any]:
+        """The readable images' features, why each image is not, and on a GPU the event of their reaching the host."""
+        parts = []
+        reasons = []
+        for results in map(list, batches):
+            reasons += [result if isinstance(result, str) else "" for result in results]
+            if pixels := [result for result in results if not isinstance(result, str)]:
+                parts.append(self(pixels))
+            advance(len(results))
+        values = torch.cat(parts).to("cpu", non_blocking=True) if parts else None
+        return values, reasons, self.device.type == "cuda" and torch.cuda.current_stream(self.device).record_event()
+
+
+def batched(items: Any, size: int) -> list[Any]:
+    return [items[start : start + size] for start in range(0, len(items), size)]
+
+
+def _one_ahead(items: Iterable[Any]) -> Iterator[Any]:
+    """Each item comes once the next has been begun."""
+    return (item for item, _ in pairwise(chain(items, [None])))
+
+
+def data_parallel(work: Network, parts: Sequence[Tensor]) -> Tensor:
+    """One part on each core. Threads that share a matrix product spin at every layer, which a busy machine punishes."""
+    threads = torch.get_num_threads()
+    # A new thread takes on PyTorch's number of threads when it first asks for it.
+    with threads_for(0), ThreadPoolExecutor(threads, initializer=torch.get_num_threads) as pool:
+        return torch.cat(list(pool.map(work, parts)))
+
+
+def report_unreadable(ids: Any, left_out: Mapping[int, str], strict: bool) -> None:
+    lines = [f"{ids[row]} ({why})" for row, why in left_out.items()]
+    if lines and strict:
+        raise IconError(f"Cannot read {some(lines, 3)}.")
+    for line in lines:
+        log.warning(f"Left out {line}.")

@@ -1,0 +1,162 @@
+"""From a first extraction's options and images to its encoder: tuned, checked on a few of them, and described."""
+
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from icon_core.errors import IconError
+from icon_pipeline.backbones.base import Backbone
+from icon_pipeline.backbones.loading import load_backbone
+from icon_pipeline.data.images import is_reducible
+from icon_pipeline.data.table import UNLABELLED, Cells, ImageTable
+from icon_pipeline.description import Checks, EncoderDescription, Fidelity
+from icon_pipeline.devices import choose_device, choose_precision, device_name
+from icon_pipeline.digests import digest
+from icon_pipeline.encode.encoder import MIN_FIDELITY, Encoder, fidelity_between, when_to_compile
+from icon_pipeline.encode.pixels import Pixels, decode, decode_readable
+from icon_pipeline.encode.tuning import (
+    FEWEST_CLASSES,
+    FEWEST_TO_ADAPT,
+    Tuner,
+    TuningProgress,
+    adapt,
+    distil,
+    first_task,
+)
+from icon_pipeline.environment import is_installed, log, warn
+from icon_pipeline.io import Json
+from icon_pipeline.options import ExtractOptions
+
+INNER_SHARE_OF_THE_DEPTH = 2 / 3
+QUANTISE_FROM_ROWS = 2_000
+FIDELITY_IMAGES = 16
+JPEGS_COMPARED = 6
+MIN_FIDELITY_MERGED = 0.90
+MIN_FIDELITY_REDUCED = 0.99
+FAR_FROM_OWN_SIZE = 1.25  # times larger or smaller
+
+
+def device_and_precision(options: ExtractOptions) -> tuple[torch.device, str]:
+    """With a cluster, `--device` is for the workers, and this node need not have one like it."""
+    if options.device == "cuda" and options.ray not in (None, "local"):
+        return choose_device(), choose_precision(options.precision, torch.device("cuda"))
+    device = choose_device(options.device)
+    return device, choose_precision(options.precision, device)
+
+
+def resolve_encoder(
+    backbone: Backbone, options: ExtractOptions, table: ImageTable, texts: Tensor | None, rows: int, scratch: Path
+) -> tuple[Encoder, EncoderDescription, Checks]:
+    """`texts` are those that are aligned with the images, and `rows` are all that are to be encoded."""
+    device, asked = device_and_precision(options)
+    precision = asked
+    # With Ray this processor says nothing of the workers', and int8 would keep them off their GPUs.
+    if options.fast and options.precision == "auto" and rows >= QUANTISE_FROM_ROWS and not options.ray:
+        precision = "int8" if device.type == "cpu" and is_installed("onnx") else asked
+    log.info(f"Running {backbone.spec} in {precision} on {device_name(device)}.")
+    inner = (round(INNER_SHARE_OF_THE_DEPTH * len(backbone.required_vit("--inner").blocks)),) if options.inner else ()
+    examples = table.split("train" if table.classes else UNLABELLED)
+    flags = options.model_dump(include={"seed", "fast", "adapt", "adapt_classes", "text_encoder", "prompts"})
+    data = digest(rows, examples.digests, examples.labels, examples.tasks)
+    saved = TuningProgress(scratch, digest(backbone.identity.as_json(), precision, flags, data))
+    backbone, tuning = _tuned(backbone, options, examples, texts, rows, Tuner(device, precision, saved))
+    backbone = backbone.joining(inner)
+
+    compiling = "never" if options.ray else when_to_compile(options.compile, device, rows)
+    least = options.min_fidelity
+    if least is None:
+        least = MIN_FIDELITY_MERGED if options.merge_tokens else MIN_FIDELITY
+    sample = _sample(examples, backbone)
+    for attempt in dict.fromkeys((precision, asked)):
+        encoder = Encoder(backbone, device, attempt, options.merge_tokens, compiling)
+        fidelity = None if encoder.is_exact else encoder.fidelity(sample)
+        if fidelity is None or fidelity.mean_cosine >= least:
+            break
+        if attempt == asked:
+            remedy = "Merge fewer tokens" if options.merge_tokens else "Use --precision fp32"
+            raise IconError(
+                f"These {asked} features have a mean cosine of {fidelity.mean_cosine:.4f} to the exact ones, which is "
+                f"under {least}. {remedy}, or accept that with --min-fidelity."
+            )
+        log.info(f"{precision} changes this backbone's features too much, so it runs in {asked}.")
+    reduced = None if options.precision == "fp32" else _reduced_jpegs(encoder, examples, options.min_fidelity)
+    if reduced:
+        encoder.backbone = backbone.preprocessed(reduces_jpegs=True)
+    description = EncoderDescription(
+        backbone=encoder.backbone.identity,
+        precision=encoder.precision,
+        merge_tokens=options.merge_tokens,
+        weights_file=str(backbone.weights) if backbone.weights else None,
+        **tuning,
+    )
+    own_size = _own_size_fidelity(backbone, examples, device)
+    return encoder, description, Checks(fidelity=fidelity, jpeg_fidelity=reduced, own_size_fidelity=own_size)
+
+
+def _tuned(
+    backbone: Backbone, options: ExtractOptions, examples: ImageTable, texts: Tensor | None, rows: int, tuner: Tuner
+) -> tuple[Backbone, Json]:
+    """And what the description says of that. With `--adapt`, `--fast` too sees only the first task's images."""
+    adaptation = distillation = None
+    if options.adapts:
+        backbone.required_vit("--adapt")
+        chosen, adaptation = first_task(examples.split("train"), options.adapt_classes, options.seed)
+        examples = examples[chosen] if adaptation.images else examples
+        if not adaptation.images:
+            log.info(
+                f"--adapt needs {FEWEST_TO_ADAPT} images of at least {FEWEST_CLASSES} classes, beside the quarter that "
+                "it keeps back. There are too few, so the backbone is not adapted. --adapt-classes can name more."
+            )
+    if options.fast:
+        backbone, distillation = distil(backbone, examples.images, rows, options, tuner)
+    if adaptation and adaptation.images:
+        backbone = adapt(backbone, examples, texts, tuner, options.seed)
+    return backbone, {"teaching": distillation, "adaptation": adaptation}
+
+
+def _shuffled(table: ImageTable) -> Cells:
+    return table.images[np.random.default_rng(0).permutation(len(table))]
+
+
+def _sample(table: ImageTable, backbone: Backbone) -> list[Pixels]:
+    """The same readable images for any backbone."""
+    results = (decode(image, backbone.preprocessing) for image in _shuffled(table))
+    if sample := list(islice((result for result in results if not isinstance(result, str)), FIDELITY_IMAGES)):
+        return sample
+    why = decode(table.images[0], backbone.preprocessing)
+    raise IconError(f"No training image can be read. {table.ids[0]}: {why}.")
+
+
+def _reduced_jpegs(encoder: Encoder, table: ImageTable, least: float | None) -> Fidelity | None:
+    """Of large JPEGs that are decoded at a reduced size, if a sample has some and they stay faithful."""
+    whole = encoder.backbone.preprocessing
+    large = [one for one in _shuffled(table)[:FIDELITY_IMAGES] if is_reducible(one, whole.cropped_from or whole.size)]
+    reduced = decode_readable(large[:JPEGS_COMPARED], whole.changed(reduces_jpegs=True))
+    exact = decode_readable(large[:JPEGS_COMPARED], whole)
+    if not exact or reduced.keys() != exact.keys():
+        return None
+    features = encoder(list(reduced.values()))
+    fidelity = fidelity_between(features, encoder(list(exact.values())), encoder.backbone.inner_dimensions)
+    return fidelity if fidelity.mean_cosine >= (MIN_FIDELITY_REDUCED if least is None else least) else None
+
+
+def _own_size_fidelity(backbone: Backbone, table: ImageTable, device: torch.device) -> Fidelity | None:
+    size = backbone.preprocessing.size
+    own = backbone.own_size
+    if backbone.update or max(size / own, own / size) < FAR_FROM_OWN_SIZE:
+        return None
+    as_made = load_backbone(backbone.spec, backbone.weights, own).resizing(backbone.preprocessing.resize)
+    both = backbone, as_made.joining(backbone.identity.inner)
+    features, exact = (Encoder(one, device)(_sample(table, one)) for one in both)
+    if features.shape != exact.shape:  # of a network that does not pool
+        return None
+    fidelity = fidelity_between(features, exact, backbone.inner_dimensions)
+    remedy = " Add --fast to tune it for that size, or --adapt." if backbone.vit and size < own else ""
+    warn(
+        f"{backbone.spec} was made for {own} px. At {size} px its features have a mean cosine of "
+        f"{fidelity.mean_cosine:.3f} to those, and may be far less accurate.{remedy}"
+    )
+    return fidelity

@@ -1,1 +1,0 @@
-"""Pixels to features, on any device and at any precision."""

@@ -1,1 +1,0 @@
-"""Work that is made of several runs."""

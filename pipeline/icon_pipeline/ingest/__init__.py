@@ -1,1 +1,0 @@
-"""What fills a cache: extracting, tuning a backbone first, and importing."""

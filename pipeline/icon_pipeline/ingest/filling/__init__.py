@@ -1,1 +1,0 @@
-"""Encoding a cache's missing chunks, here or on Ray."""

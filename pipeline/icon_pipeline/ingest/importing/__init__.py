@@ -1,1 +1,0 @@
-"""`icon import`: features that were made elsewhere."""

@@ -1,1 +1,0 @@
-"""Tuning a backbone before a cache is begun."""

@@ -1,1 +1,0 @@
-"""Following a dataset, class names or texts that have changed."""

@@ -1,1 +1,0 @@
-"""The model file, and its ledger of images."""

@@ -1,1 +1,0 @@
-"""The typed records that pass between the folders, and into files."""
