@@ -23,11 +23,6 @@ def run_icon(*arguments, folder):
     return time.perf_counter() - start, usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3), output
 
 
-def readable(decoded):
-    """What `decode_all` gave, without the reasons that stand for unreadable images."""
-    return [pixels for pixels in decoded if not isinstance(pixels, str)]
-
-
 def write_photos(folder: Path, count: int, size: tuple[int, int], classes: int = 4) -> None:
     """Smooth random JPEGs in class folders."""
     random = np.random.default_rng(0)

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from sklearn.model_selection import GridSearchCV, StratifiedKFold
 
+from icon_core.scenarios import ranks_within_class
 from icon_pipeline import IconClassifier, open_cache
-from icon_pipeline.datasets.base import first_rows
 
 SHRINKAGES = (0.01, 0.03, 0.1, 0.2, 0.4, 0.6, 0.8)
 
@@ -20,7 +20,7 @@ def common_rows(caches, split):
     """For each cache, its features and labels."""
     loaded = [cache.load(split) for cache in caches]
     per_class = min(np.bincount(rows.labels).max() for rows in loaded)
-    kept = [first_rows(rows.labels, per_class) for rows in loaded]
+    kept = [ranks_within_class(rows.labels) < per_class for rows in loaded]
     cut = [(rows.features[some].astype(np.float32), rows.labels[some]) for rows, some in zip(loaded, kept, strict=True)]
     assert all(np.array_equal(labels, cut[0][1]) for _, labels in cut)
     return cut

@@ -20,12 +20,12 @@ from safetensors.torch import save_file
 from torchvision.datasets import ImageFolder
 
 from common import write_photos
-from icon_pipeline.backbones import load_backbone
-from icon_pipeline.config.extraction import ExtractOptions
-from icon_pipeline.datasets import load_dataset
-from icon_pipeline.environment.cores import cpu_count
-from icon_pipeline.environment.devices import choose_device
-from icon_pipeline.ingest.extracting import beginning, extraction
+from icon_pipeline.backbones.loading import load_backbone
+from icon_pipeline.cache import extraction
+from icon_pipeline.devices import choose_device
+from icon_pipeline.encode.resolving import resolve_encoder
+from icon_pipeline.environment import cpu_count
+from icon_pipeline.options import ExtractOptions
 
 ARCHITECTURE = "ViT-B-16-quickgelu"
 VARIANTS: dict[str, dict[str, dict[str, object]]] = {
@@ -55,13 +55,13 @@ def ours(backbone, photos, device, options):
     out = photos.with_name("cache")
     shutil.rmtree(out, ignore_errors=True)
     chosen = ExtractOptions(device=str(device), text_encoder="none", min_fidelity=0, **options)
-    cache = extraction.extract_features(load_dataset(str(photos), test_share=0), out, chosen, backbone).cache
+    cache = extraction.extract_features(str(photos), out, chosen.changed(test_share=0), backbone).cache
     return torch.from_numpy(cache.load("train").features).float()
 
 
 def timed(work):
     """The seconds in all, the seconds without the set-up, and the features."""
-    begin, set_up = beginning.begin_cache, []
+    begin, set_up = resolve_encoder, []
 
     def timed_begin(*arguments):
         start = time.perf_counter()
@@ -69,7 +69,7 @@ def timed(work):
         set_up.append(time.perf_counter() - start)
         return result
 
-    with mock.patch.object(extraction, "begin_cache", timed_begin):
+    with mock.patch.object(extraction, "resolve_encoder", timed_begin):
         start = time.perf_counter()
         features = work()
         seconds = time.perf_counter() - start

@@ -1,4 +1,4 @@
-"""A growing classifier: small classes, single images, one row at a time, bursts, foreign images and wide features.
+"""A growing classifier: small classes, single images, one row at a time, near-duplicates, foreign images and wide features.
 
 python benchmarks/growing.py cifar100-dinov2s.h5 [--validation] [--seeds 11,12,13] [--only small,stream]
 """
@@ -117,13 +117,13 @@ def stream(draw):
     yield "200 one-row calls: seconds", seconds["icon"]
 
 
-def bursts(draw):
+def duplicates(draw):
     """Each photo comes ten times, with noise that is a share of the features' own deviation."""
     for photos, noise in ((3, 0.05), (10, 0.05), (10, 0.3), (30, 0.1)):
         features, labels = (values.repeat(10, 0) for values in draw.rows(range(20), photos))
         features = features + noise * features.std(0) * draw.random.normal(size=features.shape)
         gap = overconfidence(draw.fitted(features, labels), draw.tested(range(20)))
-        yield f"{photos} bursts a class, noise {noise}: confidence less accuracy", gap
+        yield f"{photos} sets of near-duplicates a class, noise {noise}: confidence less accuracy", gap
 
 
 def novelty_figures(model, trained_on, draw, known, classes):
@@ -190,7 +190,7 @@ def sizes(draw):
     yield "the first prediction after it: seconds", timed(partial(model.predict, features[:1]))[1]
 
 
-PARTS = {part.__name__: part for part in (small, single, stream, bursts, foreign, lifecycle, sizes)}
+PARTS = {part.__name__: part for part in (small, single, stream, duplicates, foreign, lifecycle, sizes)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

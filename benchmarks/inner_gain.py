@@ -11,7 +11,7 @@ import numpy as np
 
 from icon_core.scenarios import DEFAULT_SEED
 from icon_pipeline import open_cache, run_scenario
-from icon_pipeline.ingest.importing.features import import_features
+from icon_pipeline.cache.importing import import_features
 
 FIGURES = {"avg_accuracy": 1, "last_accuracy": 1, "train_seconds": 1, "state_bytes": 1e6}
 

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 from icon_pipeline import load_model
-from icon_pipeline.backbones import load_backbone
+from icon_pipeline.backbones.loading import load_backbone
 from icon_pipeline.runs import store
 
 LEAST_SCRIPTS = {

@@ -12,15 +12,13 @@ from unittest import mock
 import numpy as np
 import torch
 
-from icon_core.classifier import Classifier
-from icon_core.loop import run_tasks
-from icon_core.methods.icon import network
+from icon_core.classifier import Classifier, run_tasks
+from icon_core.methods.icon import paper
 from icon_core.objectives import gaussian_kl
-from icon_core.statistics.input_map import InputMap
+from icon_core.statistics.moments import InputMap
 from icon_pipeline.cache.reader import Cache
-from icon_pipeline.config.keys import make_config
-from icon_pipeline.config.parsing import parse_assignments
-from icon_pipeline.runs.benchmarks import feature_space, load_benchmark
+from icon_pipeline.options import parse_assignments
+from icon_pipeline.runs.config import feature_space, load_benchmark, make_config
 
 CPU, ORDER = torch.device("cpu"), 7  # which no table reports
 
@@ -42,12 +40,12 @@ def all_texts(texts):
     def add_classes(self, task, encode):
         self.class_vectors = torch.nn.Parameter(texts.clone())
 
-    return mock.patch.object(network.CosineHead, "add_classes", add_classes)
+    return mock.patch.object(paper.CosineHead, "add_classes", add_classes)
 
 
 READINGS = {
     "no-input-map": lambda _: mock.patch.object(InputMap, "fit", lambda *_, **__: None),
-    "reverse-kl": lambda _: mock.patch.object(network, "gaussian_kl", lambda ata, pta: gaussian_kl(pta, ata)),
+    "reverse-kl": lambda _: mock.patch.object(paper, "gaussian_kl", lambda ata, pta: gaussian_kl(pta, ata)),
     "text-axes": text_axes,
     "all-texts": all_texts,
 }

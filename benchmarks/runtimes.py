@@ -22,19 +22,13 @@ import torch
 from onnxruntime.quantization import CalibrationDataReader, QuantType, quantize_static
 from torch.utils.flop_counter import FlopCounterMode
 
-from common import readable
-from icon_pipeline.backbones import load_backbone
-from icon_pipeline.config.extraction import DEFAULT_BACKBONE
-from icon_pipeline.datasets.tree import find_images
-from icon_pipeline.encoding.bf16 import quiet_openvino
-from icon_pipeline.encoding.encoder import Encoder
-from icon_pipeline.encoding.int8 import _bf16_product_seconds, _product_seconds
-from icon_pipeline.encoding.levelling import levelled
-from icon_pipeline.encoding.onednn import packed
-from icon_pipeline.encoding.onnx_graphs import graph_file
-from icon_pipeline.encoding.onnx_runtime import features_from, one_thread_session
-from icon_pipeline.encoding.pixels import Uploader, decode_all
-from icon_pipeline.encoding.precision import choose_precision
+from icon_pipeline.backbones.loading import load_backbone
+from icon_pipeline.data.folders import find_images
+from icon_pipeline.devices import choose_precision
+from icon_pipeline.encode.encoder import Encoder
+from icon_pipeline.encode.pixels import Uploader, decode_readable
+from icon_pipeline.encode.runtimes import features_from, graph_file, one_thread_session, quiet_openvino, smoothed
+from icon_pipeline.options import DEFAULT_BACKBONE
 
 CPU, ROUNDS = torch.device("cpu"), 8
 
@@ -48,7 +42,7 @@ class Calibration(CalibrationDataReader):  # type: ignore[misc]
 
 
 def write_static_graph(vit, images, static):
-    with graph_file(levelled(vit, images.shape[-1]), images[:1]) as exact:
+    with graph_file(smoothed(vit, images.shape[-1]), images[:1]) as exact:
         graph = onnx.load(exact, load_external_data=False).graph
         weights = {tensor.name for tensor in graph.initializer}
         products = [node.name for node in graph.node if node.op_type == "MatMul" and node.input[1] in weights]
@@ -73,17 +67,17 @@ def on_openvino(path, precision):
 
 def ways_of(backbone, exact, static):
     """By precision and runtime, what takes a batch of normalised images."""
-    ways = {("fp32", "PyTorch"): backbone.network, ("int8", "icon"): Encoder(backbone, CPU, "int8")._of_inputs}
+    ways = {("fp32", "PyTorch"): backbone.network, ("int8", "icon"): Encoder(backbone, CPU, "int8")._of_batch}
     peers = {
         ("fp32", "ONNX Runtime"): on_onnxruntime(exact),
         ("fp32", "OpenVINO"): on_openvino(exact, "f32"),
-        ("int8", "ONNX Runtime, dynamic"): Encoder(backbone, CPU, "int8", int8_levelling=False).network,
+        ("int8", "ONNX Runtime, dynamic"): Encoder(backbone, CPU, "int8-unsmoothed").network,
         ("int8", "ONNX Runtime, static"): on_onnxruntime(static),
         ("int8", "OpenVINO, static"): on_openvino(static, "f32"),
     }
     for precision in {"fp32", choose_precision("auto", CPU)}:
-        ways[precision, "icon"] = Encoder(backbone, CPU, precision, compiling="for another runtime")._of_inputs
-        ways[precision, "icon, --no-compile"] = Encoder(backbone, CPU, precision)._of_inputs
+        ways[precision, "icon"] = Encoder(backbone, CPU, precision, compiling="for another runtime")._of_batch
+        ways[precision, "icon, --no-compile"] = Encoder(backbone, CPU, precision)._of_batch
     if ("bf16", "icon") in ways:
         peers["bf16", "OpenVINO"] = on_openvino(exact, "bf16")
     return ways | {name: partial(one_by_one, run) for name, run in peers.items()}
@@ -93,15 +87,26 @@ def one_by_one(run, images):
     return torch.cat([run(image) for image in images.split(1)])
 
 
+def product_on_onnxruntime(operator, inputs, weights, outputs):
+    def declared(name, dtype):
+        return onnx.helper.make_tensor_value_info(name, onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), None)
+
+    matrix = onnx.numpy_helper.from_array(np.ones((768, 768), weights), "w")
+    node = onnx.helper.make_node(operator, ["x", "w"], ["y"])
+    graph = onnx.helper.make_graph([node], "product", [declared("x", inputs)], [declared("y", outputs)], [matrix])
+    model = onnx.helper.make_model_gen_version(graph, opset_imports=[onnx.helper.make_opsetid("", 17)])
+    return partial(one_thread_session(model.SerializeToString()).run, None, {"x": np.ones((192, 768), inputs)})
+
+
 def matrix_peak(precision):
     """Operations a second, in one product that stays in the caches."""
     if precision == "int8":
-        return 2 * 192 * 768**2 / _product_seconds("MatMulInteger", "u1", "i1", "i4")
-    if precision == "bf16":
-        return 2 * 192 * 768**2 / _bf16_product_seconds()
-    layer, rows = torch.nn.Sequential(torch.nn.Linear(768, 768)), torch.ones(192, 768)
-    seconds = [min(timeit.repeat(partial(one, rows), number=1, repeat=20)) for one in (layer, packed(layer))]
-    return 2 * 192 * 768**2 / min(*seconds, _product_seconds("MatMul", "f4", "f4", "f4"))
+        products = [product_on_onnxruntime("MatMulInteger", "u1", "i1", "i4")]
+    else:
+        dtype = torch.bfloat16 if precision == "bf16" else torch.float32
+        products = [partial(torch.mm, torch.ones(192, 768, dtype=dtype), torch.ones(768, 768, dtype=dtype))]
+        products += [product_on_onnxruntime("MatMul", "f4", "f4", "f4")] * (precision == "fp32")
+    return 2 * 192 * 768**2 / min(min(timeit.repeat(product, number=1, repeat=20)) for product in products)
 
 
 def in_turns(ways, batches):
@@ -123,7 +128,7 @@ def in_turns(ways, batches):
 def main(folder):
     torch.set_num_threads(1)
     backbone, files = load_backbone(DEFAULT_BACKBONE), find_images(Path(folder))
-    pixels = readable(decode_all(files[:: len(files) // 24][:24], backbone.preprocessing))
+    pixels = list(decode_readable(files[:: len(files) // 24][:24], backbone.preprocessing).values())
     images = Uploader(backbone.preprocessing, CPU)(pixels).contiguous()
     batches = torch.cat([images[1::3], images[2::3]]).split(4)
     vit, calibrating = backbone.required_vit("this benchmark"), images[::3]

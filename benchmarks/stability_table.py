@@ -11,17 +11,18 @@ from typing import Any
 from icon_core import IconError
 from icon_core.feature_maps import OBJECTIVES
 from icon_pipeline import open_cache
-from icon_pipeline.config.keys import make_config
-from icon_pipeline.environment.devices import choose_device
-from icon_pipeline.experiments.stabilizing import MapPlan, stabilize
-from icon_pipeline.runs.evaluation import evaluate_run
+from icon_pipeline.devices import choose_device
+from icon_pipeline.operations.evaluation import evaluate_run
+from icon_pipeline.runs.config import make_config
+from icon_pipeline.runs.stabilizing import stabilize
 from icon_pipeline.runs.training import Trainer
 
+USUAL: dict[str, Any] = {"objective": "stable-map", "factors": (), "first_task_only": False, "changes": {}}
 ROWS: dict[str, dict[str, Any]] = {
     "stable-map, rotation views": {"factors": ["rotation"]},
     "the same, first task only": {"factors": ["rotation"], "first_task_only": True},
     **{objective: {"objective": objective} for objective in OBJECTIVES},
-    "simsiam, no stop-gradient": {"objective": "simsiam", "settings": {"stop_gradient": False}},
+    "simsiam, no stop-gradient": {"objective": "simsiam", "changes": {"stop_gradient": False}},
 }
 
 
@@ -44,6 +45,9 @@ if __name__ == "__main__":
         show("none", results)
         for index, (name, options) in enumerate(rows.items()):
             try:
-                show(name, evaluate_run(stabilize(plain, MapPlan(**options), device, Path(folder, str(index))), device))
+                run = stabilize(
+                    plain.path, **USUAL | options, device=device, out=Path(folder, str(index)), cache_path=None
+                )
+                show(name, evaluate_run(run, device))
             except IconError as error:
                 print(f"| {name} | {error} |")

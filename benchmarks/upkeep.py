@@ -11,11 +11,10 @@ import torch
 from sklearn.preprocessing import normalize
 
 from icon_pipeline import IconClassifier, run_scenario
-from icon_pipeline.config.reading import ReadingChoices
-from icon_pipeline.ingest.importing.features import import_features
-from icon_pipeline.operations.bad_batches import doubts_about
-from icon_pipeline.operations.learning import learn
-from icon_pipeline.operations.lessons import Labelled, Lesson
+from icon_pipeline.cache.importing import import_features
+from icon_pipeline.cache.reader import Rows
+from icon_pipeline.operations.learning import learn, suspect_labels
+from icon_pipeline.operations.prediction import LabelledSource
 
 KEYS = "train/features", "train/labels", "test/features", "test/labels", "text_embeddings"
 SEEDS, BATCH = range(3), 24
@@ -34,7 +33,7 @@ def corrections(data, random, folder, tasks):
     right, wrong = cache_of(data, folder / "right"), cache_of(data | {"train/labels": labels}, folder / "wrong")
     for name, cache in {"wrong labels": wrong, "fresh": right, "another seed": right}.items():
         run_scenario(cache, tasks=tasks, seed=int(random.integers(2**31)), out=folder / name)
-    labelled = Labelled(None, right.path, None, ReadingChoices(), None, None, False)
+    labelled = LabelledSource(None, right.path)
     learn(folder / "wrong labels", torch.device("cpu"), labelled, folder / "synced", None, 1, sync=True)
     names = "wrong labels", "synced", "another seed", "fresh"
     answers = {name: IconClassifier.load(folder / name).predict(data["test/features"]) for name in names}
@@ -48,15 +47,15 @@ def growth(data, random, folder):
     known, rows, labels = np.isin(data["train/labels"], order[:60]), data["test/features"], data["test/labels"]
     model = IconClassifier().fit(data["train/features"][known], data["train/labels"][known], texts=texts)
 
-    def is_doubted(truth, name):
-        batch = torch.from_numpy(rows[labels == truth][:BATCH])
-        lesson = Lesson(batch, np.zeros(BATCH, np.int64), [str(name)], ids=[""] * BATCH)
-        return bool(doubts_about(model._model, lesson, np.arange(BATCH)))
+    def is_suspect(truth, name):
+        numbers = np.arange(BATCH)
+        batch = Rows(rows[labels == truth][:BATCH], 0 * numbers, numbers, [str(name)], numbers.astype(str))
+        return bool(suspect_labels(model._model, batch, numbers))
 
-    yield "warns of a known class under another's label", list(map(is_doubted, order[:60], np.roll(order[:60], 1)))
-    yield "warns of a known class under a new name", [is_doubted(label, "new") for label in order[:60]]
-    yield "warns of a right batch of a known class", [is_doubted(label, label) for label in order[:60]]
-    yield "warns of a right batch of a new class", [is_doubted(label, label) for label in order[60:]]
+    yield "warns of a known class under another's label", list(map(is_suspect, order[:60], np.roll(order[:60], 1)))
+    yield "warns of a known class under a new name", [is_suspect(label, "new") for label in order[:60]]
+    yield "warns of a right batch of a known class", [is_suspect(label, label) for label in order[:60]]
+    yield "warns of a right batch of a new class", [is_suspect(label, label) for label in order[60:]]
     by_name = model.partial_fit([], [], texts=texts).predict(rows)
     for name, found in {"zero-shot": (rows @ normalize(data["text_embeddings"]).T).argmax(1), "icon": by_name}.items():
         yield f"60 learned and 40 named, {name}: all", found == labels

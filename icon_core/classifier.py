@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,9 +16,7 @@ from icon_core.errors import Diverged, IconError, some
 from icon_core.feature_maps import FeatureMap
 from icon_core.learner import (
     Learner,
-    Recorder,
     Settings,
-    SharedWork,
     State,
     Task,
     assign_state,
@@ -36,9 +35,7 @@ MAP_PREFIX = "feature_map:"
 
 
 class Classifier(torch.nn.Module):
-    """A learner, behind the feature map of `icon stabilize` if it has one. Calling it gives probabilities,
-    and novelty if the learner has it.
-    """
+    """A learner, behind the feature map of `icon stabilize` if it has one. A call gives probabilities and novelty."""
 
     def __init__(self, method: str, settings: Settings, space: FeatureSpace, seed: int, device: torch.device) -> None:
         super().__init__()
@@ -51,16 +48,14 @@ class Classifier(torch.nn.Module):
         self.device = device
         if kind.needs_aligned_text:
             space = replace(space, dimensions=space.own_dimensions, inner_dimensions=0)
-        self._begin(kind, settings, space)
+        self.begin(settings, space)
         self.feature_map: FeatureMap | None = None
 
-    def _begin(self, kind: type[Learner], settings: Settings, space: FeatureSpace) -> None:
+    def begin(self, settings: Settings, space: FeatureSpace) -> None:
+        """With a learner that knows nothing."""
         with plain_torch(self.device), seeded(self.seed):
-            self.learner = kind(settings, space).to(self.device).eval()
+            self.learner = method_named(self.method)(settings, space).to(self.device).eval()
         self.tasks_learned = 0
-
-    def forget_all(self) -> None:
-        self._begin(type(self.learner), self.learner.settings, self.learner.space)
 
     @property
     def can_regroup(self) -> bool:
@@ -71,25 +66,16 @@ class Classifier(torch.nn.Module):
         """For sizing the work. A learner's state does not tell it, so it is 0 unless a subclass knows."""
         return 0
 
-    def learn(
-        self,
-        features: Tensor,
-        labels: Tensor,
-        classes: int,
-        texts: Tensor | None = None,
-        record: Recorder = lambda entry: None,
-        shared: SharedWork | None = None,
-        tuned_on: Tensor | None = None,
-    ) -> None:
+    def learn(self, features: Tensor, labels: Tensor, classes: int, texts: Tensor | None = None, **more: Any) -> None:
+        """`more` are further fields of the `Task`."""
         # A seed for each task is what lets a resumed run end like an undisturbed one.
         with self._working_on(features, classes), seeded(self.seed, 1 + self.tasks_learned):
             # The copy is an ordinary tensor even if the caller's was made in inference mode.
             features = self.as_learned(features)
             labels = labels.to(self.device, copy=True)
             texts = None if texts is None else F.normalize(texts[:classes].to(self.device).float(), dim=1)
-            tuned_on = None if tuned_on is None else tuned_on.to(self.device)
-            task = Task(self.tasks_learned, features, labels, classes, texts, record, shared, tuned_on)
-            self.learner.train().learn(task)
+            more = {name: one.to(self.device) if isinstance(one, Tensor) else one for name, one in more.items()}
+            self.learner.train().learn(Task(self.tasks_learned, features, labels, classes, texts, **more))
             self.learner.eval().prepare()
         self.tasks_learned += 1
 
@@ -126,15 +112,11 @@ class Classifier(torch.nn.Module):
 
     def as_learned(self, features: Tensor) -> Tensor:
         """The features as the learner sees them in training."""
-        if self.feature_map is None or self.feature_map.inference_only:
-            return self._learners_part(features.to(self.device).float())
-        return self.mapped(features)
+        return self.mapped(features, self.feature_map is not None and not self.feature_map.inference_only)
 
-    def mapped(self, features: Tensor) -> Tensor:
+    def mapped(self, features: Tensor, with_map: bool = True) -> Tensor:
         features = features.to(self.device).float()
-        return self._learners_part(features if self.feature_map is None else self.feature_map(features))
-
-    def _learners_part(self, features: Tensor) -> Tensor:
+        features = self.feature_map(features) if with_map and self.feature_map is not None else features
         return features[:, : self.learner.space.dimensions]
 
     def scores(self, features: Tensor) -> Tensor:
@@ -145,15 +127,12 @@ class Classifier(torch.nn.Module):
         novelty = self.learner.novelty(self.mapped(features))
         return (probabilities,) if novelty is None else (probabilities, novelty)
 
-    def batches(self, rows: Tensor) -> tuple[Tensor, ...]:
-        return scoring_batches(rows, self.class_count)
-
     @torch.no_grad()
     def top(self, features: Tensor, count: int = 1, among: int | None = None) -> tuple[Tensor, Tensor]:
         """The best `count` of the first `among` classes for each row: probabilities and classes, on the CPU."""
         values = []
         classes = []
-        for batch in self.batches(features):
+        for batch in scoring_batches(features, self.class_count):
             scores = self._checked_scores(batch)[:, :among]
             best = scores.topk(min(count, scores.shape[1])).indices
             values.append(scores.softmax(1).gather(1, best).cpu())
@@ -162,12 +141,13 @@ class Classifier(torch.nn.Module):
 
     @torch.no_grad()
     def probabilities(self, features: Tensor) -> Tensor:
-        return torch.cat([self._checked_scores(batch).softmax(1).cpu() for batch in self.batches(features)])
+        batches = scoring_batches(features, self.class_count)
+        return torch.cat([self._checked_scores(batch).softmax(1).cpu() for batch in batches])
 
     def novelty(self, features: Tensor) -> Tensor | None:
         """For each row, on the CPU: the share of the known classes' own images that look more familiar."""
         with self._working_on(features, self.class_count):
-            parts = [self.learner.novelty(self.mapped(batch)) for batch in self.batches(features)]
+            parts = [self.learner.novelty(self.mapped(batch)) for batch in scoring_batches(features, self.class_count)]
         return None if parts[0] is None else torch.cat([part for part in parts if part is not None]).cpu()
 
     @contextmanager
@@ -214,8 +194,7 @@ class Benchmark:
         return np.concatenate(self.scenario.test_rows[: step + 1])
 
 
-@dataclass(frozen=True)
-class Predictions:
+class Predictions(NamedTuple):
     """One entry for each of `Benchmark.tested_rows`."""
 
     labels: NDArray[np.int64]
@@ -228,9 +207,8 @@ class Predictions:
         return np.asarray(self.classes == self.labels)
 
 
-@dataclass(frozen=True)
-class Step:
-    index: int
+class Step(NamedTuple):
+    task: int
     seconds: float  # of training alone
     predictions: Predictions
     novelty_auroc: float | None
@@ -264,14 +242,8 @@ def novelty_auroc(classifier: Classifier, benchmark: Benchmark, step: int) -> fl
     return None if novelty is None else auroc(*np.split(novelty.double().numpy(), [len(known)]))
 
 
-def run_tasks(
-    classifier: Classifier,
-    benchmark: Benchmark,
-    first_step: int = 0,
-    record: Recorder = lambda entry: None,
-    shared: SharedWork | None = None,
-) -> Iterator[Step]:
-    """Hands the learner one task's rows and the texts of the classes seen, and nothing else."""
+def run_tasks(classifier: Classifier, benchmark: Benchmark, first_step: int = 0, **more: Any) -> Iterator[Step]:
+    """Hands the learner one task's rows and the texts of the classes seen, and nothing else but `more`."""
     scenario = benchmark.scenario
     if isinstance(classifier.learner.settings, GradientSettings):
         # A process's first optimiser takes seconds to set up, and the clock would charge one method for that.
@@ -287,7 +259,7 @@ def run_tasks(
             features = benchmark.train_features[rows]
             labels = benchmark.train_labels[rows]
             tuned_on = None if benchmark.tuned_on is None else benchmark.tuned_on[rows]
-            classifier.learn(features, labels, classes, benchmark.texts, record, shared, tuned_on)
+            classifier.learn(features, labels, classes, benchmark.texts, tuned_on=tuned_on, **more)
         if classifier.device.type == "cuda":
             torch.cuda.synchronize(classifier.device)
         seconds = time.perf_counter() - start

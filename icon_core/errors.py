@@ -42,7 +42,6 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> IconError:
 
 
 def some(items: Iterable[object], limit: int = 5) -> str:
-    """The first few items, and how many more there are."""
     texts = [str(item) for item in items]
     more = f" and {len(texts) - limit:,} more" if len(texts) > limit else ""
     return ", ".join(texts[:limit]) + more

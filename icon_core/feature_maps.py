@@ -2,7 +2,7 @@
 
 import copy
 import math
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -84,8 +84,7 @@ class MapSettings(GradientSettings):
     clean_weight: float = Field(default=1.0, ge=0)  # stable-map: how much clean rows count beside the shifted ones
 
 
-@dataclass(frozen=True)
-class Pairs:
+class Pairs(NamedTuple):
     clean: Tensor  # (images, dimensions)
     views: Tensor  # (views, dimensions)
     originals: Tensor  # (views,): the row of `clean` that each view shows

@@ -139,11 +139,6 @@ class ShiftBreakdown(Breakdown):
     shifted_accuracy: float  # over all values but 0
 
 
-def extreme_shifts(values: Floats) -> NDArray[np.bool_]:
-    """Of an intervention, where 0 changes nothing: the values beyond half of the largest."""
-    return np.asarray(np.abs(values) > np.abs(values).max() / 2)
-
-
 def extreme_edges(values: Floats) -> NDArray[np.bool_]:
     """Of a measured factor: the tenth of its range at either end, as in appendix C."""
     middle = (values.max() + values.min()) / 2
@@ -171,5 +166,6 @@ def breakdown(values: Floats, hits: NDArray[np.bool_], true_scores: Floats, extr
 
 
 def shift_breakdown(values: Floats, hits: NDArray[np.bool_], true_scores: Floats) -> ShiftBreakdown:
-    found = breakdown(values, hits, true_scores, extreme_shifts(values))
+    """Of an intervention, where 0 changes nothing. The values beyond half of the largest are extreme."""
+    found = breakdown(values, hits, true_scores, np.abs(values) > np.abs(values).max() / 2)
     return ShiftBreakdown(**vars(found), shifted_accuracy=100 * float(hits[values != 0].mean()))

@@ -13,6 +13,7 @@ Indices = NDArray[np.int64]
 DEFAULT_SEED = 1993
 DEFAULT_TASKS = 10
 Random = np.random.Generator
+LabelsAndTasks = tuple[Indices, Sequence[str]]
 
 
 @dataclass(frozen=True)
@@ -70,13 +71,8 @@ def by_class(order: Sequence[int], sizes: Sequence[int], train_labels: Indices, 
     return Scenario(list(order), ends, train, test)
 
 
-def by_task_column(
-    order: Sequence[int],
-    names: Sequence[str],
-    train: tuple[Indices, Sequence[str]],
-    test: tuple[Indices, Sequence[str]],
-) -> Scenario:
-    """Each split is (labels, each row's task). Tasks may share classes, as domains do."""
+def by_task_column(order: Sequence[int], names: Sequence[str], train: LabelsAndTasks, test: LabelsAndTasks) -> Scenario:
+    """Tasks may share classes, as domains do."""
 
     def rows(labels: Indices, tasks: Sequence[str]) -> list[Indices]:
         wanted = np.isin(labels, order)

@@ -1,8 +1,7 @@
 """The paper's simulation (section 6.1): known latents, mixed by an invertible MLP, learned task by task."""
 
 import copy
-from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -11,9 +10,8 @@ from pydantic import Field
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor, nn
 
-from icon_core.flows import Gaussian, PosteriorFlow
 from icon_core.learner import seeded
-from icon_core.objectives import LatentPrior, gaussian_kl
+from icon_core.objectives import Gaussian, LatentPrior, PosteriorFlow, gaussian_kl
 from icon_core.optimisation import GradientSettings, minimise
 
 SHARED = 8
@@ -36,8 +34,7 @@ class SyntheticSettings(GradientSettings):
     replay: Literal["exemplars", "samples"] = "samples"  # of an earlier task: stored points, or draws from its PTA
 
 
-@dataclass(frozen=True)
-class Simulation:
+class Simulation(NamedTuple):
     metrics: dict[str, float]
     pta_latents: list[Tensor]  # of each task's held-out points
     ata_latents: list[Tensor]
@@ -59,22 +56,17 @@ class Density(nn.Module):
     def __init__(self, settings: SyntheticSettings) -> None:
         super().__init__()
         self.flow = PosteriorFlow(DIMENSIONS, DIMENSIONS, settings.flow_blocks, settings.flow_width)
-        self.priors = nn.ModuleList()
+        self.priors: Any = nn.ModuleList()  # each a `LatentPrior`
 
     def add_task(self, points: Tensor) -> None:
         one_group = torch.zeros(len(points), dtype=torch.long)
         self.priors.append(LatentPrior(self.flow.mean(points), one_group, 1, DIMENSIONS))
 
-    def prior(self, task: int) -> LatentPrior:
-        prior = self.priors[task]
-        assert isinstance(prior, LatentPrior)
-        return prior
-
     def nats(self, latents: Tensor, task: int) -> Tensor:
-        return self.prior(task).negative_log_likelihood(latents, torch.zeros(len(latents), dtype=torch.long)).mean()
+        return torch.mean(self.priors[task].negative_log_likelihood(latents, torch.zeros(len(latents)).long()))
 
     def sample(self, task: int, count: int) -> Tensor:
-        prior = self.prior(task)
+        prior = self.priors[task]
         return self.flow.gin.inverse(prior.means + prior.log_stds.exp() * torch.randn(count, DIMENSIONS))
 
 
@@ -131,32 +123,28 @@ def _measure(ata: Density, ptas: list[Density], latents: Tensor, observations: T
     def rmse(decoder: Density, codes: Tensor, points: Tensor) -> float:
         return float(F.mse_loss(decoder.flow.gin.inverse(codes), points).sqrt())
 
-    rows = []
-    partials = []
-    wholes = []
-    for task, (pta, points) in enumerate(zip(ptas, observations, strict=True)):
+    def measures(task: int, pta: Density, points: Tensor) -> dict[str, float]:
         partial = pta.flow(points)
         whole = ata.flow(points)
-        partials.append(partial.mean)
-        wholes.append(whole.mean)
-        rows.append(
-            {
-                "pta_rmse": rmse(pta, partial.sample(), points),
-                "ata_rmse": rmse(ata, whole.sample(), points),
-                "cross_rmse": rmse(ata, partial.mean, points),
-                "pta_nats": float(pta.nats(partial.mean, task)),
-                "ata_nats": float(ata.nats(whole.mean, task)),
-                "forgetting": float(ata.nats(whole.mean, task) - pta.nats(partial.mean, task)),
-            }
-        )
+        return {
+            "pta_rmse": rmse(pta, partial.sample(), points),
+            "ata_rmse": rmse(ata, whole.sample(), points),
+            "cross_rmse": rmse(ata, partial.mean, points),
+            "pta_nats": float(pta.nats(partial.mean, task)),
+            "ata_nats": float(ata.nats(whole.mean, task)),
+            "forgetting": float(ata.nats(whole.mean, task) - pta.nats(partial.mean, task)),
+        }
+
+    rows = [measures(task, pta, observations[task]) for task, pta in enumerate(ptas)]
     truth = latents.flatten(0, 1)
-    found = torch.cat(wholes)
+    found = ata.flow.mean(observations.flatten(0, 1))
     metrics = {name: float(np.mean([row[name] for row in rows])) for name in rows[0]} | {
         "r2_shared": explained_variance(found, truth[:, :SHARED]),
         "r2_specific": explained_variance(found, truth[:, SHARED:]),
         "mcc": mean_correlation(found, truth),
     }
-    return Simulation(metrics, [z[:POINTS_PLOTTED] for z in partials], [z[:POINTS_PLOTTED] for z in wholes])
+    shown = observations[:, :POINTS_PLOTTED]
+    return Simulation(metrics, [pta.flow.mean(shown[t]) for t, pta in enumerate(ptas)], list(map(ata.flow.mean, shown)))
 
 
 def explained_variance(found: Tensor, truth: Tensor) -> float:

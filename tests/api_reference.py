@@ -36,17 +36,17 @@ def call(name, function):
     return name + re.sub(r"<function.*?0x\w+>", "…", str(inspect.Signature(plain)))
 
 
-def markdown(docstring):
+def markdown(docstring, with_examples=True):
     blocks = []
     for block in re.split(r"\n\n(?=\S)", docstring):
         title, _, body = block.partition(":\n")
         body = textwrap.dedent(body)
         if title == "Example":
-            blocks.append(f"```pycon\n{body}\n```")
+            blocks += [f"```pycon\n{body}\n```"] * with_examples
         elif title in ("Args", "Attributes"):
             entries = (" ".join(entry.split()).split(": ", 1) for entry in re.split(r"\n(?=\S)", body))
-            header = f"| {'Argument' if title == 'Args' else 'Attribute'} | Meaning |\n|---|---|"
-            blocks.append("\n".join([header, *(f"| `{name}` | {meaning} |" for name, meaning in entries)]))
+            header = "Arguments:" if title == "Args" else "Attributes:"
+            blocks.append("\n".join([header, "", *(f"- `{name}`: {meaning}" for name, meaning in entries)]))
         else:
             blocks.append(f"Returns: {body}" if title == "Returns" else block)
     return "\n\n".join(blocks)
@@ -59,7 +59,8 @@ def reference():
         for thing in things:
             name = thing.__name__
             is_called = inspect.isfunction(thing) or name in ("IconClassifier", "Learner", "Task", "FeatureSpace")
-            parts += [f"### `{call(name, thing) if is_called else name}`", markdown(inspect.getdoc(thing))]
+            text = markdown(inspect.getdoc(thing), with_examples=title != "icon_core")  # models.md has a whole plugin
+            parts += [f"### `{call(name, thing) if is_called else name}`", text]
             for method in (getattr(thing, member) for member in METHODS_SHOWN.get(name, ())):
                 parts += [f"#### `{call(f'{name}.{method.__name__}', method)}`", markdown(inspect.getdoc(method))]
     return "\n\n".join(parts) + "\n"

@@ -42,18 +42,9 @@ def register(name: str) -> Callable[[Method], Method]:
         name: Letters, digits and hyphens, and not the name of a built-in method.
 
     Example:
-        >>> import torch
         >>> from icon_core import Learner
-        >>> from icon_pipeline import IconClassifier
-        >>> @register("first")
-        ... class AlwaysFirst(Learner):
-        ...     def learn(self, task):
-        ...         self.classes = task.classes
-        ...
-        ...     def score(self, features):
-        ...         return -torch.arange(self.classes).float().expand(len(features), -1)
-        >>> IconClassifier("first").fit([[1, 0], [0, 1]], ["cat", "dog"]).predict([[0, 1]]).tolist()
-        ['cat']
+        >>> @register("mine")
+        ... class Mine(Learner): ...
     """
     if name in BUILT_IN or not re.fullmatch(r"[A-Za-z0-9][\w-]*", name):
         raise IconError(f"A method cannot be called {name!r}. Choose a new name, of letters, digits and hyphens.")

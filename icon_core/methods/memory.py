@@ -45,5 +45,4 @@ class Memory(nn.Module):
         self.rows, self.labels, self.priorities = (t[labels >= 0] for t in (self.rows, labels, self.priorities))
 
     def joined_with(self, features: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        """The given rows, followed by the exemplars."""
         return torch.cat([features, self.rows[:, : features.shape[1]].float()]), torch.cat([labels, self.labels])

@@ -1,7 +1,7 @@
 """All of a review, from features. A labelled row is scored by statistics that have not seen it or its near-copies."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -9,13 +9,12 @@ from torch import Tensor
 
 from icon_core.classifier import Classifier
 from icon_core.learner import ROWS_SCORED_AT_ONCE, plain_torch, scoring_batches, seeded
-from icon_core.methods.baselines.closed_form import CLIP_TEMPERATURE
 from icon_core.methods.icon.head_weights import COARSE_PRIORS, Prior, Scores
 from icon_core.methods.icon.heads import TwoCovariances
 from icon_core.methods.icon.novelty import familiarity
 from icon_core.methods.icon.state import IconSettings, IconState
 from icon_core.methods.memory import ranks_by
-from icon_core.objectives import group_sums, nce_logits
+from icon_core.objectives import CLIP_TEMPERATURE, group_sums, nce_logits
 from icon_core.review.neighbours import Sketcher, UnlabelledPool, Whitener, class_spread, copy_groups, nearest
 from icon_core.review.wrong_labels import LabelIssues, Rivalries
 from icon_core.statistics.moments import InputMap, ShrunkMoments
@@ -33,8 +32,7 @@ FOLDS = 10
 ROWS_ADDED_AT_ONCE = 8192
 
 
-@dataclass(frozen=True)
-class Known:
+class Known(NamedTuple):
     """A model whose classes count as known."""
 
     classifier: Classifier
@@ -42,8 +40,7 @@ class Known:
     has_seen: Tensor  # (all rows,)
 
 
-@dataclass(frozen=True)
-class Examination:
+class Examination(NamedTuple):
     """Training rows come first, then test rows, then unlabelled ones. Each tensor's rows count in that order."""
 
     suspects: Tensor  # the most suspect first
@@ -79,14 +76,16 @@ def examine(
             issues = issues.or_else(_issues_by(known, features, labels, copies, classes))
         pool = torch.arange(len(labels) + tested, len(unit))
         novelty, guesses = _opinions_on(pool, features, unit, labelled, known)
-        worth_asking = _one_of_each_new_picture(pool, copies, len(labels))
+        firsts = torch.full_like(copies, len(copies)).scatter_reduce(0, copies[pool], pool, "amin")
+        worth_asking = pool[(firsts[copies[pool]] == pool) & ~torch.isin(copies[pool], copies[: len(labels)])]
         picked = pool[:0]
         groups = list[Tensor]()
         if len(worth_asking):
             found = UnlabelledPool(whitener(worth_asking), None if novelty is None else novelty[worth_asking])
             picked = worth_asking[found.picks(picks)]
             groups = [worth_asking[group] for group in found.groups()]
-        groups = [torch.cat([group, _copies_of(group, pool, copies)]) for group in groups]
+        with_copies = (pool[torch.isin(copies[pool], copies[group]) & ~torch.isin(pool, group)] for group in groups)
+        groups = [torch.cat(both) for both in zip(groups, with_copies, strict=True)]
     return Examination(issues.worth_a_look(), issues, labelled.typicality, copies, picked, groups, guesses)
 
 
@@ -169,30 +168,6 @@ def _middle_of(unit: Tensor, known: Known | None) -> Tensor:
     return unit.mean(0)
 
 
-def _one_of_each_new_picture(pool: Tensor, copies: Tensor, trained: int) -> Tensor:
-    firsts = torch.full_like(copies, len(copies)).scatter_reduce(0, copies[pool], pool, "amin")
-    return pool[(firsts[copies[pool]] == pool) & ~torch.isin(copies[pool], copies[:trained])]
-
-
-def _copies_of(group: Tensor, pool: Tensor, copies: Tensor) -> Tensor:
-    return pool[torch.isin(copies[pool], copies[group]) & ~torch.isin(pool, group)]
-
-
-class Scorer:
-    """The default method's coarse scores, from unit rows. `texts` are aligned ones, a row for each class."""
-
-    def __init__(self, moments: ShrunkMoments, input_map: InputMap, texts: Tensor | None) -> None:
-        self.head = TwoCovariances(moments)
-        self.input_map = input_map
-        self.texts = texts
-
-    def __call__(self, unit: Tensor) -> Scores:
-        scores: Scores = self.head(self.input_map(unit))
-        if self.texts is not None:
-            scores["zero_shot"] = nce_logits(unit[:, : self.texts.shape[1]], self.texts, CLIP_TEMPERATURE)
-        return scores
-
-
 class Folds:
     """Near-copies share a fold, and each class's rows are dealt evenly."""
 
@@ -207,9 +182,17 @@ class Folds:
         of_group = labels.new_zeros(int(groups.max()) + 1).scatter_reduce(0, groups, labels, "amax")
         self.folds = ((ranks_by(torch.rand(len(of_group)), of_group) + of_group) % FOLDS)[groups]
 
-    def scorer(self) -> Scorer:
-        """Of all rows."""
-        return Scorer(self._moments(self.folds >= 0), self.input_map, self.texts)
+    def scorer(self, moments: ShrunkMoments | None = None) -> Callable[[Tensor], Scores]:
+        """From unit rows to the default method's coarse scores, by default by the moments of all rows."""
+        head = TwoCovariances(moments or self._moments(self.folds >= 0))
+
+        def scores(unit: Tensor) -> Scores:
+            found: Scores = head(self.input_map(unit))
+            if self.texts is not None:
+                found["zero_shot"] = nce_logits(unit[:, : self.texts.shape[1]], self.texts, CLIP_TEMPERATURE)
+            return found
+
+        return scores
 
     def scored(self) -> Iterator[tuple[Tensor, Scores, Tensor]]:
         """Batches of rows, their scores by the other folds, and which classes have rows in those."""
@@ -220,7 +203,7 @@ class Folds:
                 others.include(part)
             if not others.counts.any():
                 continue
-            scorer = Scorer(others, self.input_map, self.texts)
+            scorer = self.scorer(others)
             for rows in scoring_batches((self.folds == fold).nonzero()[:, 0], self.classes):
                 yield rows, scorer(self.unit[rows]), others.counts > 0
 

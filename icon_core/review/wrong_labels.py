@@ -6,7 +6,7 @@ clean labels the noise comes out small, and few rows are flagged.
 """
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -25,8 +25,7 @@ LEAST_CHANCE = 0.03
 SOFTENING = 0.7  # for the ranking, since hard images are more common than a softmax has them
 
 
-@dataclass(frozen=True)
-class LabelIssues:
+class LabelIssues(NamedTuple):
     log_odds: Tensor  # (rows,): that the label is wrong. Unlike a chance, it still ranks the surest rows
     suggested: Tensor  # (rows,): the likeliest other class
     expected: float  # how many labels are wrong
@@ -38,7 +37,6 @@ class LabelIssues:
         return self.log_odds.argsort(descending=True, stable=True)[:count]
 
     def or_else(self, other: "LabelIssues") -> "LabelIssues":
-        """The stronger suspicion of each row."""
         suggested = torch.where(other.log_odds > self.log_odds, other.suggested, self.suggested)
         return LabelIssues(self.log_odds.maximum(other.log_odds), suggested, max(self.expected, other.expected))
 

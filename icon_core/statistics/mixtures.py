@@ -63,7 +63,6 @@ class ClassMixtures(nn.Module):
         self.remainder = self.remainder + other.remainder
 
     def regroup(self, places: Tensor) -> None:
-        """As `Learner.regroup`."""
         self.remainder = self.remainder * self.moments.counts[places >= 0].sum() / self.moments.counts.sum()
         self.moments.regroup(places)
         self.centres = self.centres.clone()
@@ -107,8 +106,7 @@ class ClassMixtures(nn.Module):
         self.directions[label] = grown(directions, rank) / weights.sum().sqrt()
 
     def trust(self) -> Tensor:
-        counts = self.moments.counts
-        return counts / (counts + ROWS_TO_TRUST_A_CLASS)
+        return self.moments.counts / (self.moments.counts + ROWS_TO_TRUST_A_CLASS)
 
     def spreads(self, classes: slice) -> Tensor:
         """(classes, clusters + rank, dimensions): each class's centres less its mean, and then its directions."""

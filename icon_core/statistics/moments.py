@@ -189,9 +189,6 @@ class ShrunkMoments(ClassMoments):
         scarcity = min(dimensions / self.degrees_of_freedom, 4.0)
         return (variance if variance > 1e-4 else 1.0) * (self.ridge + scarcity)
 
-    def shrunk_covariance(self) -> Tensor:
-        return with_ridge(self.covariance, self.added_variance())
-
     def whitener(self) -> Tensor:
         """W such that x W has the identity for its shrunk pooled covariance."""
         if self._whitened is None or self._whitened[0] is not self.scatter:
@@ -201,7 +198,7 @@ class ShrunkMoments(ClassMoments):
         return self._whitened[1]
 
     def _triangular_whitener(self) -> Tensor:
-        shrunk = self.shrunk_covariance()
+        shrunk = with_ridge(self.covariance, self.added_variance())
         is_well_conditioned = self.added_variance() > 1e-5 * shrunk.trace()
         return _triangular_inverse(torch.linalg.cholesky(shrunk.float() if is_well_conditioned else shrunk).float()).T
 

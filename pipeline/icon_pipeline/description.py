@@ -128,7 +128,6 @@ class EncoderDescription(Frozen):
         return self.changed(adaptation=self.adaptation and self.adaptation.changed(classes=list(dict.fromkeys(names))))
 
     def moved_to(self, spec: str, weights: Path | None) -> Self:
-        """With its backbone in another place."""
         assert self.backbone
         text = self.text.changed(encoder=spec) if self.text and self.text.encoder == self.backbone.spec else self.text
         return self.changed(backbone=self.backbone.changed(spec=spec), text=text, weights_file=weights and str(weights))

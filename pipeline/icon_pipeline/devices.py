@@ -4,7 +4,7 @@ import os
 import re
 import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ import torch
 from icon_core.errors import IconError, plural, unknown
 from icon_pipeline.environment import cause_of, require, warn
 
+CPU = torch.device("cpu")
 AUTOCAST = {"fp16": torch.float16, "bf16": torch.bfloat16}
 PRECISIONS = ("fp32", *AUTOCAST, "int8")
 
@@ -83,15 +84,11 @@ def computing_in(precision: str, device: torch.device) -> Iterator[None]:
     # Left alone, CUDA rounds a convolution's float32 inputs to ten bits.
     cudnn: Any = torch.backends.cudnn
     backends: list[Any] = [torch.backends.cuda.matmul, cudnn.conv, cudnn.rnn]
-    before = {backend: backend.fp32_precision for backend in backends if device.type == "cuda"}
-    try:
-        for backend in before:
+    with ExitStack() as restoring, torch.autocast(device.type, enabled=False):
+        for backend in backends if device.type == "cuda" else ():
+            restoring.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
             backend.fp32_precision = "ieee"
-        with torch.autocast(device.type, enabled=False):
-            yield
-    finally:
-        for backend, setting in before.items():
-            backend.fp32_precision = setting
+        yield
 
 
 def cpu_has_bf16() -> bool:

@@ -100,7 +100,6 @@ def require(extra: str, purpose: str, modules: Sequence[str] = ()) -> None:
 
 
 def cause_of(error: BaseException) -> str:
-    """One line of whole words."""
     short = textwrap.shorten(str(error), LONGEST_CAUSE, placeholder=" …", break_on_hyphens=False)
     return short.rstrip(".") or type(error).__name__
 

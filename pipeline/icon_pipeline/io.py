@@ -87,7 +87,6 @@ def write_file(path: Path, content: str | bytes) -> None:
 
 
 def resolved(path: Path) -> Path:
-    """Where an output really goes, with all links followed."""
     if (url := re.match(r"([a-z][a-z0-9+]+):[/\\]", str(path))) and not Path(url[0]).exists():
         raise IconError(f"icon writes only to local paths, and not to {url[1]}:// addresses. Copy the result there.")
     real = Path(os.path.realpath(path))

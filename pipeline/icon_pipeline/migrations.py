@@ -1,7 +1,7 @@
 """Every stored format, and what each of its versions has changed.
 
 A file is migrated in memory, after its checksum has been verified, and is never rewritten for it. A setting or a
-buffer that the older file lacks gets the value that keeps its behaviour. Steps spell out the names of their time.
+buffer that the older file lacks gets the value that keeps its behaviour, here or as its field's default.
 """
 
 import copy
@@ -57,7 +57,6 @@ def _backbone(version: int, identity: Json) -> None:
 
 
 def _encoder(version: int, description: Json) -> None:
-    """What else an older one lacks has its field's default."""
     if description["backbone"]:
         _backbone(version, description["backbone"])
     if version < 7 and not description.pop("int8_levelling", False) and description["precision"] == "int8":
@@ -79,23 +78,18 @@ def _settings(version: int, method: str, settings: Json) -> None:
 def _cache(version: int, header: Json, _: Arrays) -> None:
     if version >= 7:
         return
-    for key in ("exemplars", "fidelity", "batch_size", "own_size_fidelity", "teaching", "adaptation", "jpeg_fidelity"):
-        header.setdefault(key, None)
-    for key in ("drawn_split", "images_folder", "unlabelled_folder"):
-        header.setdefault(key, None)
-    header.setdefault("inner_dimensions", 0)
     settings = header["settings"]
     dataset = settings.pop("dataset")
-    settings |= {key: header[key] for key in ("weights_file", "teaching", "adaptation")}
+    settings |= {key: header.get(key) for key in ("weights_file", "teaching", "adaptation")}
     _encoder(version, settings)
-    drawn = header["drawn_split"] or {}
-    seed = (drawn or header["teaching"] or header["adaptation"] or {}).get("seed")
+    drawn = header.get("drawn_split") or {}
+    seed = (drawn or settings["teaching"] or settings["adaptation"] or {}).get("seed")
     column = drawn.get("group") and [f"group={drawn['group']}"]
     options = {"per_class": dataset.get("per_class"), "seed": seed, "column": column}
     header["options"] = {key: value for key, value in options.items() if value}
     header["options"] |= {} if drawn.get("test_share", 0.2) == 0.2 else {"test_share": drawn["test_share"]}
     lacks_digests = version < 3 or settings["precision"] == "imported"
-    header |= {"renamed": {}, "dataset_fingerprint": dataset["fingerprint"] if lacks_digests else None}
+    header["dataset_fingerprint"] = dataset["fingerprint"] if lacks_digests else None
 
 
 def _run(version: int, header: Json, _: Arrays) -> None:

@@ -40,8 +40,6 @@ class Flag:
 
 
 class ReadingOptions(Frozen):
-    """How a dataset is read."""
-
     root: Annotated[Path | None, Flag("Your copy of the dataset, or the base of a manifest's paths.")] = None
     layout: Annotated[str, Flag("What names the classes: the top folders, the leaves, tables, or auto.")] = "auto"
     column: Annotated[Texts, Flag("A table's column, as label=NAME or group=NAME. Repeatable.", None, list[str])] = ()
@@ -140,7 +138,6 @@ def read_config(path: Path) -> dict[str, Any]:
 
 
 def parse_value(text: str) -> Any:
-    """A TOML value, `none`, or else the text itself."""
     if text.strip().lower() in ("none", "null"):
         return None
     try:

@@ -21,7 +21,7 @@ class Frozen(BaseModel):
     @classmethod
     def among(cls, content: Mapping[str, Any]) -> Self:
         """From a file's header, which holds other keys too."""
-        return cls(**{key: content[key] for key in cls.model_fields})
+        return cls(**{key: content[key] for key in cls.model_fields if key in content})
 
     def as_json(self) -> dict[str, Any]:
         return self.model_dump(mode="json")

@@ -4,8 +4,16 @@ import pytest
 import torch
 from torch.distributions import Normal, kl_divergence
 
-from icon_core.flows import GIN, Gaussian, PosteriorFlow, ShearedGIN
-from icon_core.objectives import LatentPrior, gaussian_kl, group_sums, nce_logits
+from icon_core.objectives import (
+    GIN,
+    Gaussian,
+    LatentPrior,
+    PosteriorFlow,
+    ShearedGIN,
+    gaussian_kl,
+    group_sums,
+    nce_logits,
+)
 
 
 @pytest.fixture(params=[(4, GIN), (7, GIN), (7, partial(ShearedGIN, latent_dim=2))])

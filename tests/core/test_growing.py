@@ -98,7 +98,7 @@ def test_a_class_that_waits_for_the_network_keeps_its_coarse_score(ten):
     model.learn(*rows([10, 11], 30), 12)
     learner, tested = model.learner, DATA.test_features[::20]
     assert len(learner.rehearsed) == 10
-    differences = (learner.score(tested) - learner.coarse_weights(state.coarse_scores(learner, tested))).abs().amax(0)
+    differences = (learner.score(tested) - learner.coarse_weights(learner.coarse_scores(tested))).abs().amax(0)
     assert differences[:10].all() and not differences[10:].any()
 
 

@@ -7,7 +7,7 @@ from sklearn.linear_model import Ridge
 from icon_core import feature_maps as objectives
 from icon_core.feature_maps import OBJECTIVES, MapSettings, Pairs, describe, fit_map, has_collapsed
 from icon_core.learner import seeded
-from icon_core.metrics import Level, breakdown, extreme_edges, extreme_shifts
+from icon_core.metrics import Level, extreme_edges, shift_breakdown
 
 A, B, QUEUE = np.random.default_rng(0).normal(size=(3, 6, 4))
 
@@ -91,7 +91,7 @@ def test_geometry():
 
 def test_breakdown():
     values, hits = np.array([-60.0, -20, 0, 0, 20, 60]), np.array([0, 1, 1, 0, 1, 0], dtype=bool)
-    found = breakdown(values, hits, np.array([0.1, 0.5, 0.9, 0.3, 0.5, 0.2]), extreme_shifts(values))
+    found = shift_breakdown(values, hits, np.array([0.1, 0.5, 0.9, 0.3, 0.5, 0.2]))
     assert found.by_value[2] == Level(value=0, rows=2, accuracy=50, true_class_score=pytest.approx(0.6))
     assert (found.seen.accuracy, found.unseen.accuracy, found.drop) == (75, 0, 75)
     assert extreme_edges(np.array([-1, -0.8, -0.7, 0.79, 1])).tolist() == [True, True, False, False, True]

@@ -9,7 +9,11 @@ from icon_core.methods.icon.head_weights import BANK_ROWS, HeadWeights, Prior
 from icon_core.methods.icon.heads import EVEN_SHARE, STIFFNESS, MixtureHeads, TwoCovariances
 from icon_core.methods.icon.state import refined
 from icon_core.statistics.mixtures import SMALLEST_CLUSTER, ClassMixtures, leading_row_mixes
-from icon_core.statistics.moments import InputMap, ShrunkMoments
+from icon_core.statistics.moments import InputMap, ShrunkMoments, with_ridge
+
+
+def shrunk(moments):
+    return with_ridge(moments.covariance, moments.added_variance())
 
 
 @pytest.fixture
@@ -71,7 +75,7 @@ def test_woodbury_scores_against_scipy(rows, two_blocks):
     head.mean_errors.zero_()
     own, expected = stored_covariances(mixtures).double(), []
     for c in range(3):
-        shape = mixtures.moments.shrunk_covariance() + 0.5 * mixtures.trust()[c] * own[c]
+        shape = shrunk(mixtures.moments) + 0.5 * mixtures.trust()[c] * own[c]
         expected.append(torch.tensor(multivariate_t(mixtures.moments.means[c], shape, df=1).logpdf(features[:20])))
     offsets = head(features[:20])["class_likelihood"] - torch.stack(expected, 1)
     assert offsets.std() < 1e-3
@@ -154,7 +158,7 @@ def test_the_whitener_whitens_across_panels_and_through_the_span_of_few_rows(wid
         moments.regroup(torch.tensor([0, -1]))
     whitener = moments.whitener()
     assert torch.equal(whitener, whitener.triu()) == (width == 600 or drops_a_class)
-    whitened = whitener.T @ moments.shrunk_covariance().float() @ whitener
+    whitened = whitener.T @ shrunk(moments).float() @ whitener
     torch.testing.assert_close(whitened, torch.eye(width), atol=1e-4, rtol=0)
     points = torch.randn(2, 3, width)
     torch.testing.assert_close(moments.whitened(points), points @ whitener)

@@ -3,8 +3,15 @@ import torch
 from torch import nn
 
 from icon_core.errors import Diverged
-from icon_core.optimisation import Fitting, linear_rates
-from icon_core.tuning import LowRankLinear, distillation_loss, folded, smaller_position_tables, with_replaced
+from icon_core.optimisation import (
+    Fitting,
+    LowRankLinear,
+    distillation_loss,
+    folded,
+    linear_rates,
+    smaller_position_tables,
+    with_replaced,
+)
 
 
 def test_an_update_starts_at_nothing_and_folds_into_one_layer():

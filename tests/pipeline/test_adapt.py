@@ -191,7 +191,7 @@ def test_a_model_carries_the_update(icon, extract, siglip, flags):
 @pytest.mark.parametrize("flags", ["--adapt --per-class 3", "--adapt-classes red"])
 def test_too_few_images_leave_the_backbone_alone(icon, extract, flags):
     summary = icon.json(*extract, *flags.split())
-    assert "too few, so the backbone is not adapted" in icon.err
+    assert "not adapted" in icon.err
     assert (update_of(summary), summary["adaptation"]["images"]) == (None, 0)
     assert "no: too few images" in icon(*extract, *flags.split())
     assert train()["adaptation"] is None and len(train()["task_classes"]) == 4

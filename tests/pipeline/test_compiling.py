@@ -15,7 +15,7 @@ from icon_pipeline import environment, open_cache
 from icon_pipeline.backbones.loading import load_backbone
 from icon_pipeline.encode import encoder as compiling
 from icon_pipeline.encode import resolving, runtimes
-from icon_pipeline.encode.encoder import Encoder, TorchCompiled, fidelity_between, when_to_compile
+from icon_pipeline.encode.encoder import Encoder, fidelity_between, torch_compiled, when_to_compile
 from icon_pipeline.encode.runtimes import graph_file
 from samples import write_classes
 
@@ -54,7 +54,7 @@ def test_compiling_falls_back_unless_it_was_asked_for(icon, extract, monkeypatch
     monkeypatch.setattr(resolving, "when_to_compile", lambda asked, device, rows: "if possible")
     assert icon.json(*extract, "--out", "new.zarr")["complete"]
     assert icon.err.count("Going on without it") == 1
-    network = TorchCompiled(torch.nn.ReLU(), required=False)
+    network = torch_compiled(torch.nn.ReLU(), required=False)
     assert [network(torch.tensor(value)).item() for value in (-1.0, 2.0)] == [0, 2]
 
 

@@ -117,7 +117,7 @@ def test_an_earlier_run_is_checked_while_its_rows_are_there(icon, extract, photo
     for split in ("train", "test"):
         shutil.rmtree(photos / split / "red")
     icon(*extract)
-    assert icon.json("evaluate") == before | {"check": None} and "stored results, unchecked" in icon.err
+    assert icon.json("evaluate") == before | {"check": None} and "unchecked" in icon.err
     icon("report")
 
 
@@ -164,7 +164,7 @@ def test_an_image_that_the_dataset_moves_across_is_warned_of_and_lost_ids_are_na
     assert icon.json(*extract)["rows_written"] == 0 and "moved 1 image between its splits" in icon.err
     flip_a_bit(Path("photos.zarr/train/source_id/c/0"))
     (photos / "train/red/006.png").unlink()
-    assert "Restore it from a copy" in icon.fails(*extract)
+    assert "Restore" in icon.fails(*extract)
 
 
 def test_an_adapted_cache_keeps_its_backbone_and_knows_its_rows(icon, extract, photos, monkeypatch):

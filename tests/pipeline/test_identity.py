@@ -40,7 +40,7 @@ def test_an_edited_plugin_never_prints_its_old_numbers(icon, cache):
     assert icon.json("train", "--cache", cache, *FLAGS) == first
     Path("mine.py").write_text(PLUGIN.replace("SIGN = 1", "SIGN = -1"))
     assert (first["last_accuracy"] > 90, icon.json("train", "--cache", cache, *FLAGS)["last_accuracy"]) == (True, 0)
-    assert "has been edited" in icon.fails("train", "--cache", cache, *FLAGS, "--out", first["run"])
+    assert "edited" in icon.fails("train", "--cache", cache, *FLAGS, "--out", first["run"])
 
 
 def test_a_method_with_no_file_is_known_by_its_code(cache):
@@ -63,7 +63,7 @@ def test_a_new_revision_trains_again_and_warns_of_a_named_run(icon, cache, monke
 @pytest.mark.parametrize("command", ["train --method", "compare --methods"])
 def test_a_setting_cannot_shadow_a_scenario_key(icon, cache, command):
     Path("mine.py").write_text(PLUGIN.replace("unused", "seed"))
-    assert "setting called seed" in icon.fails(*command.split(), "mine", "--cache", cache, "--plugin", "mine.py")
+    assert "setting seed" in icon.fails(*command.split(), "mine", "--cache", cache, "--plugin", "mine.py")
 
 
 def test_all_latents_have_one_spelling(icon, cache):
@@ -71,4 +71,4 @@ def test_all_latents_have_one_spelling(icon, cache):
     default = icon.json(*command)
     assert default["config"]["latent_dim"] == "all"
     assert icon.json(*command, "--set", "latent_dim=8192") == default
-    assert "1 or more" in icon.fails(*command, "--set", "latent_dim=0")
+    assert "latent_dim" in icon.fails(*command, "--set", "latent_dim=0")

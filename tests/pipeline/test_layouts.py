@@ -173,7 +173,7 @@ def test_what_was_understood_comes_before_the_backbone_is_loaded(icon, photos):
 def test_copies_of_training_images_are_counted(icon, extract):
     shutil.copy("photos/train/red/003.png", "photos/test/red/again.png")
     assert icon.json(*extract)["test_copies"] == 1
-    assert "1 of the 13 test images is a copy" in icon.err and "test/red/again.png" in icon.err
+    assert "1 test image is a copy" in icon.err and "test/red/again.png" in icon.err
 
 
 def test_learn_says_what_it_understood(icon, model):

@@ -64,7 +64,7 @@ def test_a_moved_backbone_can_be_named_again(icon, extract, siglip):
     icon("train", "--cache", "photos.zarr", "--tasks", 2, "--out", "run")
     expected = icon.json("predict", "run", "photos/test")
     moved = "--backbone", f"open_clip:local-dir:{shutil.move('here', 'there')}"
-    assert "If it has moved" in icon.fails("predict", "run", "photos/test")
+    assert "--backbone" in icon.fails("predict", "run", "photos/test")
     assert "weights_hash" in icon.fails("predict", "run", "photos/test", "--backbone", siglip)
     assert icon.json("predict", "run", "photos/test", *moved) == expected
     icon("learn", "run", "--dataset", write_classes(Path("new"), 3, PINK), "--out", "model", *moved)

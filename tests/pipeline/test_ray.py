@@ -76,5 +76,5 @@ def test_the_workers_take_the_device_asked_for_and_only_free_gpus(device, precis
 
 @pytest.mark.parametrize(("workers", "free"), [(None, 0), (4, 3)])
 def test_gpus_that_others_hold_are_not_waited_for(workers, free):
-    with pytest.raises(IconError, match=f"4 GPUs, of which {free} are free"):
+    with pytest.raises(IconError, match=f"{free} of Ray's 4"):
         on_ray.plan_workers(ExtractOptions(ray="local", workers=workers), False, {"GPU": 4}, {"GPU": free})

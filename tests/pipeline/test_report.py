@@ -5,13 +5,14 @@ import re
 import shutil
 from pathlib import Path
 
+import matplotlib
 import numpy as np
 import pytest
 
+from icon_pipeline.operations.evaluation import ByClass
 from icon_pipeline.report import figures
 from icon_pipeline.report.page import confusion_matrix
 from icon_pipeline.report.tables import Table, as_csv, as_latex, as_markdown
-from icon_pipeline.runs.evaluation import ByClass
 from samples import AWKWARD_NAMES, blobs
 
 
@@ -37,8 +38,9 @@ def test_a_comparison_without_its_cache(icon, cache):
     assert "Last − ncm" in Path("table.html").read_text()
 
 
+@matplotlib.rc_context(figures.STYLE)
 def test_names_stay_text_in_plots():
-    curve = figures.Curve([2], np.ones((1, 1)))
+    curve = [2], np.ones((1, 1)), False
     figure = figures.accuracy_by_step(dict.fromkeys(["$a_1$", r"$\nonsense$", "_hidden"], curve))
     drawing = figures.render(figure, "svg").decode()
     assert drawing.count('xlink:href="#DejaVuSans-') > 0 and "Oblique" not in drawing
@@ -81,7 +83,7 @@ def test_a_note_under_a_markdown_table_stays_text():
 
 
 def test_many_curves_get_no_bands_and_no_axis_passes_100():
-    curve = figures.Curve([2, 4], np.array([[100.0, 90], [80, 100]]))
+    curve = [2, 4], np.array([[100.0, 90], [80, 100]]), False
     for count, bands in ((3, 3), (8, 0)):
         (axes,) = figures.accuracy_by_step(dict.fromkeys("abcdefgh"[:count], curve)).axes
         assert len(axes.collections) == bands and axes.get_ylim()[1] <= 100

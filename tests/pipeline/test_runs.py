@@ -114,4 +114,4 @@ def test_evaluate_really_scores_the_model(icon, cache, monkeypatch):
     icon("train", "--cache", cache, "--method", "lda")
     score = Lda.score
     monkeypatch.setattr(Lda, "score", lambda self, features: -score(self, features))
-    assert "cannot be trusted" in icon.fails("evaluate")
+    assert "Train again" in icon.fails("evaluate")

@@ -57,7 +57,7 @@ def test_an_address_is_no_local_folder(icon, cache, command):
 
 def test_a_graph_that_onnx_cannot_hold_is_refused(icon, model, monkeypatch):
     monkeypatch.setattr(graphs, "LARGEST_GRAPH", 1000)
-    assert "2 GB at the most" in icon.fails("export", model, "--out", "new.icon", "--onnx-images", "new.onnx")
+    assert "2 GB" in icon.fails("export", model, "--out", "new.icon", "--onnx-images", "new.onnx")
     assert not list(Path().glob("*new*"))
 
 
@@ -70,7 +70,7 @@ def full_classes():
 
 def test_the_heads_that_are_made_for_scoring_count_toward_a_graphs_size(full_classes, monkeypatch):
     monkeypatch.setattr(graphs, "LARGEST_GRAPH", full_classes.state_bytes + 1)
-    with pytest.raises(IconError, match="2 GB at the most"):
+    with pytest.raises(IconError, match="2 GB"):
         graphs.graph_from_features(full_classes)
 
 

@@ -15,11 +15,10 @@ from icon_core import learner
 from icon_core.classifier import run_tasks
 from icon_pipeline import io as keeping
 from icon_pipeline import open_cache
-from icon_pipeline.backbones.loading import load_backbone
-from icon_pipeline.backbones.verified import image_tower
+from icon_pipeline.backbones.loading import image_tower, load_backbone
 from icon_pipeline.encode import resolving
 from icon_pipeline.encode.encoder import Encoder
-from icon_pipeline.operations import features
+from icon_pipeline.model import model as models
 
 
 @pytest.mark.parametrize("kind", ["clip", "siglip", "test_vit", "test_vit3"])
@@ -37,8 +36,8 @@ def test_a_ready_backbone_is_the_same_network(request, kind):
 
 
 def test_predict_loads_the_library_again_only_when_it_must(icon, model, clip, monkeypatch):
-    loads, load = [], features.load_described_backbone
-    monkeypatch.setattr(features, "load_described_backbone", lambda *given: loads.append(1) or load(*given))
+    loads, load = [], models.load_described_backbone
+    monkeypatch.setattr(models, "load_described_backbone", lambda *given: loads.append(1) or load(*given))
 
     def predicted():
         return [entry["probability"] for entry in icon.json("predict", model, "photos/test")], len(loads)

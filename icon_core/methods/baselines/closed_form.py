@@ -10,11 +10,10 @@ from torch import Tensor, nn
 
 from icon_core.learner import Learner, Settings, Task, grown
 from icon_core.methods.memory import hold_out_rows
-from icon_core.objectives import group_sums, nce_logits
+from icon_core.objectives import CLIP_TEMPERATURE, group_sums, nce_logits
 from icon_core.space import FeatureSpace
 from icon_core.statistics.moments import ClassMoments, with_ridge
 
-CLIP_TEMPERATURE = 0.01
 COSINE_TEMPERATURE = 0.05
 # The learned classes add up their texts' votes, which would cost the named ones about six points.
 LEAD_OF_THE_NAMED = 0.6
@@ -152,8 +151,7 @@ class Lda(Learner):
         features = F.normalize(task.features, dim=1)
         labels = task.labels
         if self.settings.shrinkage is None:
-            counts = labels.bincount()
-            quota = (counts * min(HELD_OUT_SHARE, HELD_OUT_ROWS / len(labels)) + 0.3).long()
+            quota = (labels.bincount() * min(HELD_OUT_SHARE, HELD_OUT_ROWS / len(labels)) + 0.3).long()
             if (held := hold_out_rows(labels, quota, task.tuned_on)).any():
                 without = copy.deepcopy(self.moments)
                 without.add(features[~held], labels[~held], task.classes)

@@ -9,11 +9,9 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor, nn
 
-from icon_core.flows import Gaussian
 from icon_core.learner import Learner, Settings, Task, grown
-from icon_core.methods.baselines.closed_form import CLIP_TEMPERATURE
 from icon_core.methods.memory import Memory
-from icon_core.objectives import gaussian_kl, nce_logits
+from icon_core.objectives import CLIP_TEMPERATURE, Gaussian, gaussian_kl, nce_logits
 from icon_core.optimisation import GradientSettings, minimise, shuffled_batches
 from icon_core.space import FeatureSpace
 from icon_core.statistics.moments import InputMap

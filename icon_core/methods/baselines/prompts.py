@@ -9,9 +9,8 @@ from torch import Tensor, nn
 
 from icon_core.errors import IconError
 from icon_core.learner import Learner, Task
-from icon_core.methods.baselines.closed_form import CLIP_TEMPERATURE
 from icon_core.methods.memory import Memory
-from icon_core.objectives import nce_logits
+from icon_core.objectives import CLIP_TEMPERATURE, nce_logits
 from icon_core.optimisation import GradientSettings, minimise, shuffled_batches
 from icon_core.space import FeatureSpace
 
@@ -55,9 +54,9 @@ class PromptLearner(Learner):
         if self.tower is None:
             raise IconError("A method that learns prompts needs a text tower: train it on a cache, with icon train.")
         tower = self.tower
-        (features, labels) = self.memory.joined_with(task.features, task.labels)
+        features, labels = self.memory.joined_with(task.features, task.labels)
         features = F.normalize(features, dim=1)
-        (classes, labels) = labels.unique(return_inverse=True)
+        classes, labels = labels.unique(return_inverse=True)
         if not self.prompts.numel():
             self.prompts = nn.Parameter(self.first_prompts(tower.width).to(labels.device))
         batches = shuffled_batches(len(labels), self.settings.batch_size, labels.device)

@@ -14,16 +14,7 @@ from icon_core.errors import Diverged
 from icon_core.learner import Task, assign_state, grown, scoring_batches, seeded
 from icon_core.methods.icon.head_weights import BANK_ROWS, FINE_PRIORS, INNER, Prior, with_inner
 from icon_core.methods.icon.paper import Batch, NetworkSettings
-from icon_core.methods.icon.state import (
-    IconSettings,
-    IconState,
-    coarse_scores,
-    earlier_logits,
-    head_scores,
-    logits,
-    score_as_today,
-    with_stand_in,
-)
+from icon_core.methods.icon.state import IconSettings, IconState, with_stand_in
 from icon_core.methods.memory import hold_out_rows, ranks_by
 from icon_core.objectives import group_sums
 from icon_core.statistics.moments import ShrunkMoments
@@ -54,10 +45,6 @@ class Icon(IconState):
     # These concern only the network, and that of an appended learner is not used.
     _settings_free_in_a_merge = (*NetworkSettings.model_fields, "new_share", "statistical_replay", "adjust_logits")
 
-    def score(self, features: Tensor) -> Tensor:
-        earlier = earlier_logits(self, features)
-        return logits(self, features, self.trained_rows) if earlier is None else earlier
-
     def novelty(self, features: Tensor) -> Tensor | None:
         if not len(self.novelty_scale.familiarities):
             return None
@@ -66,9 +53,11 @@ class Icon(IconState):
 
     def learn(self, task: Task) -> None:
         """The statistics take every task at once. The network is trained once enough rows are waiting for it."""
-        score_as_today(self)
+        self.score_as_today()
         if task.index == 0 and self.settings.input_map:
-            self._fit_input_map(task.features)
+            rotate = len(task.features) >= self.space.own_dimensions or self.settings.latent_dim != "all"
+            # A row of zeros keeps a first task of one or two images from setting a wild scale.
+            self.input_map.fit(F.pad(task.features, (0, 0, 0, 1)), rotate)
         if self.uses_texts and task.texts is not None:
             self.texts = task.texts.clone()
         task = without_near_duplicates(task, find_near_duplicates(F.normalize(task.features), task.labels))
@@ -89,16 +78,11 @@ class Icon(IconState):
     def append(self, other: Self) -> None:
         """The statistics add up. The network learns the other's classes as a task, from samples of them."""
         super().append(other)
-        score_as_today(self)
+        self.score_as_today()
         self.coarse_weights.refit()
         self._refit_fine_weights()
         waiting = self.waiting_rows.clamp_max(ROWS_SAMPLED_A_CLASS)
-        rehearse(self, Task(1, self.memory.rows[:0].float(), waiting[:0], len(waiting)), waiting)
-
-    def _fit_input_map(self, features: Tensor) -> None:
-        has_axes = len(features) >= self.space.own_dimensions
-        # A row of zeros keeps a first task of one or two images from setting a wild scale.
-        self.input_map.fit(F.pad(features, (0, 0, 0, 1)), rotate=has_axes or self.settings.latent_dim != "all")
+        self.rehearse(Task(1, self.memory.rows[:0].float(), waiting[:0], len(waiting)), waiting)
 
     def _may_wait(self, rows: int) -> bool:
         trained = int(self.rehearsed.sum())
@@ -110,7 +94,7 @@ class Icon(IconState):
         waiting = self.waiting_rows
         held = held_out(task) & self.settings.fit_head_weights
         self._add_statistics(some_rows(mapped, ~held), seed, "kept")
-        rehearse(self, some_rows(mapped, ~held), waiting)
+        self.rehearse(some_rows(mapped, ~held), waiting)
         self._weigh_fine_heads(some_rows(task, held))
         self._add_statistics(some_rows(mapped, held), seed, "held")
         self.rehearsed = self.mixtures.moments.counts.clone()
@@ -124,7 +108,7 @@ class Icon(IconState):
         for fold, moments in folds(task, self.mixtures.moments, one_is_enough=has_rows or is_wide):
             head = None if moments is self.mixtures.moments else self.coarse_head_of(moments)
             for rows in scoring_batches(fold, task.classes):
-                scores = coarse_scores(self, raw[rows], head)
+                scores = self.coarse_scores(raw[rows], head)
                 self.coarse_weights.deposit(scores, task.labels[rows])
                 self.novelty_scale.deposit(scores["two_covariances"], learned)
         self.coarse_weights.refit()
@@ -132,7 +116,7 @@ class Icon(IconState):
     def _weigh_fine_heads(self, held: Task) -> None:
         newest = torch.arange(len(held.labels), device=held.labels.device)[-BANK_ROWS:]
         for rows in scoring_batches(newest, held.classes) if len(newest) else ():
-            scores = with_stand_in(head_scores(self, held.features[rows]), self.trained_rows)
+            scores = with_stand_in(self.head_scores(held.features[rows]), self.trained_rows)
             if self.settings.nce_head:  # credited to the network, so that the other weights do not grow with it
                 scores["nce"] = RECENCY * scores["nce"]
             self.fine_weights.deposit(scores, held.labels[rows])
@@ -162,59 +146,57 @@ class Icon(IconState):
         if task.shared is not None:
             task.shared[key] = self.mixtures.state_dict()
 
+    def rehearse(self, task: Task, waiting: Tensor) -> None:
+        """`waiting` counts each earlier class's rows that the network has not seen. Samples stand in for them."""
+        if self.settings.nce_head:
+            if waiting.any():
+                features, labels = next(self.mixtures.batches(waiting.nonzero()[:, 0], int(waiting.sum())))
+                task = replace(task, features=torch.cat([task.features, features]))
+                task = replace(task, labels=torch.cat([task.labels, labels]))
+            self._train_network(task)
+        self.rehearsed = self.mixtures.moments.counts.clone()
 
-def rehearse(state: IconState, task: Task, waiting: Tensor) -> None:
-    """`waiting` counts each earlier class's rows that the network has not seen. Samples stand in for them."""
-    if state.settings.nce_head:
-        if waiting.any():
-            features, labels = next(state.mixtures.batches(waiting.nonzero()[:, 0], int(waiting.sum())))
-            task = replace(task, features=torch.cat([task.features, features]), labels=torch.cat([task.labels, labels]))
-        _train_network(state, task)
-    state.rehearsed = state.mixtures.moments.counts.clone()
+    def _train_network(self, task: Task) -> None:
+        settings = self.settings
+        counts = task.labels.bincount(minlength=task.classes)
+        if settings.statistical_replay:
+            earlier = torch.arange(len(self.rehearsed), device=task.labels.device)
+        else:
+            earlier = self.memory.labels.unique()
+        present = int(counts.count_nonzero())
+        # The new task gets its fair share of a batch, or `new_share` if that is more.
+        share = max(settings.new_share, present / (present + len(earlier)))
+        new = max(1, min(round(share * settings.batch_size), settings.batch_size - bool(len(earlier))))
+        if len(earlier):  # a few rows are not repeated until they fill their share
+            new = min(new, 2 * len(task.labels))
 
+        priors = (counts > 0) * (new / present)
+        priors[earlier] += (settings.batch_size - new) / max(1, len(earlier))
+        log_priors = priors.clamp_min(1e-3).log() if settings.adjust_logits else None
+        rows = round(len(task.labels) / settings.new_share)
+        self.latest_pta = [self.network.learn(task, self._batches(task, earlier, new), rows, log_priors)]
 
-def _train_network(state: IconState, task: Task) -> None:
-    settings = state.settings
-    counts = task.labels.bincount(minlength=task.classes)
-    if settings.statistical_replay:
-        earlier = torch.arange(len(state.rehearsed), device=task.labels.device)
-    else:
-        earlier = state.memory.labels.unique()
-    present = int(counts.count_nonzero())
-    # The new task gets its fair share of a batch, or `new_share` if that is more.
-    share = max(settings.new_share, present / (present + len(earlier)))
-    new = max(1, min(round(share * settings.batch_size), settings.batch_size - bool(len(earlier))))
-    if len(earlier):  # a few rows are not repeated until they fill their share
-        new = min(new, 2 * len(task.labels))
+    def _batches(self, task: Task, earlier: Tensor, new: int) -> Iterator[Batch]:
+        """Class-balanced batches. Until it is trained further, the ATA flow is the PTA flow of all earlier tasks."""
+        settings = self.settings
+        memory = self.memory
+        earlier_pta = copy.deepcopy(self.network.ata)
+        stored = old = settings.batch_size - new if len(earlier) else 0
+        if settings.statistical_replay:
+            stored = int(EXEMPLAR_SHARE * old) if len(memory) else 0
+        streams = [_balanced(task.features, task.labels, new)]
+        if stored:
+            streams.append(_balanced(memory.rows.float(), memory.labels, stored))
+        if old > stored:
+            streams.append(self.mixtures.batches(earlier, old - stored))
+        anchored = math.ceil(ANCHORED_SHARE * old) if settings.kl_weight else 0
 
-    priors = (counts > 0) * (new / present)
-    priors[earlier] += (settings.batch_size - new) / max(1, len(earlier))
-    log_priors = priors.clamp_min(1e-3).log() if settings.adjust_logits else None
-    rows = round(len(task.labels) / settings.new_share)
-    state.latest_pta = [state.network.learn(task, _batches(state, task, earlier, new), rows, log_priors)]
+        def batch() -> Batch:
+            with torch.no_grad():
+                features, labels = (torch.cat(parts) for parts in zip(*map(next, streams), strict=True))
+                return Batch(features, labels, new, earlier_pta(features[-anchored:]) if anchored else None)
 
-
-def _batches(state: IconState, task: Task, earlier: Tensor, new: int) -> Iterator[Batch]:
-    """Class-balanced batches. Until it is trained further, the ATA flow is the PTA flow of all earlier tasks."""
-    settings = state.settings
-    memory = state.memory
-    earlier_pta = copy.deepcopy(state.network.ata)
-    stored = old = settings.batch_size - new if len(earlier) else 0
-    if settings.statistical_replay:
-        stored = int(EXEMPLAR_SHARE * old) if len(memory) else 0
-    streams = [_balanced(task.features, task.labels, new)]
-    if stored:
-        streams.append(_balanced(memory.rows.float(), memory.labels, stored))
-    if old > stored:
-        streams.append(state.mixtures.batches(earlier, old - stored))
-    anchored = math.ceil(ANCHORED_SHARE * old) if settings.kl_weight else 0
-
-    def batch() -> Batch:
-        with torch.no_grad():
-            features, labels = (torch.cat(parts) for parts in zip(*map(next, streams), strict=True))
-            return Batch(features, labels, new, earlier_pta(features[-anchored:]) if anchored else None)
-
-    return iter(batch, None)
+        return iter(batch, None)
 
 
 def _balanced(features: Tensor, labels: Tensor, size: int) -> Iterator[tuple[Tensor, Tensor]]:

@@ -10,11 +10,11 @@ import torch.nn.functional as F
 from pydantic import AfterValidator, Field
 from torch import Tensor, nn
 
+from icon_core import objectives
 from icon_core.errors import LIMITS
-from icon_core.flows import Gaussian, PosteriorFlow
 from icon_core.learner import Learner, Task, grown
 from icon_core.methods.memory import Memory
-from icon_core.objectives import LatentPrior, are_sampled, gaussian_kl, group_sums, nce_logits, sampled_rivals
+from icon_core.objectives import Gaussian, LatentPrior, PosteriorFlow, are_sampled, gaussian_kl, nce_logits
 from icon_core.optimisation import GradientSettings, minimise, shuffled_batches
 from icon_core.space import FeatureSpace
 from icon_core.statistics.moments import InputMap, JoinedMap
@@ -44,7 +44,7 @@ class CosineHead(nn.Module):
         known = len(self.class_vectors)
         vectors = grown(self.class_vectors.detach(), task.classes)
         embeddings = torch.cat([F.normalize(self.mlp(encode(batch)), dim=1) for batch in task.features.split(8192)])
-        sums = group_sums(embeddings, task.labels, task.classes)[known:]
+        sums = objectives.group_sums(embeddings, task.labels, task.classes)[known:]
         vectors[known:] = F.normalize(torch.where(sums.any(1, keepdim=True), sums, embeddings.mean(0)), dim=1)
         self.class_vectors = nn.Parameter(vectors)
 
@@ -72,14 +72,9 @@ def _of(classes: Tensor | None, vectors: Tensor) -> Tensor:
     return vectors if classes is None else F.embedding(classes, vectors, sparse=True)
 
 
-def _checked_latent_dim(value: int | str) -> int | str:
-    """A number that no feature can exceed is spelt one way, so that it names one run."""
-    if isinstance(value, int) and value < 1:
-        raise ValueError("it must be 1 or more, or all")
-    return "all" if isinstance(value, int) and value >= LIMITS["dimensions"] else value
-
-
-LatentDim = Annotated[int | Literal["all"], AfterValidator(_checked_latent_dim)]
+# A number that no feature can exceed is spelt one way, so that it names one run.
+ONE_SPELLING = AfterValidator(lambda value: "all" if value == "all" or value >= LIMITS["dimensions"] else value)
+LatentDim = Annotated[Annotated[int, Field(ge=1)] | Literal["all"], ONE_SPELLING]
 
 
 class NetworkSettings(GradientSettings):
@@ -142,7 +137,6 @@ class IconNetwork(nn.Module):
         return pta
 
     def _gap(self, pta: PosteriorFlow, features: Tensor) -> float:
-        """The mean distance between the two flows' latents."""
         return float((self.ata.mean(features) - pta.mean(features)).norm(dim=1).mean())
 
     def _fit_likelihood(self, task: Task, pta: PosteriorFlow, batches: Iterator[Batch], rows: int) -> None:
@@ -212,7 +206,7 @@ class IconNetwork(nn.Module):
         if not are_sampled(classes := len(self.head.class_vectors)):
             logits = self.head(latents)
             return F.cross_entropy(logits if log_priors is None else logits + log_priors, labels)
-        rivals, places, log_counts = sampled_rivals(labels, classes)
+        rivals, places, log_counts = objectives.sampled_rivals(labels, classes)
         offsets = log_counts if log_priors is None else log_counts + log_priors[rivals]
         return F.cross_entropy(self.head(latents, rivals) + offsets, places)
 

@@ -15,7 +15,7 @@ from icon_core.methods.icon.heads import ByPart, MixtureHeads, TwoCovariances
 from icon_core.methods.icon.novelty import Novelty, Sampler, made_up_rows, sampler
 from icon_core.methods.icon.paper import FlowLearner, IconNetwork, LatentDim, NetworkSettings
 from icon_core.methods.memory import Memory
-from icon_core.objectives import nce_logits
+from icon_core.objectives import CLIP_TEMPERATURE, nce_logits
 from icon_core.space import FeatureSpace
 from icon_core.statistics.mixtures import ClassMixtures
 from icon_core.statistics.moments import JoinedMap, ShrunkMoments, from_triangle, triangle_of
@@ -24,7 +24,6 @@ SYMMETRIC = ("mixtures.moments.scatter", "mixtures.remainder")
 ROWS_FOR_HALF_TRUST = 8
 ROWS_FOR_HALF_NCE = 100
 SOFT_MAXIMUM_TEMPERATURE = 0.3
-ZERO_SHOT_TEMPERATURE = 0.01
 STAND_IN_WEIGHT = 0.15
 REVISION_1_SCORES = ("nce", "class_likelihood", "pooled_likelihood", "nearest_centres", "class_mean", "zero_shot")
 
@@ -83,14 +82,9 @@ class IconState(FlowLearner):
         self.revision_1_weights: Tensor = nn.Buffer(torch.zeros(0))
         # likewise, of format 3. A length, since a graph cannot branch on a value
         self.trusts_waiting_rows: Tensor = nn.Buffer(torch.zeros(0))
-        in_use = {
-            "two_covariances": True,
-            "nce": settings.nce_head,
-            "class_likelihood": settings.likelihood_head,
-            "nearest_centres": settings.centre_head,
-            "class_mean": settings.centre_head,
-            "zero_shot": self.uses_texts,
-        }
+        in_use = {"two_covariances": True, "nce": settings.nce_head, "class_likelihood": settings.likelihood_head}
+        in_use |= dict.fromkeys(("nearest_centres", "class_mean"), settings.centre_head)
+        in_use["zero_shot"] = self.uses_texts
         in_use |= {INNER + name: used and space.inner_dimensions > 0 for name, used in in_use.items()}
         self.coarse_weights = HeadWeights({name: prior for name, prior in COARSE_PRIORS.items() if in_use[name]})
         fine_priors = with_inner(FINE_PRIORS, share=0)
@@ -120,8 +114,8 @@ class IconState(FlowLearner):
         return ByPart(self.space, lambda width: MixtureHeads(self.mixtures.leading(width), self.settings.class_weight))
 
     def drop_heads(self) -> None:
-        for name in ("coarse_head", "fine_heads"):
-            self.__dict__.pop(name, None)
+        vars(self).pop("coarse_head", None)
+        vars(self).pop("fine_heads", None)
 
     def state(self) -> State:
         """Of joined rows, the two covariances would be the largest part, so half of each is stored."""
@@ -137,7 +131,6 @@ class IconState(FlowLearner):
         return super().latents(features, partial) if self.settings.nce_head else None
 
     def likelihoods(self, features: Tensor) -> Tensor:
-        """The two-covariance score, from which novelty is read."""
         return self._likelihoods_by(self.coarse_head, features)
 
     def _likelihoods_by(self, head: ByPart, features: Tensor) -> Tensor:
@@ -191,45 +184,55 @@ class IconState(FlowLearner):
     def _rescale_novelty(self, like_held_out: Tensor) -> None:
         self.novelty_scale.replace(like_held_out, self.likelihoods, int(self.mixtures.moments.counts.sum()))
 
+    def logits(self, raw: Tensor, trusted_rows: Tensor) -> Tensor:
+        """From features (rows, dimensions) to logits (rows, classes).
 
-def logits(state: IconState, raw: Tensor, trusted_rows: Tensor) -> Tensor:
-    """From features (rows, dimensions) to logits (rows, classes).
+        With the heads' scores s, fitted weights a and b, and the class's n `trusted_rows`, which the network has seen:
 
-    With the heads' scores s, fitted weights a and b, and the class's n `trusted_rows`, which the network has seen:
+            coarse = a₁·s_two_covariances + a₂·s_zero_shot
+            fine   = Σ b·s over all heads, where a stand-in takes the place of s_nce as far as n is small
+            trust  = (n − 1)³ / ((n − 1)³ + 8³)
+            logit  = coarse + trust · ((fine − soft_max(fine)) − (coarse − soft_max(coarse)))
 
-        coarse = a₁·s_two_covariances + a₂·s_zero_shot
-        fine   = Σ b·s over all heads, where a stand-in takes the place of s_nce as far as n is small
-        trust  = (n − 1)³ / ((n − 1)³ + 8³)
-        logit  = coarse + trust · ((fine − soft_max(fine)) − (coarse − soft_max(coarse)))
+        Rows that wait earn no trust: the fine heads would lose their class to those that the network knows.
+        """
+        scores = with_stand_in(self.head_scores(raw), self.trained_rows)
+        coarse = self.coarse_weights(scores)
+        fine = self.fine_weights(scores)
+        evidence = (trusted_rows - 1).clamp_min(0).float() ** 3
+        trust = evidence / (evidence + ROWS_FOR_HALF_TRUST**3)
+        return refined(coarse, fine, trust, SOFT_MAXIMUM_TEMPERATURE)
 
-    Rows that wait earn no trust: the fine heads would lose their class to those that the network knows.
-    """
-    scores = with_stand_in(head_scores(state, raw), state.trained_rows)
-    coarse = state.coarse_weights(scores)
-    fine = state.fine_weights(scores)
-    evidence = (trusted_rows - 1).clamp_min(0).float() ** 3
-    trust = evidence / (evidence + ROWS_FOR_HALF_TRUST**3)
-    return refined(coarse, fine, trust, SOFT_MAXIMUM_TEMPERATURE)
+    def coarse_scores(self, raw: Tensor, head: ByPart | None = None) -> Scores:
+        """Those that mean the same for a class of any size. `head` takes the place of the state's own."""
+        scores: Scores = (head or self.coarse_head)(self.input_map(raw))
+        if self.uses_texts:
+            scores["zero_shot"] = nce_logits(raw[:, : self.space.own_dimensions], self.texts, CLIP_TEMPERATURE)
+        return scores
 
+    def head_scores(self, raw: Tensor) -> Scores:
+        settings = self.settings
+        features = self.input_map(raw)
+        scores = self.coarse_scores(raw)
+        if settings.centre_head or settings.likelihood_head:
+            scores |= self.fine_heads(features)
+        if settings.nce_head:
+            known = self.network(features)
+            scores["nce"] = F.pad(known, (0, len(self.mixtures.sizes) - known.shape[1]))
+        return scores
 
-def coarse_scores(state: IconState, raw: Tensor, head: ByPart | None = None) -> Scores:
-    """Those that mean the same for a class of any size. `head` takes the place of the state's own."""
-    scores: Scores = (head or state.coarse_head)(state.input_map(raw))
-    if state.uses_texts:
-        scores["zero_shot"] = nce_logits(raw[:, : state.space.own_dimensions], state.texts, ZERO_SHOT_TEMPERATURE)
-    return scores
+    def score(self, features: Tensor) -> Tensor:
+        """A model of an earlier revision keeps its own way until it learns again."""
+        if len(self.revision_1_weights):  # one weighted sum for all classes. A head that is off has the weight 0
+            scores = self.head_scores(features)
+            weights = zip(REVISION_1_SCORES, self.revision_1_weights, strict=True)
+            return torch.stack([weight * scores[name] for name, weight in weights if name in scores]).sum(0)
+        trusted_rows = self.mixtures.moments.counts if len(self.trusts_waiting_rows) else self.trained_rows
+        return self.logits(features, trusted_rows)
 
-
-def head_scores(state: IconState, raw: Tensor) -> Scores:
-    settings = state.settings
-    features = state.input_map(raw)
-    scores = coarse_scores(state, raw)
-    if settings.centre_head or settings.likelihood_head:
-        scores |= state.fine_heads(features)
-    if settings.nce_head:
-        known = state.network(features)
-        scores["nce"] = F.pad(known, (0, len(state.mixtures.sizes) - known.shape[1]))
-    return scores
+    def score_as_today(self) -> None:
+        self.revision_1_weights = self.revision_1_weights[:0]
+        self.trusts_waiting_rows = self.trusts_waiting_rows[:0]
 
 
 def with_stand_in(scores: Scores, trained_rows: Tensor) -> Scores:
@@ -253,19 +256,3 @@ def refined(coarse: Tensor, fine: Tensor, trust: Tensor, temperature: float) -> 
         return temperature * (values / temperature + trust.clamp_min(1e-30).log()).logsumexp(1, keepdim=True)
 
     return coarse + trust * (fine - soft_max(fine) - coarse + soft_max(coarse))
-
-
-def earlier_logits(state: IconState, raw: Tensor) -> Tensor | None:
-    """None for a model that scores in today's way."""
-    if len(state.revision_1_weights):  # one weighted sum for all classes. A head that was switched off has the weight 0
-        scores = head_scores(state, raw)
-        weights = zip(REVISION_1_SCORES, state.revision_1_weights, strict=True)
-        return torch.stack([weight * scores[name] for name, weight in weights if name in scores]).sum(0)
-    if len(state.trusts_waiting_rows):
-        return logits(state, raw, state.mixtures.moments.counts)
-    return None
-
-
-def score_as_today(state: IconState) -> None:
-    state.revision_1_weights = state.revision_1_weights[:0]
-    state.trusts_waiting_rows = state.trusts_waiting_rows[:0]

@@ -187,20 +187,26 @@ class IconClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         settings = validated(method_named(self.method).defaults, given)
         with plain_torch(device):
             if texts and has_no_rows(X):
-                features = read_no_rows(X, y, texts)
+                if y is not None and not has_no_rows(y):
+                    raise IconError("X has no rows, and y has some.")
+                features = torch.zeros(0, np.shape(X)[1] if np.ndim(X) == 2 else _width_of(texts))
                 values, labels, label_type = read_labels(list(texts), len(texts))
             else:
                 features = self._fitting(X) if earlier else read_features(X)
                 values, labels, label_type = read_labels(y, len(features))
             if earlier:
-                _check_label_type(earlier, LABEL_TYPES.get(self._labels.dtype.kind, "str"), label_type)
+                so_far = LABEL_TYPES.get(self._labels.dtype.kind, "str")
+                is_named_anyway = label_type == "str" and earlier.source is not None  # as by `icon learn`
+                if label_type != so_far and {label_type, so_far} != {"int", "float"} and not is_named_anyway:
+                    raise IconError(f"These labels are of type {label_type}, and the earlier ones of type {so_far}.")
                 model = _continued(earlier, self.method, settings, device)
                 if isinstance(self.random_state, int | np.integer):
                     model.seed = read_seed(self.random_state)
             else:
                 space = read_space(features, texts, self.inner_dimensions)
-                seed = read_seed(self.random_state)
-                model = Model(self.method, settings, space, seed, device, None, None, label_type, _column_names(X))
+                model = Model(self.method, settings, space, read_seed(self.random_state), device)
+                model.label_type = label_type
+                model.feature_names = list(X.columns) if set(map(type, getattr(X, "columns", ()))) == {str} else None
             names = list(values)
             if len(features):
                 numbers = np.arange(len(labels))
@@ -215,7 +221,8 @@ class IconClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
 
     def _adopt(self, model: Model, to_come: Sequence[Any] = ()) -> Self:
         labels = labels_of(model)
-        self.classes_ = with_labels_to_come(labels, to_come)
+        with reading("classes"):
+            self.classes_ = np.union1d(labels, np.array(to_come, str if labels.dtype.kind == "U" else labels.dtype))
         self._model = model
         self._labels = labels
         self._columns = positions_of(self.classes_.tolist(), labels.tolist())  # -1 for a class that has not come
@@ -224,17 +231,6 @@ class IconClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         if model.feature_names:
             self.feature_names_in_ = np.array(model.feature_names, dtype=object)
         return self
-
-
-def _column_names(X: Any) -> list[str] | None:
-    columns = list(getattr(X, "columns", ()))
-    return columns if columns and all(isinstance(column, str) for column in columns) else None
-
-
-def _check_label_type(model: Model, earlier: str, given: str) -> None:
-    is_named_anyway = given == "str" and model.source is not None  # as by `icon learn`
-    if given != earlier and {given, earlier} != {"int", "float"} and not is_named_anyway:
-        raise IconError(f"These labels are of type {given}, and the earlier ones of type {earlier}.")
 
 
 def _continued(earlier: Model, method: str, settings: Settings, device: torch.device) -> Model:
@@ -285,13 +281,6 @@ def has_no_rows(X: Any) -> bool:
     return False
 
 
-def read_no_rows(X: Any, y: Any, texts: Mapping[Any, Any]) -> Tensor:
-    """Features without a row. They are as wide as `X`, or as the texts where it has no columns either."""
-    if y is not None and not has_no_rows(y):
-        raise IconError("X has no rows, and y has some.")
-    return torch.zeros(0, np.shape(X)[1] if np.ndim(X) == 2 else _width_of(texts))
-
-
 def _width_of(texts: Mapping[Any, Any]) -> int:
     with reading("texts"):
         return torch.as_tensor(next(iter(texts.values()))).numel()
@@ -335,14 +324,7 @@ def labels_of(model: Model) -> NDArray[Any]:
     return names
 
 
-def with_labels_to_come(labels: NDArray[Any], to_come: Sequence[Any]) -> NDArray[Any]:
-    """Both, sorted, in the type of `labels`."""
-    with reading("classes"):
-        return np.union1d(labels, np.array(to_come, str if labels.dtype.kind == "U" else labels.dtype))
-
-
 def read_seed(random_state: Any) -> int:
-    """An integer is the seed. From anything else, one is drawn."""
     if isinstance(random_state, np.random.Generator):
         return int(random_state.integers(2**31))
     if isinstance(random_state, torch.Generator):

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from PIL import Image
 from torch import Tensor, nn
 
@@ -17,8 +16,8 @@ from icon_pipeline.data.objects import as_raw_image
 from icon_pipeline.devices import choose_device
 from icon_pipeline.encode.encoder import report_unreadable
 from icon_pipeline.io import as_text
-from icon_pipeline.operations.features import encode_images, encoder_of
-from icon_pipeline.operations.prediction import check_options, predictions
+from icon_pipeline.model.model import Model
+from icon_pipeline.operations.prediction import check_options, encode_images, encoder_of, predictions
 from icon_pipeline.options import ExtractOptions, checked_options
 from icon_pipeline.runs import store
 from icon_pipeline.runs.config import make_config
@@ -106,10 +105,10 @@ class Predictor:
         class_names: In the order in which they were learned, and then those that are only named.
     """
 
-    def __init__(self, path: Path, device: str, weights: Path | None, backbone: str | torch.nn.Module | None) -> None:
-        self._model = store.load_model(path, choose_device(device))
-        self._encoder = encoder_of(self._model, weights, backbone)
-        self.class_names = self._model.all_names
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self._encoder = encoder_of(model)
+        self.class_names = model.all_names
 
     def predict(self, images: Any, top_k: int = 1, reject: float | None = None) -> list[dict[str, Any]]:
         """The entries of `icon predict --json`, one for each image. `path` is None for an image in memory.
@@ -134,11 +133,7 @@ class Predictor:
 
 
 def load_model(
-    path: AnyPath,
-    *,
-    device: str = "auto",
-    weights: AnyPath | None = None,
-    backbone: str | torch.nn.Module | None = None,
+    path: AnyPath, *, device: str = "auto", weights: AnyPath | None = None, backbone: str | nn.Module | None = None
 ) -> Predictor:
     """Opens a model or a finished run, and keeps its backbone loaded.
 
@@ -153,4 +148,5 @@ def load_model(
         >>> [entry["label"] for entry in model.predict(["photos/test/red/000.png"])]
         ['red']
     """
-    return Predictor(Path(path), device, Path(weights) if weights else None, backbone)
+    backbone_is_at = Path(weights) if weights else None, backbone
+    return Predictor(store.load_model(Path(path), choose_device(device), backbone_is_at))

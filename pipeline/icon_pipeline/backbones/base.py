@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import safetensors.torch
 import torch
@@ -29,8 +30,7 @@ HEADS = ("head", "heads", "head_dist", "fc", "classifier", "classif", "last_line
 UNUSED = ("mask_token", "num_batches_tracked", "position_ids")
 
 
-@dataclass(frozen=True)
-class TextTower:
+class TextTower(NamedTuple):
     embed: Callable[[list[str]], Tensor]  # on the device that `network` is on
     network: nn.Module
     words: nn.Embedding  # the layer of `network` that takes the tokens
@@ -42,18 +42,14 @@ def check_lengths(prompts: list[str], lengths: list[int], limit: int) -> None:
             raise IconError(f"The prompt {prompt[:60]!r}… has {length} tokens; the text encoder takes {limit}.")
 
 
-@dataclass(frozen=True)
-class BackboneRequest:
+class BackboneRequest(NamedTuple):
     name: str  # the spec, after its library and the colon
     weights: Path | None  # absolute
     image_size: int | None
     activation: str | None  # that of stored features, where the name alone does not settle it
 
 
-@dataclass(frozen=True)
-class Pretrained:
-    """What a library's loader returns."""
-
+class Pretrained(NamedTuple):
     network: nn.Module  # normalised images to features, as the library computes them
     preprocessing: Preprocessing
     own_size: int

@@ -12,20 +12,8 @@ from PIL import Image
 from torch import Tensor, nn
 
 from icon_core.errors import IconError
-from icon_core.tuning import linear_of
-from icon_pipeline.backbones.base import (
-    BackboneRequest,
-    Bound,
-    Pretrained,
-    TextTower,
-    as_safetensors,
-    check_lengths,
-    hash_of_weights,
-    patches_a_side,
-    read_weights,
-    require_fit,
-    require_from_hub,
-)
+from icon_core.optimisation import linear_of
+from icon_pipeline.backbones import base
 from icon_pipeline.backbones.vit import AttentionPool, Block, ClassToken, Stem, ViT
 from icon_pipeline.description import Preprocessing
 from icon_pipeline.environment import is_downloaded, require
@@ -37,7 +25,7 @@ WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 VOCABULARY_FILES = ("tokenizer.json", "spiece.model", "vocab.txt", "merges.txt")
 
 
-def load_hf(request: BackboneRequest) -> Pretrained:
+def load_hf(request: base.BackboneRequest) -> base.Pretrained:
     name = request.name
     model, saved_size = _pretrained(name, request.weights)
     kind = model.config.model_type
@@ -65,19 +53,19 @@ def load_hf(request: BackboneRequest) -> Pretrained:
         build = _image_text_vit if kind in IMAGE_TEXT_KINDS else _class_token_vit
         return build(model, config.num_attention_heads, offsets)
 
-    network: nn.Module = Bound(model.vision_model if kind in IMAGE_TEXT_KINDS else model, pooled)
-    return Pretrained(
+    network: nn.Module = base.Bound(model.vision_model if kind in IMAGE_TEXT_KINDS else model, pooled)
+    return base.Pretrained(
         nn.Sequential(network, model.visual_projection) if kind == "clip" else network,
         own.changed(size=size),
         own.size,
         str(getattr(config, "hidden_act", "other")),
-        hash_of_weights(model.state_dict().values()),
+        base.hash_of_weights(model.state_dict().values()),
         as_vit if kind in (*CLASS_TOKEN_KINDS, *IMAGE_TEXT_KINDS) else None,
         _text_tower(name, model) if kind in IMAGE_TEXT_KINDS else None,
     )
 
 
-def hf_text_tower(name: str) -> TextTower:
+def hf_text_tower(name: str) -> base.TextTower:
     return _text_tower(name, _pretrained(name, None)[0])
 
 
@@ -89,7 +77,7 @@ def _opened(loader: Any, name: str, *needs: Sequence[str], **options: Any) -> An
             raise IconError(f"There is no folder at {name}. If it has moved, name it with --backbone hf:FOLDER.")
         by_hand = f"run `hf download {name} --local-dir FOLDER` elsewhere and give --backbone hf:FOLDER"
         for files in needs:
-            require_from_hub(f"hf:{name}", name, [*files, *(f"{file}.index.json" for file in files)], by_hand)
+            base.require_from_hub(f"hf:{name}", name, [*files, *(f"{file}.index.json" for file in files)], by_hand)
         is_here = all(is_downloaded(name, files) for files in needs)
     return loader.from_pretrained(name, trust_remote_code=False, local_files_only=is_here, **options)
 
@@ -104,13 +92,13 @@ def _pretrained(name: str, weights: Path | None) -> tuple[Any, int | None]:
     size = None
     if weights:
         config = _opened(transformers.AutoConfig, name, ["config.json"])
-        tensors = read_weights(weights)
+        tensors = base.read_weights(weights)
         vision = getattr(config, "vision_config", config)
-        side = patches_a_side(tensors)
+        side = base.patches_a_side(tensors)
         is_a_vit = config.model_type in (*CLASS_TOKEN_KINDS, *IMAGE_TEXT_KINDS)
         if side and is_a_vit and side != vision.image_size // vision.patch_size:
             size = vision.image_size = side * vision.patch_size
-        with as_safetensors(tensors) as file:
+        with base.as_safetensors(tensors) as file:
             config.save_pretrained(file.parent)
             model, report = _opened(transformers.AutoModel, str(file.parent), **options)
     else:
@@ -120,7 +108,7 @@ def _pretrained(name: str, weights: Path | None) -> tuple[Any, int | None]:
         model.pooler = None  # unused, and random in most checkpoints
         missing = [key for key in missing if not key.startswith("pooler.")]
     # A repository's own config fits its weights, and what is left over there served its training.
-    require_fit(weights or name, missing, report["unexpected_keys"] if weights else ())
+    base.require_fit(weights or name, missing, report["unexpected_keys"] if weights else ())
     return model.eval(), size
 
 
@@ -192,7 +180,7 @@ def _pooled_text(model: Any, tokens: Any) -> Any:
     return (model(**tokens).last_hidden_state * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
 
 
-def _text_tower(name: str, model: Any) -> TextTower:
+def _text_tower(name: str, model: Any) -> base.TextTower:
     kind = model.config.model_type
 
     @functools.cache
@@ -207,10 +195,10 @@ def _text_tower(name: str, model: Any) -> TextTower:
         if kind == "siglip":  # trained on lower case alone, which SigLIP 2's tokenizer leaves to its caller
             prompts = [prompt.lower() for prompt in prompts]
         limit = getattr(model.config, "text_config", model.config).max_position_embeddings
-        check_lengths(prompts, [len(ids) for ids in tokenizer()(prompts)["input_ids"]], limit)
+        base.check_lengths(prompts, [len(ids) for ids in tokenizer()(prompts)["input_ids"]], limit)
         # SigLIP pools the last position, and was trained on full-length padding with no mask.
         padding = {"padding": "max_length", "max_length": limit} if kind == "siglip" else {"padding": True}
         embeddings: Tensor = _pooled_text(model, tokenizer()(prompts, return_tensors="pt", **padding).to(model.device))
         return embeddings
 
-    return TextTower(embed, model, getattr(model, "text_model", model).get_input_embeddings())
+    return base.TextTower(embed, model, getattr(model, "text_model", model).get_input_embeddings())

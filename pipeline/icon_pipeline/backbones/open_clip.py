@@ -8,22 +8,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from icon_core.errors import IconError, unknown
-from icon_core.tuning import linear_of
-from icon_pipeline.backbones.base import (
-    HEADS,
-    BackboneRequest,
-    Bound,
-    Pretrained,
-    TextTower,
-    activation_of,
-    as_safetensors,
-    check_lengths,
-    hash_of_weights,
-    offsets_before,
-    read_weights,
-    require_fit,
-    require_from_hub,
-)
+from icon_core.optimisation import linear_of
+from icon_pipeline.backbones import base
 from icon_pipeline.backbones.timm import timm_vit
 from icon_pipeline.backbones.vit import Block, ClassToken, Stem, ViT
 from icon_pipeline.description import Preprocessing
@@ -57,44 +43,44 @@ def resolve(name: str, weights: Path | None) -> dict[str, Any]:
     }
 
 
-def load_open_clip(request: BackboneRequest) -> Pretrained:
+def load_open_clip(request: base.BackboneRequest) -> base.Pretrained:
     arguments = resolve(request.name, request.weights)
     if not request.weights:
         _require_weights(request.name)
         return _load(request, arguments)
-    tensors = read_weights(request.weights)
+    tensors = base.read_weights(request.weights)
     if any(name.startswith("vision_model.") for name in tensors):
         raise IconError(
             f"{request.weights} holds weights in the naming of transformers, which open_clip does not read.\n"
             "Give them with --backbone hf:REPO, such as hf:openai/clip-vit-base-patch16."
         )
-    own = {name: one for name, one in tensors.items() if name.split(".")[0] not in (*OPENAI_SIZES, *HEADS)}
-    with as_safetensors(own) as file:
+    own = {name: one for name, one in tensors.items() if name.split(".")[0] not in (*OPENAI_SIZES, *base.HEADS)}
+    with base.as_safetensors(own) as file:
         try:
             return _load(request, arguments | {"pretrained": str(file)})
         except RuntimeError as error:  # open_clip gives only PyTorch's message
             listed = (re.search(rf"{kind} key\(s\) in \w+: (.*)", str(error)) for kind in ("Missing", "Unexpected"))
-            require_fit(request.weights, *(re.findall(r'"(.*?)"', found[1]) if found else [] for found in listed))
+            base.require_fit(request.weights, *(re.findall(r'"(.*?)"', found[1]) if found else [] for found in listed))
             raise
 
 
-def _load(request: BackboneRequest, arguments: dict[str, Any]) -> Pretrained:
+def _load(request: base.BackboneRequest, arguments: dict[str, Any]) -> base.Pretrained:
     import open_clip
 
     clip = open_clip.create_model_from_pretrained(**arguments, return_transform=False)
     own = _preprocessing(request.name, clip)
-    all_weights_hash = hash_of_weights(clip.state_dict().values())
+    all_weights_hash = base.hash_of_weights(clip.state_dict().values())
     size = request.image_size or own.size
     if size != own.size:  # only while it loads does open_clip resample every kind of tower
         clip = open_clip.create_model_from_pretrained(**arguments, force_image_size=size, return_transform=False)
     text_tower = _text_tower(arguments["model_name"], clip.eval())
-    activation = activation_of(clip.visual, ("QuickGELU", "GELU", "ReLU"))
+    activation = base.activation_of(clip.visual, ("QuickGELU", "GELU", "ReLU"))
     as_vit = partial(_as_vit, clip.visual, size)
-    network = Bound(clip.visual, _pooled)
-    return Pretrained(network, own.changed(size=size), own.size, activation, all_weights_hash, as_vit, text_tower)
+    network = base.Bound(clip.visual, _pooled)
+    return base.Pretrained(network, own.changed(size=size), own.size, activation, all_weights_hash, as_vit, text_tower)
 
 
-def _text_tower(model_name: str, clip: Any) -> TextTower:
+def _text_tower(model_name: str, clip: Any) -> base.TextTower:
     import open_clip
 
     words = next(layer for layer in getattr(clip, "text", clip).modules() if isinstance(layer, nn.Embedding))
@@ -103,11 +89,11 @@ def _text_tower(model_name: str, clip: Any) -> TextTower:
     def embed(prompts: list[str]) -> Tensor:
         if isinstance(tokenizer := load_tokenizer(), open_clip.SimpleTokenizer):
             lengths = [len(tokenizer.encode(prompt)) + 2 for prompt in prompts]
-            check_lengths(prompts, lengths, tokenizer.context_length)
+            base.check_lengths(prompts, lengths, tokenizer.context_length)
         embeddings: Tensor = clip.encode_text(tokenizer(prompts).to(words.weight.device))
         return embeddings
 
-    return TextTower(embed, clip, words)
+    return base.TextTower(embed, clip, words)
 
 
 def _require_weights(name: str) -> None:
@@ -120,12 +106,12 @@ def _require_weights(name: str) -> None:
             raise IconError(f"There is no folder at {place}. If it moved, give --backbone open_clip:local-dir:FOLDER.")
     elif scheme == "hf-hub":
         by_hand = f"run `hf download {place} --local-dir FOLDER` elsewhere and use open_clip:local-dir:FOLDER"
-        require_from_hub(spec, place, WEIGHT_FILES, by_hand)
+        base.require_from_hub(spec, place, WEIGHT_FILES, by_hand)
     elif on_hub := open_clip.get_pretrained_cfg(*name.split("/", 1)).get("hf_hub"):
         repo, _, file = on_hub.rpartition("/")
         files = [file] if file else WEIGHT_FILES
         by_hand = f"fetch {files[0]} from huggingface.co/{repo} elsewhere and give it with --weights FILE"
-        require_from_hub(spec, repo, files, by_hand)
+        base.require_from_hub(spec, repo, files, by_hand)
 
 
 def _preprocessing(name: str, clip: nn.Module) -> Preprocessing:
@@ -135,13 +121,7 @@ def _preprocessing(name: str, clip: nn.Module) -> Preprocessing:
     sides = {config["size"]} if isinstance(config["size"], int) else set(config["size"])
     if len(sides) > 1 or config["resize_mode"] not in ("shortest", "squash"):
         raise IconError(f"open_clip:{name} takes padded or oblong images, which icon does not support.")
-    return Preprocessing(
-        size=sides.pop(),
-        interpolation=config["interpolation"],
-        mean=config["mean"],
-        std=config["std"],
-        resize=config["resize_mode"],
-    )
+    return Preprocessing.among(config | {"size": sides.pop(), "resize": config["resize_mode"]})
 
 
 def _pooled(visual: nn.Module, images: Tensor) -> Tensor:
@@ -161,5 +141,5 @@ def _as_vit(visual: Any, size: int) -> ViT:
         gains = (layer.ls_1, layer.ls_2)
         qkv = linear_of(attention.in_proj_weight, attention.in_proj_bias)
         blocks.append(Block(attention.num_heads, norms, qkv, attention.out_proj, layer.mlp, gains))
-    stem = Stem(visual.conv1.weight, offsets_before(visual.ln_pre, visual, size))
+    stem = Stem(visual.conv1.weight, base.offsets_before(visual.ln_pre, visual, size))
     return ViT(stem, visual.ln_pre, blocks, ClassToken(visual.ln_post, linear_of(visual.proj.T.contiguous(), None)))

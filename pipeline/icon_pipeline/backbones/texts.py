@@ -36,10 +36,7 @@ def spoken(name: str) -> str:
 
 def warn_of_ids(names: Sequence[str]) -> None:
     if ids := [name for name in names if ANY_ID.fullmatch(spoken(name))]:
-        warn(
-            f"a text encoder can make nothing of class names such as {some(ids, 3)}, so zero-shot and the "
-            "methods that use texts will do badly. Give the classes their names with --class-names FILE."
-        )
+        warn(f"a text encoder can make nothing of class names such as {some(ids, 3)}. Give --class-names FILE.")
 
 
 def text_settings(backbone: Backbone, encoder: str | None, prompts: Sequence[str]) -> TextSettings | None:
@@ -64,17 +61,15 @@ def embed_classes(backbone: Backbone, settings: TextSettings, names: Sequence[st
     warn_of_ids(names)
     prompts = [template.replace("{}", spoken(name)) for name in names for template in templates]
     with explained(f"embed the class names with {spec}", "Choose another --text-encoder, or none."), torch.no_grad():
-        tower = backbone.text_tower if settings.aligned else _other_tower(spec)
+        tower = backbone.text_tower
+        if not settings.aligned:
+            library, name = split_spec(spec)
+            tower = hf_text_tower(name) if library == "hf" else load_backbone(spec).text_tower
         if tower is None:
             raise IconError(f"{spec} has no text tower, so it cannot be the --text-encoder.")
         batches = [tower.embed(prompts[at : at + PROMPTS_AT_ONCE]) for at in range(0, len(prompts), PROMPTS_AT_ONCE)]
     embeddings = F.normalize(torch.cat(batches).float(), dim=1).view(len(names), len(templates), -1)
     return F.normalize(embeddings.mean(1), dim=1).numpy()
-
-
-def _other_tower(spec: str) -> TextTower | None:
-    prefix, name = split_spec(spec)
-    return hf_text_tower(name) if prefix == "hf" else load_backbone(spec).text_tower
 
 
 class Prompter:

@@ -6,17 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from icon_pipeline.backbones.base import (
-    BackboneRequest,
-    Pretrained,
-    activation_of,
-    hash_of_weights,
-    offsets_before,
-    patches_a_side,
-    read_weights,
-    require_fit,
-    require_from_hub,
-)
+from icon_pipeline.backbones import base
 from icon_pipeline.backbones.vit import AllTokens, Block, ClassToken, Stem, ViT
 from icon_pipeline.description import Preprocessing
 from icon_pipeline.environment import log
@@ -24,7 +14,7 @@ from icon_pipeline.environment import log
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin", "open_clip_model.safetensors")
 
 
-def load_timm(request: BackboneRequest) -> Pretrained:
+def load_timm(request: base.BackboneRequest) -> base.Pretrained:
     import timm
 
     name = request.name
@@ -34,22 +24,22 @@ def load_timm(request: BackboneRequest) -> Pretrained:
     if repo and not weights:
         own_file = getattr(published, "hf_hub_filename", None)
         by_hand = f"fetch the weights from huggingface.co/{repo} elsewhere and give them with --weights FILE"
-        require_from_hub(f"timm:{name}", repo, [*WEIGHT_FILES, own_file] if own_file else WEIGHT_FILES, by_hand)
+        base.require_from_hub(f"timm:{name}", repo, [*WEIGHT_FILES, own_file] if own_file else WEIGHT_FILES, by_hand)
     options = {"act_layer": "quick_gelu"} if _runs_quick_gelu(request, published) else {}
     network = timm.create_model(name, pretrained=weights is None, num_classes=0, **options).eval()
     config = timm.data.resolve_model_data_config(network)
     own_size = config["input_size"][-1]
     if weights:
         own_size = _load_weights(network, weights) or own_size
-    all_weights_hash = hash_of_weights(network.state_dict().values())
+    all_weights_hash = base.hash_of_weights(network.state_dict().values())
     size = request.image_size or own_size
     if size != own_size and hasattr(network, "set_input_size"):
         network.set_input_size(img_size=(size, size))
-    return Pretrained(
+    return base.Pretrained(
         network,
         Preprocessing(size=size, interpolation=config["interpolation"], mean=config["mean"], std=config["std"]),
         own_size,
-        activation_of(network, ("QuickGELU", "GELU", "SiLU", "ReLU")),
+        base.activation_of(network, ("QuickGELU", "GELU", "SiLU", "ReLU")),
         all_weights_hash,
         partial(timm_vit, network, size),
     )
@@ -60,18 +50,18 @@ def _load_weights(network: Any, path: Path) -> int | None:
 
     timm's loader goes lenient once the classifier is dropped, and would leave layers random.
     """
-    weights = read_weights(path, network.state_dict())
+    weights = base.read_weights(path, network.state_dict())
     size = None
-    side = patches_a_side(weights)
-    if side and hasattr(network, "set_input_size") and side != patches_a_side(network.state_dict()):
+    side = base.patches_a_side(weights)
+    if side and hasattr(network, "set_input_size") and side != base.patches_a_side(network.state_dict()):
         size = side * network.patch_embed.patch_size[0]
         network.set_input_size(img_size=(size, size))
     report = network.load_state_dict(weights, strict=False)
-    require_fit(path, report.missing_keys, report.unexpected_keys)
+    base.require_fit(path, report.missing_keys, report.unexpected_keys)
     return size
 
 
-def _runs_quick_gelu(request: BackboneRequest, published: Any) -> bool:
+def _runs_quick_gelu(request: base.BackboneRequest, published: Any) -> bool:
     """timm builds OpenAI's and some other CLIP weights with GELU, and only remarks that they need QuickGELU."""
     if "quickgelu" in request.name or "QuickGELU" not in str(getattr(published, "notes", "")):
         return False
@@ -86,7 +76,7 @@ def timm_vit(network: Any, size: int, *after: nn.Module) -> ViT:
         Block(one.attn.num_heads, (one.norm1, one.norm2), one.attn.qkv, one.attn.proj, one.mlp, (one.ls1, one.ls2))
         for one in network.blocks
     ]
-    stem = Stem(network.patch_embed.proj.weight, offsets_before(network.norm_pre, network, size))
+    stem = Stem(network.patch_embed.proj.weight, base.offsets_before(network.norm_pre, network, size))
     head: nn.Module
     if network.global_pool == "token":
         head = ClassToken(network.norm, network.fc_norm, network.head, *after)

@@ -6,8 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from icon_core.tuning import LowRankLinear, folded, linears_in, with_replaced
+from icon_core.optimisation import LowRankLinear, folded, linears_in, with_replaced
 
+Pair = tuple[nn.Module, nn.Module]
 Update = dict[str, Tensor]
 """What tuning changes: `PLACE.down` and `PLACE.up` for linear layers, and `offsets`, which replaces the stem's."""
 
@@ -30,13 +31,7 @@ class Block(nn.Module):
     """One pre-norm transformer block. `gains` are the layer scales of its two branches, if any."""
 
     def __init__(
-        self,
-        heads: int,
-        norms: tuple[nn.Module, nn.Module],
-        qkv: nn.Linear,
-        projection: nn.Module,
-        mlp: nn.Module,
-        gains: tuple[nn.Module, nn.Module] | None = None,
+        self, heads: int, norms: Pair, qkv: nn.Linear, projection: nn.Module, mlp: nn.Module, gains: Pair | None = None
     ) -> None:
         super().__init__()
         attention_gain, mlp_gain = gains or (nn.Identity(), nn.Identity())
@@ -180,11 +175,7 @@ def linear_layers(vit: ViT) -> dict[str, nn.Linear]:
 
     These names are stored, so they do not depend on what a library calls its layers.
     """
-    return {
-        f"{index}.{position}": layer
-        for index, block in enumerate(vit.blocks)
-        for position, layer in enumerate(linears_in(block))
-    }
+    return {f"{at}.{place}": one for at, block in enumerate(vit.blocks) for place, one in enumerate(linears_in(block))}
 
 
 def tunable(vit: ViT, rank: int, attention_only: bool = False) -> tuple[ViT, dict[str, nn.Parameter]]:

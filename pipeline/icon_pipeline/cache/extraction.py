@@ -17,8 +17,7 @@ from icon_pipeline.backbones.loading import load_backbone, load_described_backbo
 from icon_pipeline.backbones.texts import embed_classes, text_settings
 from icon_pipeline.backbones.vit import Update
 from icon_pipeline.cache.reader import Cache, CacheHeader, DrawnSplit
-from icon_pipeline.cache.updating import Changes, revise, stored_reasons
-from icon_pipeline.cache.views import view_plans
+from icon_pipeline.cache.updating import Changes, revise, stored_reasons, view_plans
 from icon_pipeline.cache.writer import CachePlan, existing_cache, refuse_changes, root_columns, write_cache
 from icon_pipeline.data.name_files import names_for
 from icon_pipeline.data.sources import announce, dataset_name, load_dataset, warn_of_copies, warn_of_unseen_parts
@@ -167,11 +166,8 @@ def _with_remembered(options: ExtractOptions, cache: Cache, has_dataset: bool) -
         refuse_changes(cache.path, ["its features are imported"])
     fixed: Json = {"per_class": header.options.get("per_class")}
     if backbone := described.backbone:
-        fixed |= {"image_size": backbone.preprocessing.size, "inner": bool(backbone.inner)}
-        fixed |= {
-            "fit": backbone.preprocessing.resize.replace("shortest", "crop"),
-            "merge_tokens": described.merge_tokens,
-        }
+        fixed |= {"image_size": backbone.preprocessing.size, "merge_tokens": described.merge_tokens}
+        fixed |= {"fit": backbone.preprocessing.resize.replace("shortest", "crop"), "inner": bool(backbone.inner)}
         fixed |= {"fast": bool(described.teaching), "adapt": bool(described.adaptation)}
     fixed |= {} if options.precision == "auto" else {"precision": described.precision.partition("-")[0]}
     fixed |= {"seed": tuning.seed} if (tuning := described.teaching or described.adaptation) else {}
@@ -180,10 +176,7 @@ def _with_remembered(options: ExtractOptions, cache: Cache, has_dataset: bool) -
     remembered = dict(header.options)
     if header.unlabelled_folder and has_dataset and not options.unlabelled:
         if not (folder := (cache.path / header.unlabelled_folder).resolve()).exists():
-            raise IconError(
-                f"The unlabelled images of {cache.path} are no longer at {folder}. Give --unlabelled their new folder, "
-                "or an empty one to drop them."
-            )
+            raise IconError(f"The unlabelled images are no longer at {folder}. Give --unlabelled a folder, even empty.")
         given["unlabelled"] = folder
     if kept := [f"{key}={value}" for key, value in remembered.items() if has_dataset and key not in given]:
         log.info(f"Keeping this cache's options: {', '.join(kept)}.")
@@ -249,10 +242,7 @@ def _continued_texts(cache: Cache, extractor: Extractor, names: list[str]) -> tu
 
     def embed(classes: list[str]) -> NDArray[np.float32]:
         if not (text and text.encoder):
-            raise IconError(
-                f"The classes of {cache.path} have imported texts, and there is none for {some(classes)}. "
-                "Add such a class to the file of features, and import that."
-            )
+            raise IconError(f"{cache.path} has imported texts, and none for {some(classes)}. Import a file with one.")
         return embed_classes(extractor.backbone, text, classes)
 
     known = {}
@@ -300,7 +290,8 @@ def _with_forecast(advance: Advance, rows: int, encoder: Encoder, sample: Cells 
             timed = sum(count for _, count in batches[1:])
             batches = None
             if (whole := rows * seconds / timed) > LONG_SECONDS:
-                log.info(f"This will take about {_in_words(whole)}. If it is stopped, the same command resumes it.")
+                words = f"{whole / 3600:.1f} hours" if whole >= 5400 else f"{whole / 60:.0f} minutes"
+                log.info(f"This will take about {words}. If it is stopped, the same command resumes it.")
                 if sample is not None:
                     flags = " or ".join(_shortcuts(rows, encoder, sample))
                     log.info(f"To shorten it, begin again in another --out with {flags}.")
@@ -319,7 +310,3 @@ def _shortcuts(rows: int, encoder: Encoder, images: Cells) -> list[str]:
         if readable and usual_side(spread[readable]) <= SHARES_OF_THE_SIDE[0] * backbone.own_size:
             found.append("--fast (which suits images as small as these)")
     return found or ["--per-class N (for a first look at fewer images)"]
-
-
-def _in_words(seconds: float) -> str:
-    return f"{seconds / 3600:.1f} hours" if seconds >= 5400 else f"{seconds / 60:.0f} minutes"

@@ -54,25 +54,23 @@ class Group:
         """Whether it has just these. That goes by their digests, so they may be damaged."""
         return bool(self.attributes["columns"] == digests_of(columns))
 
-    def column(self, name: str) -> NDArray[Any]:
+    def _verified(self, name: str) -> NDArray[Any] | None:
         with suppress(Exception):  # Zarr and its codecs raise many kinds
             values = np.asarray(zarr.open_array(self.path / name, mode="r")[...])
             # A deleted chunk reads as the fill value, so Zarr's own checksum is not enough.
-            if digest(values) == self.attributes["columns"][name]:
-                return values
-        raise Damaged(self.path / name)
+            return values if digest(values) == self.attributes["columns"][name] else None
+        return None
+
+    def column(self, name: str) -> NDArray[Any]:
+        if (values := self._verified(name)) is None:
+            raise Damaged(self.path / name)
+        return values
 
     def optional(self, name: str) -> NDArray[Any] | None:
         return self.column(name) if self.has(name) else None
 
     def damaged_columns(self) -> list[str]:
-        damaged = []
-        for name in self.attributes["columns"]:
-            try:
-                self.column(name)
-            except Damaged:
-                damaged.append(name)
-        return damaged
+        return [name for name in self.attributes["columns"] if self._verified(name) is None]
 
     def repair(self, columns: Columns) -> None:
         """Writes again those of its damaged columns that are among these."""
@@ -174,10 +172,8 @@ class FeatureTable(Group):
 
     def _require_complete(self) -> None:
         if missing := self.missing():
-            raise IconError(
-                f"{self.path} is incomplete: {len(missing)} of {len(self.chunks)} chunks are missing "
-                f"({some(missing)}). Repeat the icon extract or icon import that began it."
-            )
+            lacking = f"{len(missing)} of {len(self.chunks)} chunks are missing ({some(missing)})"
+            raise IconError(f"{self.path} is incomplete: {lacking}. Repeat the icon extract or icon import.")
 
     def _marker(self, chunk: int) -> Json:
         with suppress(FileNotFoundError, IconError):

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from icon_core.errors import IconError, check_limit, some
-from icon_pipeline.backbones.loading import load_backbone
+from icon_pipeline.backbones.base import Backbone
 from icon_pipeline.cache.reader import Cache, CacheHeader
 from icon_pipeline.cache.updating import revise
 from icon_pipeline.cache.writer import CachePlan, existing_cache, refuse_changes, root_columns, write_cache
@@ -29,20 +29,12 @@ CHUNK_ROWS = 4096
 
 
 def import_features(
-    file: Path,
-    out: Path,
-    class_names: Path | None = None,
-    backbone: str | None = None,
-    weights: Path | None = None,
-    image_size: int | None = None,
-    skip_bad_rows: bool = False,
+    file: Path, out: Path, class_names: Path | None = None, skips: bool = False, made_by: Backbone | None = None
 ) -> Cache:
-    if not backbone and (weights or image_size):
-        raise IconError("--weights and --image-size describe a backbone. Name it with --backbone.")
     with open_feature_file(file) as arrays:
         splits, unlabelled, dimensions = _splits_in(arrays)
         table, embeddings = _with_classes(_rows_in(arrays, splits, unlabelled), arrays, class_names)
-        features, faults = _read_features(arrays, [*splits.values(), *unlabelled], dimensions, skip_bad_rows)
+        features, faults = _read_features(arrays, [*splits.values(), *unlabelled], dimensions, skips)
         aligned = arrays.flag("text_aligned") and embeddings is not None
         table.origin.passed_over += [f"arrays: {some(arrays.unread, 8)}"] if arrays.unread else []
     own_width = embeddings.shape[1] if aligned and embeddings is not None else dimensions
@@ -56,18 +48,18 @@ def import_features(
     warn_of_copies(table, "row")
     text = None if embeddings is None else TextSettings(encoder=None, prompts=None, aligned=aligned)
     description = EncoderDescription(backbone=None, precision="imported", text=text)
-    if backbone:
-        if (loaded := load_backbone(backbone, weights, image_size)).dimensions != dimensions:
-            raise IconError(f"{backbone} gives {loaded.dimensions} dimensions and these features have {dimensions}.")
-        description = description.changed(backbone=loaded.identity, weights_file=weights and str(loaded.weights))
+    if made_by:
+        if made_by.dimensions != dimensions:
+            raise IconError(f"{made_by.spec} gives {made_by.dimensions} dimensions, and these have {dimensions}.")
+        description = description.changed(backbone=made_by.identity).moved_to(made_by.spec, made_by.weights)
 
     with sole_writer(out):
         header = CacheHeader(settings=description, dimensions=dimensions, inner_dimensions=dimensions - own_width)
         if cache := existing_cache(out):
             stored = cache.description
             refuse_changes(out, [] if stored.is_imported else ["its features are extracted"])
-            refuse_changes(out, conflicts(stored, description) if backbone and stored.backbone else [])
-            description = description if backbone else stored.changed(text=text)
+            refuse_changes(out, conflicts(stored, description) if made_by and stored.backbone else [])
+            description = description if made_by else stored.changed(text=text)
             header = header.changed(settings=description, dataset_fingerprint=cache.header.dataset_fingerprint)
         revision = revise(cache, table, None)
         revision = replace(revision, features=features, places=revision.table.images.astype(np.int64))
@@ -109,7 +101,9 @@ def _with_classes(
 ) -> tuple[ImageTable, NDArray[np.float32] | None]:
     """With each label's name in its place, and a text for each class."""
     given = list(table.labels[table.splits != UNLABELLED])
-    table = table.renamed(dict.fromkeys(_marks_of_no_label(arrays, given), ""))
+    counts = [arrays.shape(name)[:1] for name in ("class_names", "text_embeddings") if name in arrays]
+    if (len(set(given) - {""}),) not in counts:  # -1 is a class if the file has a name or a text for it
+        table = table.renamed(dict.fromkeys(marks_of_no_label(given), ""))
     table = table.changed(splits=np.where(table.labels == "", UNLABELLED, table.splits))
     used = sorted(set(table.split("train").labels), key=natural_order)
     check_limit("classes", len(used), str(arrays.path))
@@ -165,10 +159,8 @@ def _read_features(
             if block.dtype.kind not in "fiub":
                 raise IconError(f"{own}/features in {arrays.path} holds {block.dtype}, not real numbers.")
             if (faults := unstorable_rows(block)) and not skip_bad_rows:
-                raise IconError(
-                    f"Row {index * CHUNK_ROWS + min(faults)} of {own}/features in {arrays.path} {faults[min(faults)]}. "
-                    "Mend the features, or leave such rows out with --skip-bad-rows."
-                )
+                fault = f"Row {index * CHUNK_ROWS + min(faults)} of {own}/features {faults[min(faults)]}"
+                raise IconError(f"{fault}. Mend the features, or leave such rows out with --skip-bad-rows.")
             sound = np.delete(np.arange(len(block)), list(faults))
             features[start + sound] = block[sound]
             left_out |= {start + row: why for row, why in faults.items()}
@@ -187,12 +179,6 @@ def stored_labels(arrays: FeatureFile, split: str) -> list[int | str]:
         else:
             labels.append(int(label) if type(label) in (int, float) else text_of(label))
     return labels
-
-
-def _marks_of_no_label(arrays: FeatureFile, labels: list[str]) -> set[str]:
-    """-1 is a class if the file has a name or a text for it."""
-    counts = [arrays.shape(name)[:1] for name in ("class_names", "text_embeddings") if name in arrays]
-    return {""} if (len(set(labels) - {""}),) in counts else marks_of_no_label(labels)
 
 
 def _read_embeddings(arrays: FeatureFile) -> NDArray[np.float32] | None:

@@ -63,8 +63,6 @@ class LeftOut(Frozen):
 
 
 class CacheSummary(CacheHeader):
-    """What `icon info` prints."""
-
     path: str
     version: int
     complete: bool
@@ -157,10 +155,7 @@ class Cache(Group):
         import safetensors.torch  # only here, so that describing a cache does not wait for PyTorch
 
         if "update" in self.damaged_columns():
-            raise IconError(
-                f"The tuned backbone in {self.path} is damaged, and cannot be made again exactly. "
-                "Restore it from a copy, or delete the cache and extract again."
-            )
+            raise IconError(f"The tuned backbone in {self.path} is damaged. Restore a copy, or delete the cache.")
         return safetensors.torch.load(self.column("update").tobytes()) if self.has("update") else {}
 
     @cached_property
@@ -175,7 +170,6 @@ class Cache(Group):
 
     @property
     def splits(self) -> tuple[str, ...]:
-        """Those that it stores."""
         return SPLITS if (self.path / UNLABELLED).exists() else TESTED
 
     def views(self, split: str | None = None) -> list[str]:
@@ -197,7 +191,8 @@ class Cache(Group):
         features = features if len(kept) == table.rows else features[kept]
         columns = {key: table.column(key)[kept] for key in table.attributes["columns"]}
         if "source_row" in columns:
-            columns["source_id"] = self.table(split_of_views(name)).column("source_id")[columns["source_row"]]
+            split = name.removeprefix("views/").partition("-")[0]
+            columns["source_id"] = self.table(split).column("source_id")[columns["source_row"]]
         return Rows(
             features,
             columns["labels"],
@@ -246,17 +241,6 @@ class Cache(Group):
                 left_out += [LeftOut(split=name, id=ids[row], reason=why) for row, why in reasons.items()]
             rows = table.rows - len(reasons)
             tables[name] = TableSummary(rows=rows, chunks=len(table.chunks), chunks_missing=len(table.missing()))
-        return CacheSummary(
-            **dict(self.header),
-            path=str(self.path),
-            version=self.version,
-            complete=not any(table.chunks_missing for table in tables.values()),
-            text_aligned=self.text_aligned,
-            tables=tables,
-            left_out=left_out,
-            damaged=damaged if verify else None,
-        )
-
-
-def split_of_views(name: str) -> str:
-    return name.removeprefix("views/").partition("-")[0]
+        complete = not any(table.chunks_missing for table in tables.values())
+        found = {"complete": complete, "tables": tables, "left_out": left_out, "damaged": damaged if verify else None}
+        return CacheSummary.among(vars(self) | dict(self.header) | found | {"path": str(self.path)})

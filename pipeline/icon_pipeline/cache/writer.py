@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import safetensors.torch
@@ -45,8 +45,7 @@ class TablePlan:
     left_out: Mapping[int, str] = field(default_factory=dict)  # rows that have none, and are not to be encoded
 
 
-@dataclass(frozen=True)
-class CachePlan:
+class CachePlan(NamedTuple):
     header: CacheHeader
     columns: Columns
     corrections: Corrections

@@ -51,7 +51,6 @@ for part in (PROGRAM, *PROGRAM.commands.values()):
 
 
 def run(arguments: Sequence[str]) -> int:
-    """Runs one command and returns its exit status."""
     try:
         with messages_on_stderr():
             status = int(PROGRAM(list(arguments) or ["--help"], prog_name="icon", standalone_mode=False) or 0)

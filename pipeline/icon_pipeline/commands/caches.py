@@ -28,11 +28,8 @@ def extract(
     summary = done.cache.summary()
     outcome = "Replaced the class texts." if done.texts_replaced else "The cache was already complete."
     outcome = f"Wrote {plural(done.rows_written, 'row')}." if done.rows_written or done.changes else outcome
-    show(
-        summary.as_json() | {key: one for key, one in vars(done).items() if key != "cache"},
-        cache_facts(summary),
-        outcome,
-    )
+    more = {key: value for key, value in vars(done).items() if key != "cache"}
+    show(summary.as_json() | more, cache_facts(summary), outcome)
 
 
 def import_(
@@ -46,11 +43,15 @@ def import_(
     skip_bad_rows: Annotated[bool, Option("--skip-bad-rows", help="Leave out rows of NaN, infinity or zeros.")] = False,
 ) -> None:
     """Make a cache from features that were computed elsewhere."""
+    from icon_pipeline.backbones.loading import load_backbone
     from icon_pipeline.cache.importing import import_features
     from icon_pipeline.report.summaries import cache_facts
 
+    if not backbone and (weights or image_size):
+        raise IconError("--weights and --image-size describe a backbone. Name it with --backbone.")
+    made_by = load_backbone(backbone, weights, image_size) if backbone else None
     out = out or Path("data") / f"{file.stem}.zarr"
-    summary = import_features(file, out, class_names, backbone, weights, image_size, skip_bad_rows).summary()
+    summary = import_features(file, out, class_names, skip_bad_rows, made_by).summary()
     show(summary, cache_facts(summary))
 
 

@@ -10,19 +10,10 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from icon_core.errors import IconError
+from icon_pipeline import options
 from icon_pipeline.commands.rendering import show_blocks, show_json
 from icon_pipeline.io import Json, require_present
-from icon_pipeline.options import (
-    ExtractOptions,
-    Flag,
-    ReadingOptions,
-    checked_options,
-    load_plugins,
-    parse_assignments,
-    read_class_list,
-    read_config,
-    read_prompts,
-)
+from icon_pipeline.options import ExtractOptions, Flag, ReadingOptions, checked_options
 
 OF_EXTRACT = {name: one for name, of in ExtractOptions.model_fields.items() for one in of.metadata if type(one) is Flag}
 OF_READING = ("root", "layout", "column", "class_names", "strict")
@@ -109,33 +100,32 @@ def _require_dataset(given: Json) -> None:
 
 
 def _extract_options(given: Json) -> ExtractOptions:
-    templates = [*(given["prompt"] or ()), *(read_prompts(given["prompts"]) if given["prompts"] else ())]
+    templates = [*(given["prompt"] or ()), *(options.read_prompts(given["prompts"]) if given["prompts"] else ())]
     prompts = {"prompts": templates} if given["prompt"] or given["prompts"] else {}
-    options = checked_options(ExtractOptions(), _named(given, *OF_EXTRACT) | prompts)
+    checked = checked_options(ExtractOptions(), _named(given, *OF_EXTRACT) | prompts)
     _require_dataset(given)
-    require_present("weights file", options.weights)
-    require_present("file", options.class_names, options.corrections)
-    require_present("folder or archive", options.unlabelled)
-    return options
+    require_present("weights file", checked.weights)
+    require_present("file", checked.class_names, checked.corrections)
+    require_present("folder or archive", checked.unlabelled)
+    return checked
 
 
 def _reading(given: Json) -> Json:
-    """For `LabelledSource`."""
     if given["class_names"] and not given["dataset"]:
         raise IconError("--class-names is for --dataset. A cache gets its names from icon extract or icon import.")
     _require_dataset(given)
     if given["dataset"] or given.get("name"):
         require_present("weights file", given["weights"])
-    options = checked_options(ReadingOptions(), _named(given, *OF_READING))
-    return {"options": options, "weights": given["weights"], "backbone": given["backbone"]}
+    checked = checked_options(ReadingOptions(), _named(given, *OF_READING))
+    return {"options": checked, "backbone_is_at": (given["weights"], given["backbone"])}
 
 
 def _config(given: Json) -> Json:
     """The file, overruled by the flags, overruled by `--set`."""
     flags = _named(given, *OF_SCENARIO, "method")
-    flags |= {"classes": read_class_list(flags["classes"])} if "classes" in flags else {}
-    in_file = read_config(given["config"]) if given["config"] else {}
-    return in_file | flags | parse_assignments(given["assignments"] or ())
+    flags |= {"classes": options.read_class_list(flags["classes"])} if "classes" in flags else {}
+    in_file = options.read_config(given["config"]) if given["config"] else {}
+    return in_file | flags | options.parse_assignments(given["assignments"] or ())
 
 
 def _device(given: Json) -> Any:
@@ -150,7 +140,7 @@ def _shower(given: Json) -> Callable[..., None]:
     return lambda result, *blocks: show_json(result) if given["as_json"] else show_blocks(*blocks)
 
 
-Plugins = Annotated[list[Path], Option("--plugin", callback=load_plugins, help="A Python file with a method.")]
+Plugins = Annotated[list[Path], Option("--plugin", callback=options.load_plugins, help="A file with a method.")]
 Assignments = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Set a config key. Repeatable.")]
 Method = Annotated[str | None, Option(help=f"icon (the default), icon-paper, icon-joint, {BASELINES}.")]
 CachePath = Annotated[Path, existing("cache", "A cache from icon extract or icon import.")]

@@ -40,8 +40,8 @@ def predict(
 
     if wide and not as_csv:
         raise IconError("--wide is a layout of --csv. Give both.")
-    opened = load_model(model, device)
-    entries = prediction.predict(opened, paths or (), top_k, weights, backbone, strict, reject, cache)
+    opened = load_model(model, device, (weights, backbone))
+    entries = prediction.predict(opened, paths or (), top_k, strict, reject, cache)
     if as_csv:
         lines = predictions_csv(entries, reject is not None, wide).split("\n")[:-1]
         print(*(map(printable, lines) if sys.stdout.isatty() else lines), sep="\n")
@@ -65,7 +65,7 @@ def learn(
 ) -> None:
     """Add classes or images to a model, or correct it, without the old images."""
     from icon_pipeline.operations import learning
-    from icon_pipeline.operations.features import LabelledSource
+    from icon_pipeline.operations.prediction import LabelledSource
     from icon_pipeline.report.models import lines_about, warn_about
 
     if more_names and not name:
@@ -74,7 +74,7 @@ def learn(
         if dataset or cache or sync or classes:
             raise IconError("--name adds classes that have no images yet. Learn images in a command of their own.")
         names = [*name, *(more_names or ())]
-        result = learning.learn_names(model, device, names, out, reading["weights"], reading["backbone"])
+        result = learning.learn_names(model, device, names, out, reading["backbone_is_at"])
     else:
         wanted = None if classes is None else read_class_list(classes)
         result = learning.learn(model, device, LabelledSource(dataset, cache, **reading), out, wanted, tasks, sync)
@@ -90,10 +90,10 @@ def edit(
     forget: Annotated[list[str] | None, Option(metavar="NAME", help="Drop a class. Repeatable.")] = None,
 ) -> None:
     """Rename, join or forget classes."""
-    from icon_pipeline.operations import editing
+    from icon_pipeline.operations import learning
     from icon_pipeline.report.models import classes_in_words
 
-    result = editing.edit(model, rename or (), forget or (), out)
+    result = learning.edit(model, rename or (), forget or (), out)
     if forget:
         log.info("Forgetting does not erase what a class left in shared statistics, the network or a tuned backbone.")
     show(result, classes_in_words(result))
@@ -101,10 +101,10 @@ def edit(
 
 def merge(device: flags.Device, show: flags.Show, models: Models, out: ModelOut) -> None:
     """Join models into one that knows all their classes, without any images."""
-    from icon_pipeline.operations import editing
+    from icon_pipeline.operations import learning
     from icon_pipeline.report.models import classes_in_words
 
-    result = editing.merge(models, device, out)
+    result = learning.merge(models, device, out)
     show(result, classes_in_words(result))
 
 
@@ -124,5 +124,5 @@ def export(
     from icon_pipeline.operations import exporting
     from icon_pipeline.report.models import export_in_words
 
-    result = exporting.export(model, out, onnx, onnx_images, precision, cache, weights, backbone)
+    result = exporting.export(model, out, onnx, onnx_images, precision, cache, (weights, backbone))
     show(result, *export_in_words(result))

@@ -47,11 +47,6 @@ def note(message: str) -> None:
     stderr.print(printable(message))
 
 
-class _Notes(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        note(record.getMessage())
-
-
 @contextmanager
 def messages_on_stderr() -> Iterator[None]:
     def show(message: object, category: type[Warning], *more: Any) -> None:
@@ -92,3 +87,8 @@ def _drawn(table: Table, title: str, columns: Sequence[int]) -> rich.table.Table
         for row in [[""], [section]] * bool(section) + [[row[column] for column in (0, *columns)] for row in rows]:
             drawn.add_row(*map(printable, row))
     return drawn
+
+
+class _Notes(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        note(record.getMessage())

@@ -61,10 +61,9 @@ def evaluate(
     max_drop: Drop = None,
 ) -> None:
     """Show what a run learned and forgot, or test a model on labelled images."""
-    from icon_pipeline.operations.assessment import assess
-    from icon_pipeline.operations.features import LabelledSource
+    from icon_pipeline.operations.evaluation import assess, evaluate_run
+    from icon_pipeline.operations.prediction import LabelledSource
     from icon_pipeline.report.models import assessment_blocks, evaluation_blocks
-    from icon_pipeline.runs.evaluation import evaluate_run
     from icon_pipeline.runs.folder import latest_run
     from icon_pipeline.runs.store import Run
 
@@ -100,7 +99,8 @@ def report(
     from icon_pipeline.runs.folder import latest_run
 
     files = write_report(runs or [latest_run()], device, out, without_kl, cache, figures, figure_format)
-    show(files, f"Wrote {out}" + (f", and {plural(len(files.figures), 'figure')} into {figures}." if figures else "."))
+    saved = f", and {plural(len(files['figures']), 'figure')} into {figures}" if figures else ""
+    show(files, f"Wrote {out}{saved}.")
 
 
 def stabilize(
@@ -182,7 +182,7 @@ def synthetic(
     out: Annotated[Path, Option(help="The folder for the table and the figure.")] = Path("runs/synthetic"),
 ) -> None:
     """Run the paper's simulation (section 6.1), with and without the KL."""
-    from icon_pipeline.report.simulation import run_simulation, simulation_table
+    from icon_pipeline.report.experiments import run_simulation, simulation_table
 
     result = run_simulation(seeds, parse_assignments(assignments or ()), out)
     show(result, simulation_table(result), "", f"The latents are drawn in {result.figure}.")
@@ -197,10 +197,10 @@ def demo(
 ) -> None:
     """Extract, train, evaluate and report on handwritten digits."""
     from icon_pipeline.cache.extraction import extract_features
+    from icon_pipeline.operations.evaluation import evaluate_run
     from icon_pipeline.report.models import evaluation_blocks
     from icon_pipeline.report.page import write_report
     from icon_pipeline.runs.config import make_config
-    from icon_pipeline.runs.evaluation import evaluate_run
     from icon_pipeline.runs.training import Trainer
 
     with results_folder(out, "demo"):
@@ -214,4 +214,4 @@ def demo(
         results = evaluate_run(run, device)
         log.info("4/4 Training again without the KL, and writing the report.")
         files = write_report([run.path], device, out / "report.html", without_kl=True)
-    show(results.as_json() | files.as_json(), *evaluation_blocks(results), f"Open {files.report} in a browser.")
+    show(results.as_json() | files, *evaluation_blocks(results), f"Open {files['report']} in a browser.")

@@ -4,7 +4,7 @@ import pickle
 import re
 import zipfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -58,11 +58,8 @@ def arrays_in_parquet(path: Path) -> Arrays:
     labels = [None if class_names and one == -1 else one for one in labels]
     by_role = {"features": features, "labels": np.array(labels, dtype=object)}
     by_role |= {"task": np.array(cells.cells(task))} if task else {}
-    arrays = {
-        f"{name}/{role}": values[np.array(splits) == name]
-        for name in dict.fromkeys(splits)
-        for role, values in by_role.items()
-    }
+    rows = {name: np.array(splits) == name for name in dict.fromkeys(splits)}
+    arrays = {f"{name}/{role}": values[own] for name, own in rows.items() for role, values in by_role.items()}
     arrays |= {"class_names": np.array(class_names)} if class_names else {}
     return arrays | {name: np.array(cells.cells(name)) for name in header if name not in (label, task, split)}
 
@@ -188,29 +185,21 @@ def open_feature_file(path: Path) -> Iterator[FeatureFile]:
     if not path.is_file():
         raise IconError(f"{path} is a folder. Name one file in it.") if path.is_dir() else absent("file", path)
     refuse_pointer(path)
-    arrays: Mapping[str, Any]
-    try:
-        if h5py.is_hdf5(path):
-            kind = "HDF5"
-            arrays = h5py.File(path, "r")
-        elif path.suffix.lower() in (".pt", ".pth"):
-            kind = "PyTorch"
-            arrays = arrays_in_torch_file(path)
-        elif path.suffix.lower() == ".parquet":
-            kind = "parquet"
-            arrays = arrays_in_parquet(path)
-        elif zipfile.is_zipfile(path):
-            kind = "NPZ"
-            arrays = np.load(path, allow_pickle=False)
-        else:
-            raise IconError(f"{path} is not HDF5, NPZ, .pt or .parquet, or it is cut short.")
-    except (OSError, zipfile.BadZipFile) as error:
-        raise IconError(f"{path} is damaged: {error}.") from error
-    try:
-        yield FeatureFile(path, kind, arrays)
-    finally:
-        if hasattr(arrays, "close"):
-            arrays.close()
+    with ExitStack() as closing:
+        try:
+            if h5py.is_hdf5(path):
+                file = FeatureFile(path, "HDF5", closing.enter_context(h5py.File(path, "r")))
+            elif path.suffix.lower() in (".pt", ".pth"):
+                file = FeatureFile(path, "PyTorch", arrays_in_torch_file(path))
+            elif path.suffix.lower() == ".parquet":
+                file = FeatureFile(path, "parquet", arrays_in_parquet(path))
+            elif zipfile.is_zipfile(path):
+                file = FeatureFile(path, "NPZ", closing.enter_context(np.load(path, allow_pickle=False)))
+            else:
+                raise IconError(f"{path} is not HDF5, NPZ, .pt or .parquet, or it is cut short.")
+        except (OSError, zipfile.BadZipFile) as error:
+            raise IconError(f"{path} is damaged: {error}.") from error
+        yield file
 
 
 def texts_of(values: NDArray[Any]) -> list[str]:

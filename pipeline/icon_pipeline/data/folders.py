@@ -73,7 +73,6 @@ class Folder:
             yield from folder.walk()
 
     def without(self, is_dropped: Callable[["Folder"], bool]) -> "Folder":
-        """Less those subfolders, at any depth."""
         kept = (entry for entry in self.entries if isinstance(entry, str) or not is_dropped(entry))
         return replace(self, entries=[one if isinstance(one, str) else one.without(is_dropped) for one in kept])
 
@@ -195,7 +194,8 @@ def other_readings(folder: Folder) -> list[str]:
             f"Each folder in {folder.path} has the same {len(shared)} folders. If {inner} are the classes, add "
             f"--domains to learn them domain by domain, or --layout leaves. If {names} are, --layout top says so."
         )
-        if len(shared) >= max(len(tops), FEWEST_CLASSES_OF_DOMAINS) and not any(map(_is_numbered, shared)):
+        is_numbered = any(map(str.isdecimal, "".join(shared)))  # as the days, cameras or clips of one class are
+        if len(shared) >= max(len(tops), FEWEST_CLASSES_OF_DOMAINS) and not is_numbered:
             raise IconError(both)
         return [both]
     return [
@@ -221,11 +221,6 @@ def _shared_names(folder: Folder) -> set[str]:
     names = [{one.name for one in top.folders} for top in folder.folders]
     shared = set.intersection(*names) if len(names) > 1 else set()
     return shared if 2 * len(shared) > len(set().union(*names)) else set()
-
-
-def _is_numbered(name: str) -> bool:
-    """As the days, cameras or clips of one class are."""
-    return any(map(str.isdecimal, name))
 
 
 def is_archive(path: Path) -> bool:

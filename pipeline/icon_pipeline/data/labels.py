@@ -100,16 +100,10 @@ def marks_of_no_label(labels: Collection[str]) -> set[str]:
 
 def warn_of_odd_classes(names: Sequence[str]) -> None:
     if blank := [repr(name) for name in names if re.sub(r"[\s_]|(?<=\w)-", "", name.lower()) in WORDS_FOR_NO_LABEL]:
-        warn(
-            f"{some(blank)} will be learned as a class, and often means that there is no label. "
-            "If so, empty those labels, or give that folder as --unlabelled."
-        )
+        warn(f"{some(blank)} will be learned as a class. If it means no label, empty it, or use --unlabelled.")
     known = {_bare(name) for name in names}
     if joined := [repr(name) for name in names if _joins_others(name, known)]:
-        warn(
-            f"These classes look like several labels in one: {some(joined, 3)}. "
-            "icon learns one for each image, so each combination becomes a class of its own."
-        )
+        warn(f"These classes look like several labels in one, and each is learned as its own: {some(joined, 3)}.")
 
 
 def _bare(name: str) -> str:

@@ -8,16 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from icon_core.errors import IconError, some
-from icon_pipeline.data.folders import (
-    Folder,
-    by_leaves,
-    by_top_folders,
-    is_plain,
-    other_readings,
-    scan,
-    table_of_folders,
-    unused,
-)
+from icon_pipeline.data import folders
+from icon_pipeline.data.folders import Folder, by_leaves, by_top_folders, is_plain, table_of_folders
 from icon_pipeline.data.labels import SPLIT_WORDS, STOP_WORDS, beside_the_split, split_called, split_in, words_of
 from icon_pipeline.data.manifests import named_by_folders, read_manifest, read_manifests_in, tables_in
 from icon_pipeline.data.table import UNLABELLED, ImageTable
@@ -42,7 +34,7 @@ OTHER_FORMATS = {
 
 def read_folder(root: Path, options: ReadingOptions) -> ImageTable:
     unlabelled = options.unlabelled and Path(os.path.realpath(options.unlabelled))  # inside a dataset it is no class
-    tree = scan(root).without(lambda folder: folder.real == unlabelled)
+    tree = folders.scan(root).without(lambda folder: folder.real == unlabelled)
     files = [path for folder in tree.walk() for path in folder.others]
     reader = LayoutReader(root, options)
     try:
@@ -54,15 +46,11 @@ def read_folder(root: Path, options: ReadingOptions) -> ImageTable:
         if len(tree.folders) < 2 and not any(path.suffix.lower() == ".csv" for path in tree.others):
             refuse_other_formats(root, files)
         raise
-    if (
-        options.layout == "auto"
-        and options.test_share
-        and not table.origin.manifests
-        and set(table.splits) == {"train"}
-    ):
+    draws_a_split = options.test_share and set(table.splits) == {"train"}
+    if draws_a_split and options.layout == "auto" and not table.origin.manifests:
         _refuse_unread_splits(tree)
     images = (image for image in table.images if isinstance(image, str))
-    table.origin.passed_over += unused(tree, {*images, *table.origin.manifests, *reader.split_files})
+    table.origin.passed_over += folders.unused(tree, {*images, *table.origin.manifests, *reader.split_files})
     return table
 
 
@@ -182,7 +170,7 @@ class LayoutReader:
         if self.options.layout == "auto" and split == "train":
             if reason and len(folder.folders) == 1:
                 raise IconError(f"{reason}\nIf {folder.folders[0].name} is the one class, add --layout top.")
-            table.origin.warnings += other_readings(folder)
+            table.origin.warnings += folders.other_readings(folder)
         return table
 
     def _inner_datasets(self, folder: Folder, datasets: list[Folder]) -> ImageTable:
@@ -194,11 +182,9 @@ class LayoutReader:
                 f"{datasets[0].path} has splits of its own. Give it as --dataset, or add --domains if the folders "
                 "beside it are like it, or --layout top if they are the classes."
             )
-        parts = [
-            table_of_folders("a folder for each class, with its splits", [(one.name, own.images)], self.top, split)
-            for one, found in zip(folder.folders, splits, strict=True)
-            for split, own in found.items()
-        ]
+        layout = "a folder for each class, with the splits in it"
+        each = ((one.name, *item) for one, found in zip(folder.folders, splits, strict=True) for item in found.items())
+        parts = [table_of_folders(layout, [(name, own.images)], self.top, split) for name, split, own in each]
         parts[0].origin.split_source = ["each class's own folder for it"]
         return ImageTable.joined(parts)
 

@@ -2,6 +2,7 @@
 
 import math
 import os
+import posixpath
 import re
 import shlex
 import unicodedata
@@ -14,20 +15,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from icon_core.errors import IconError, plural, some
+from icon_pipeline.data import labels as spelling
 from icon_pipeline.data.folders import EXTENSIONS, Folder, find_images
-from icon_pipeline.data.labels import (
-    SEVERAL,
-    SPLIT_WORDS,
-    are_several_splits,
-    canonical,
-    items_of,
-    marks_of_no_label,
-    split_called,
-    split_in,
-    split_of_path,
-    whole_number,
-    words_of,
-)
+from icon_pipeline.data.labels import are_several_splits, canonical, split_called, split_in, split_of_path
 from icon_pipeline.data.table import UNLABELLED, ImageTable, Origin
 from icon_pipeline.data.tabular import NoManifest, TableFile, column_for, key_of_column, read_table
 from icon_pipeline.io import as_text
@@ -101,17 +91,11 @@ def _images_in(file: TableFile, paths: str | None, splits: list[str], base: Path
     if file.embedded is not None:
         ids = [f"{as_text(os.path.relpath(file.path, top))}/{row}" for row in file.lines]
         return ImageTable.of(file.embedded, ids=ids, splits=splits)
-    written = [
-        os.path.normpath(cell.replace("\\", "/")).replace("\\", "/")
-        for cell in _filled(file, file.cells(paths), "path")
-    ]
-    images = _locate(file, written, splits, base, top)
-    ids = [
-        name
-        if canonical(str(top / name)) == canonical(image)
-        else as_text(Path(os.path.relpath(image, top)).as_posix())
-        for name, image in zip(written, images, strict=True)
-    ]
+    ids = [posixpath.normpath(cell.replace("\\", "/")) for cell in _filled(file, file.cells(paths), "path")]
+    images = _locate(file, ids, splits, base, top)
+    for row, image in enumerate(images):
+        if canonical(str(top / ids[row])) != canonical(image):
+            ids[row] = as_text(Path(os.path.relpath(image, top)).as_posix())
     return ImageTable.of(images, ids=ids, splits=splits)
 
 
@@ -205,7 +189,7 @@ def tables_in(folder: Folder) -> list[Path]:
 
 def named_by_folders(table: ImageTable) -> ImageTable:
     """Where the labels are numbers and each has a folder of its own, the folders' names are the classes'."""
-    if not all(whole_number(label) is not None for label in set(table.labels) - {""}):
+    if not all(spelling.whole_number(label) is not None for label in set(table.labels) - {""}):
         return table
     pairs = {(label, Path(name).parent.name) for label, name in zip(table.labels, table.ids, strict=True) if label}
     if not 1 < len(pairs) == len(names := dict(pairs)) == len(set(names.values()) - {""}):
@@ -235,7 +219,6 @@ def _splits_in_paths(paths: list[str]) -> list[str] | None:
 
 
 def split_column(file: TableFile, others: list[str], chosen: Mapping[str, str]) -> str | None:
-    """The one that gives the split, under any name."""
     if "split" in chosen:
         return column_for("split", others, chosen)
     by_key = {key_of_column(name): name for name in others}
@@ -252,11 +235,8 @@ def read_splits(file: TableFile, column: str) -> list[str]:
     splits = {cell: split for cell in set(cells) if (split := split_called(cell))}
     for row, cell in enumerate(cells):
         if cell not in splits:
-            raise file.fault(
-                row,
-                f"the split is {cell!r}, and must be train, test or val. "
-                f"If the column {column!r} is no split, add --column split=none",
-            )
+            remedy = f"If the column {column!r} is no split, add --column split=none"
+            raise file.fault(row, f"the split is {cell!r}, and must be train, test or val. {remedy}")
     return [splits[cell] for cell in cells]
 
 
@@ -270,16 +250,16 @@ def _read_labels(file: TableFile, others: list[str], chosen: Mapping[str, str]) 
     if column is None:
         raise NoManifest(f"{file.path} has no label column among {some(file.header, 8)}. Add --column label=NAME.")
     labels = single_labels(file, column)
-    marks = marks_of_no_label(labels) | ({"-1"} if file.kind == "parquet" else set())  # as Hugging Face writes it
+    marks = spelling.marks_of_no_label(labels) | ({"-1"} if file.kind == "parquet" else set())  # as on the hub
     return [column], ["" if label in marks else label for label in labels]
 
 
 def single_labels(file: TableFile, column: str) -> list[str]:
     """A list of one label is that label, and an empty list is none."""
-    lists = list(map(items_of, file.cells(column)))
+    lists = list(map(spelling.items_of, file.cells(column)))
     for row, items in enumerate(lists):
         if len(items) > 1 or (items and items[0].startswith(NESTED)):
-            raise file.fault(row, SEVERAL)
+            raise file.fault(row, spelling.SEVERAL)
     return list(map("".join, lists))
 
 
@@ -304,8 +284,8 @@ def _one_hot_labels(file: TableFile, columns: list[str]) -> list[str]:
 
 def _flagged_split(file: TableFile, column: str) -> str | None:
     """Of a column such as is_valid, the split of the rows where it is true."""
-    words = [word for word in words_of(column) if word not in ("is", "in", "for")]
-    split = split_called(" ".join(words)) or SPLIT_WORDS.get(key_of_column(column).removeprefix("is"))
+    words = [word for word in spelling.words_of(column) if word not in ("is", "in", "for")]
+    split = split_called(" ".join(words)) or spelling.SPLIT_WORDS.get(key_of_column(column).removeprefix("is"))
     return split if split and {cell.lower() for cell in file.cells(column)} <= {"", *TRUTHS} else None
 
 
@@ -334,10 +314,7 @@ def _locate(file: TableFile, names: Sequence[str], splits: Sequence[str], base: 
                     f"The names in {file.path} have the prefix that Label Studio adds to uploads: {names[0]}. "
                     "Remove the prefixes, or name Label Studio's media/upload folder with --root."
                 )
-            raise NoManifest(
-                f"None of the files in {file.path} exists: {names[0]} is nowhere under {top}, with any extension. "
-                "--root names the images' folder."
-            )
+            raise NoManifest(f"None of the files in {file.path} exists under {top}, as {names[0]}. Give --root.")
     first_use: dict[str, int] = {}
     for row, image in enumerate(files):
         if first_use.setdefault(image, row) != row:
@@ -352,7 +329,7 @@ def _exists(file: str) -> bool:
 def _spelt_as_stored(folder: Path, name: str) -> str:
     """macOS and other systems store the same accented name as different bytes."""
     spellings = () if name.isascii() else (name, unicodedata.normalize("NFC", name), unicodedata.normalize("NFD", name))
-    return next((file for spelling in spellings if _exists(file := str(folder / spelling))), str(folder / name))
+    return next((file for one in spellings if _exists(file := str(folder / one))), str(folder / name))
 
 
 def _key(name: str) -> str:

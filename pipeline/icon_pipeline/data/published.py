@@ -159,10 +159,7 @@ def read_imagenet100(options: ReadingOptions) -> ImageTable:
         files = {wnid: find_images(base / split / wnid) for wnid in wnids if (base / split / wnid).is_dir()}
         files = files if files or split == "train" else _flat_validation(base)
         if missing := [wnid for wnid in wnids if not files.get(wnid)]:
-            raise IconError(
-                f"{base / split} has no images for {some(missing)} of the list {options.class_list!r}. "
-                f"--class-list takes {some(IMAGENET100_LISTS)}."
-            )
+            raise IconError(f"{base / split} has no images for {some(missing)} of --class-list {options.class_list}.")
         parts.append(table_of_folders("", ((wnid, files[wnid]) for wnid in wnids), base, split))
     table = ImageTable.joined(parts).changed(origin=Origin(split_source=["val/"], exemplars=IMAGENET100_EXEMPLARS))
     return _with_names(table.settled("imagenet100", options), [imagenet_names()[wnid] for wnid in wnids])
@@ -182,7 +179,6 @@ def _flat_validation(base: Path) -> dict[str, list[str]]:
 
 
 def _validation_labels(folder: Path) -> dict[str, str] | None:
-    """From Kaggle's table, or from the devkit."""
     from scipy.io import loadmat
 
     if (kaggle := folder / "LOC_val_solution.csv").is_file():

@@ -49,11 +49,7 @@ def load_dataset(source: object, options: ReadingOptions) -> ImageTable:
         is_path = source not in PUBLISHED or (source != "cifar100" and not options.root and Path(source).exists())
         table = _read_path(Path(source).absolute(), name, options) if is_path else PUBLISHED[source](options)
     else:
-        table = (
-            ImageTable.of()
-            if source is None
-            else read_object(source, options).settled(name, options, sorts_labels=True)
-        )
+        table = ImageTable.of() if source is None else read_object(source, options).settled(name, options, sorts=True)
     if options.domains and not any(table.tasks):
         raise IconError(f"--domains reads <domain>/<class>/ folders, and {name} is not such a folder.")
     check_limit("classes", len(table.classes), name)
@@ -124,11 +120,8 @@ def warn_of_copies(table: ImageTable, noun: str) -> int:
         warn(f"{plural(len(rows), noun, 'is/are')} in another class too, and under both labels: {pairs}.")
     test = table.split("test")
     if len(copies := test.ids[np.isin(test.digests, table.split("train").digests) & (test.digests != UNREADABLE)]):
-        warn(
-            f"{len(copies):,} of the {plural(len(test), f'test {noun}')} "
-            f"{'is a copy' if len(copies) == 1 else 'are copies'} of training {noun}s, "
-            f"which flatters every accuracy: {some(copies, 3)}."
-        )
+        counted = plural(len(copies), f"test {noun}", "is a copy/are copies")
+        warn(f"{counted} of training {noun}s, which flatters every accuracy: {some(copies, 3)}.")
     return len(copies)
 
 

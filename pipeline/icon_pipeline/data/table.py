@@ -128,7 +128,7 @@ class ImageTable:
             in_threads(read, range(0, len(unread), FILES_A_THREAD))
         return self.changed(digests=digests)
 
-    def settled(self, name: str, options: ReadingOptions, sorts_labels: bool = False) -> "ImageTable":
+    def settled(self, name: str, options: ReadingOptions, sorts: bool = False) -> "ImageTable":
         """As a source gives it, to one with classes and a test split: its own, its validation rows, or a drawn one."""
         origin = replace(self.origin, folder=self._folder())
         marks = marks_of_no_label(list(self.labels))
@@ -146,7 +146,7 @@ class ImageTable:
         splits[splits == tested] = "test"
         if unused := int((splits == "val").sum()):
             origin.passed_over.append(f"{plural(unused, 'validation image')}, since there is a test split")
-        classes = sorted(trained, key=natural_order) if origin.manifests or sorts_labels else trained
+        classes = sorted(trained, key=natural_order) if origin.manifests or sorts else trained
         table = self.changed(labels=labels, splits=splits, classes=classes, origin=origin)[splits != "val"]
         if any(table.tasks) and not all(table.tasks[table.labels != ""]):
             origin.passed_over.append("the tasks, which not every table gives")

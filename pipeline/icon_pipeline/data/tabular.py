@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import compress, islice
+from itertools import compress, islice, product
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -75,7 +75,6 @@ class TableFile:
         return replace(self, rows=list(compress(self.rows, chosen)), lines=lines, embedded=embedded)
 
     def cells(self, column: str | None) -> list[str]:
-        """Those of no column are empty."""
         position = None if column is None else self.header.index(column)
         return ["" if position is None else row[position] for row in self.rows]
 
@@ -94,7 +93,6 @@ def column_for(role: str, header: Sequence[str], chosen: Mapping[str, str]) -> s
 
 
 def cell_of(value: object) -> str:
-    """A list of one item is that item, and NaN is empty."""
     if isinstance(value, list) and len(value) == 1:
         return cell_of(value[0])
     return "" if value is None or value != value else str(value).strip()
@@ -139,12 +137,9 @@ class HeaderLine(NamedTuple):
 
 def possible_headers(text: str) -> list[HeaderLine]:
     """Each line near the top that has several cells."""
-    return [
-        HeaderLine(number, delimiter, cells)
-        for number, line in enumerate(text.split("\n", HEADER_WITHIN_LINES)[:HEADER_WITHIN_LINES], 1)
-        for delimiter in DELIMITERS
-        if len(cells := _cells(line[:10_000], delimiter)) > 1
-    ]
+    lines = product(enumerate(text.split("\n", HEADER_WITHIN_LINES)[:HEADER_WITHIN_LINES], 1), DELIMITERS)
+    found = (HeaderLine(number, delimiter, _cells(line[:10_000], delimiter)) for (number, line), delimiter in lines)
+    return [header for header in found if len(header.cells) > 1]
 
 
 def read_delimited(path: Path, text: str, header: HeaderLine) -> TableFile:

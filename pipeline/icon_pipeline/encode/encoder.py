@@ -1,11 +1,11 @@
 """Pixels to features, at a chosen precision, on a chosen device."""
 
 import copy
+import functools
 import math
 import threading
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from itertools import chain, islice, pairwise
 from typing import Any, Literal, NamedTuple, Self
 
@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from icon_core.errors import IconError, some
 from icon_core.learner import threads_for
-from icon_core.tuning import linear_of, linears_in, with_replaced
+from icon_core.optimisation import linear_of, linears_in, with_replaced
 from icon_pipeline.backbones.base import Backbone
 from icon_pipeline.backbones.vit import ViT
 from icon_pipeline.data.images import RawImage
@@ -108,32 +108,25 @@ def begins_with_a_part(features: NDArray[Any], width: int) -> bool:
     return width < features.shape[1] and np.allclose(lengths, lengths[:1], rtol=0.01)
 
 
-class TorchCompiled:
+def torch_compiled(network: Network, required: bool) -> Network:
     """`torch.compile` builds at its first call with each shape, and needs a C compiler and, on a GPU, Triton."""
+    build = functools.cache(lambda: torch.compile(network))
+    has_failed = False
 
-    def __init__(self, network: nn.Module, required: bool) -> None:
-        self.network = network
-        self.required = required
-        self.compiled: Any = None
-        self.has_failed = False
-
-    def __call__(self, images: Tensor) -> Tensor:
-        if not self.has_failed:
-            try:
-                if self.compiled is None:
-                    self.compiled = torch.compile(self.network)
-                features: Tensor = self.compiled(images)
-                return features
-            except torch.OutOfMemoryError:
+    def run(images: Tensor) -> Tensor:
+        nonlocal has_failed
+        try:
+            return network(images) if has_failed else torch.as_tensor(build()(images))
+        except Exception as error:  # of the tracer, the code generator or the compiler
+            if has_failed or isinstance(error, torch.OutOfMemoryError):
                 raise
-            except Exception as error:  # of the tracer, the code generator or the compiler
-                problem = f"torch.compile failed: {cause_of(error)}."
-                if self.required:
-                    raise IconError(f"{problem}\nDrop --compile.") from error
-                log.info(f"{problem} Going on without it.")
-                self.has_failed = True
-        uncompiled: Tensor = self.network(images)
-        return uncompiled
+            if required:
+                raise IconError(f"torch.compile failed: {cause_of(error)}.\nDrop --compile.") from error
+            log.info(f"torch.compile failed: {cause_of(error)}. Going on without it.")
+            has_failed = True
+        return network(images)
+
+    return run
 
 
 class Encoded(NamedTuple):
@@ -185,7 +178,7 @@ class Encoder:
         if self.device.type == "cuda":
             network = copy.deepcopy(network).to(self.device)
         if compiling in ("always", "if possible"):
-            return TorchCompiled(network, required=compiling == "always")
+            return torch_compiled(network, required=compiling == "always")
         if not backbone.vit or self.device.type != "cpu":
             return network
         if compiling == "for another runtime":
@@ -248,7 +241,7 @@ class Encoder:
         The next batch is decoded while one is encoded, and a GPU gets its next chunk before the last is waited for.
         """
         with ThreadPoolExecutor(cpu_count()) as pool:
-            read = partial(decode, preprocessing=self.backbone.preprocessing)
+            read = functools.partial(decode, preprocessing=self.backbone.preprocessing)
             decoded = _one_ahead(pool.map(read, batch) for chunk in chunks for batch in batched(chunk, self.batch_size))
             queued = (self._queue(islice(decoded, -(-len(chunk) // self.batch_size)), advance) for chunk in chunks)
             for values, reasons, copied in _one_ahead(queued) if self.device.type == "cuda" else queued:

@@ -1,6 +1,6 @@
 """From an image, or a changed view of it, to a backbone's input."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -25,40 +25,31 @@ LONGEST_ASPECT_RESIZED_WHOLE = 32
 PADDING = (128, 128, 128)
 
 
-def rotate(image: Image.Image, degrees: float, random: Random) -> Image.Image:
-    return image.rotate(degrees, BILINEAR)
-
-
-def move(image: Image.Image, share: float, random: Random) -> Image.Image:
-    return image.rotate(0, translate=(round(share * image.width), 0))
-
-
-def turn_hue(image: Image.Image, degrees: float, random: Random) -> Image.Image:
-    hue, saturation, value = image.convert("HSV").split()
-    turned = hue.point([(level + round(degrees / 360 * 255)) % 255 for level in range(256)])
-    return Image.merge("HSV", (turned, saturation, value)).convert("RGB")
-
-
-def blur(image: Image.Image, percent: float, random: Random) -> Image.Image:
-    return image.filter(ImageFilter.GaussianBlur(percent / 100 * image.width))
-
-
-def add_texture(image: Image.Image, opacity: float, random: Random) -> Image.Image:
-    y, x = np.mgrid[: image.height, : image.width] / image.width
-    angles = random.uniform(0, np.pi, 2)
-    cycles = random.uniform(6, 20, 2)
-    waves = [np.sin(2 * np.pi * n * (x * np.cos(a) + y * np.sin(a))) for a, n in zip(angles, cycles, strict=True)]
-    weave = Image.fromarray((127.5 + 63.5 * (waves[0] + waves[1])).astype(np.uint8))
-    return Image.blend(image, weave.convert("RGB"), opacity)
-
-
-def add_background(image: Image.Image, strength: float, random: Random) -> Image.Image:
+def shifted(image: Image.Image, factor: str, value: float, random: Random) -> Image.Image:
+    """The units are in docs/stability.md."""
+    if factor == "rotation":
+        return image.rotate(value, BILINEAR)
+    if factor == "location":
+        return image.rotate(0, translate=(round(value * image.width), 0))
+    if factor == "blur":
+        return image.filter(ImageFilter.GaussianBlur(value / 100 * image.width))
+    if factor == "hue":
+        hue, saturation, brightness = image.convert("HSV").split()
+        turned = hue.point([(level + round(value / 360 * 255)) % 255 for level in range(256)])
+        return Image.merge("HSV", (turned, saturation, brightness)).convert("RGB")
+    if factor == "texture":
+        y, x = np.mgrid[: image.height, : image.width] / image.width
+        angles = random.uniform(0, np.pi, 2)
+        cycles = random.uniform(6, 20, 2)
+        waves = [np.sin(2 * np.pi * n * (x * np.cos(a) + y * np.sin(a))) for a, n in zip(angles, cycles, strict=True)]
+        weave = Image.fromarray((127.5 + 63.5 * (waves[0] + waves[1])).astype(np.uint8))
+        return Image.blend(image, weave.convert("RGB"), value)
     colours = Image.fromarray(random.integers(0, 256, (6, 6, 3), dtype=np.uint8)).resize(image.size, BILINEAR)
-    ground = Image.blend(Image.new("RGB", image.size, "white"), colours, strength)
+    ground = Image.blend(Image.new("RGB", image.size, "white"), colours, value)
     return Image.alpha_composite(ground.convert("RGBA"), image.convert("RGBA")).convert("RGB")
 
 
-def augment(image: Image.Image, _: float, random: Random) -> Image.Image:
+def augmented(image: Image.Image, random: Random) -> Image.Image:
     """A random crop and flip, and each further change with even odds."""
     side = random.uniform(0.6, 1.0) * image.width
     left, top = random.uniform(0, image.width - side, 2)
@@ -66,25 +57,19 @@ def augment(image: Image.Image, _: float, random: Random) -> Image.Image:
     flip, recolour, soften, tilt = random.random(4) < 0.5
     image = ImageOps.mirror(image) if flip else image
     if recolour:
-        image = turn_hue(image, random.uniform(-36, 36), random)
+        image = shifted(image, "hue", random.uniform(-36, 36), random)
         image = ImageEnhance.Brightness(image).enhance(random.uniform(0.6, 1.4))
-    image = blur(image, random.uniform(0, 2), random) if soften else image
-    return rotate(image, random.uniform(-60, 60), random) if tilt else image
+    image = shifted(image, "blur", random.uniform(0, 2), random) if soften else image
+    return shifted(image, "rotation", random.uniform(-60, 60), random) if tilt else image
 
 
-@dataclass(frozen=True)
-class Factor:
-    change: Callable[[Image.Image, float, Random], Image.Image]
-    grid: tuple[float, ...]  # the values that test images get; 0 leaves an image as it is
-
-
-FACTORS = {
-    "rotation": Factor(rotate, (-60, -40, -20, 0, 20, 40, 60)),
-    "location": Factor(move, (-0.4, -0.2, 0, 0.2, 0.4)),
-    "hue": Factor(turn_hue, (-150, -60, 0, 60, 150)),
-    "blur": Factor(blur, (0, 1, 2, 3, 4)),
-    "texture": Factor(add_texture, (0, 0.1, 0.2, 0.3, 0.4)),
-    "background": Factor(add_background, (0, 0.25, 0.5, 0.75, 1)),
+GRIDS: dict[str, tuple[float, ...]] = {  # the values that test images get; 0 leaves an image as it is
+    "rotation": (-60, -40, -20, 0, 20, 40, 60),
+    "location": (-0.4, -0.2, 0, 0.2, 0.4),
+    "hue": (-150, -60, 0, 60, 150),
+    "blur": (0, 1, 2, 3, 4),
+    "texture": (0, 0.1, 0.2, 0.3, 0.4),
+    "background": (0, 0.25, 0.5, 0.75, 1),
 }
 
 
@@ -133,9 +118,10 @@ def decode(given: RawImage | View, preprocessing: Preprocessing) -> Pixels | str
     if not isinstance(given, View) or given.value == 0:
         return np.asarray(fit(flatten(image), preprocessing))
     # It is resized first, so that a value means the same for any image size.
-    change = augment if given.factor == AUGMENT else FACTORS[given.factor].change
-    image = fit(image if change is add_background else flatten(image), preprocessing)
-    return np.asarray(change(image, given.value, np.random.default_rng(given.seed)))
+    image = fit(image if given.factor == "background" else flatten(image), preprocessing)
+    random = np.random.default_rng(given.seed)
+    changed = augmented(image, random) if given.factor == AUGMENT else shifted(image, given.factor, given.value, random)
+    return np.asarray(changed)
 
 
 def decode_readable(images: Iterable[RawImage], preprocessing: Preprocessing) -> dict[int, Pixels]:

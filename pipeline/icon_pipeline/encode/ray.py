@@ -24,6 +24,7 @@ KEPT_LOCAL = {
     # Read from the environment when Ray is imported, which the calling program may already have done.
     ("ray._private.ray_constants", "ENABLE_RAY_CLUSTER"): False,
 }
+Builder = Callable[[str], Encoder]
 RESTARTS = 3
 SECONDS_TO_START = 180
 JOBS_QUEUED_PER_WORKER = 2
@@ -75,9 +76,6 @@ class Worker:
         self.dimensions = dimensions
         self.building = threading.Lock()
 
-    def greet(self) -> None:
-        pass
-
     def encode(self, images: Images) -> Encoded:
         torch.set_num_threads(self.threads)  # in each of the actor's threads
         with self.building:
@@ -105,16 +103,13 @@ def plan_workers(
         device = "cuda"
         count = options.workers or free_gpus
         if not 0 < count <= free_gpus:
-            raise IconError(
-                f"Ray has {gpus} GPUs, of which {free_gpus} are free, and this needs {count or 1}. "
-                "Repeat the command later, with fewer --workers, or with --device cpu."
-            )
+            raise IconError(f"{free_gpus} of Ray's {gpus} GPUs are free. Wait, or use fewer --workers or --device cpu.")
     return device, count, max(1, min(cpus // count, cpu_count()))
 
 
 def _those_that_start(ray: Any, workers: list[Any]) -> list[Any]:
     """Another job may have taken a GPU since it was counted, and Ray would wait for it without end."""
-    greetings = {worker.greet.remote(): worker for worker in workers}
+    greetings = {worker.__ray_ready__.remote(): worker for worker in workers}
     ready, late = ray.wait(list(greetings), num_returns=len(workers), timeout=SECONDS_TO_START)
     for greeting in late:
         ray.kill(greetings[greeting])
@@ -124,12 +119,7 @@ def _those_that_start(ray: Any, workers: list[Any]) -> list[Any]:
 
 
 def stream_on_ray(
-    chunks: Sequence[Images],
-    build: Callable[[str], Encoder],
-    dimensions: int,
-    is_int8: bool,
-    options: ExtractOptions,
-    advance: Advance,
+    chunks: Sequence[Images], build: Builder, dimensions: int, is_int8: bool, options: ExtractOptions, advance: Advance
 ) -> Stream:
     """`build` makes a worker's encoder on a device. Ray restarts one that dies, and gives it its chunks again."""
     # Ray reports restarts on stdout, which is for the result alone.

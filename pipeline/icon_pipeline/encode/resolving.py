@@ -15,17 +15,10 @@ from icon_pipeline.data.table import UNLABELLED, Cells, ImageTable
 from icon_pipeline.description import Checks, EncoderDescription, Fidelity
 from icon_pipeline.devices import choose_device, choose_precision, device_name
 from icon_pipeline.digests import digest
+from icon_pipeline.encode import tuning
 from icon_pipeline.encode.encoder import MIN_FIDELITY, Encoder, fidelity_between, when_to_compile
 from icon_pipeline.encode.pixels import Pixels, decode, decode_readable
-from icon_pipeline.encode.tuning import (
-    FEWEST_CLASSES,
-    FEWEST_TO_ADAPT,
-    Tuner,
-    TuningProgress,
-    adapt,
-    distil,
-    first_task,
-)
+from icon_pipeline.encode.tuning import Tuner
 from icon_pipeline.environment import is_installed, log, warn
 from icon_pipeline.io import Json
 from icon_pipeline.options import ExtractOptions
@@ -61,8 +54,8 @@ def resolve_encoder(
     examples = table.split("train" if table.classes else UNLABELLED)
     flags = options.model_dump(include={"seed", "fast", "adapt", "adapt_classes", "text_encoder", "prompts"})
     data = digest(rows, examples.digests, examples.labels, examples.tasks)
-    saved = TuningProgress(scratch, digest(backbone.identity.as_json(), precision, flags, data))
-    backbone, tuning = _tuned(backbone, options, examples, texts, rows, Tuner(device, precision, saved))
+    saved = tuning.TuningProgress(scratch, digest(backbone.identity.as_json(), precision, flags, data))
+    backbone, how_tuned = _tuned(backbone, options, examples, texts, rows, Tuner(device, precision, saved))
     backbone = backbone.joining(inner)
 
     compiling = "never" if options.ray else when_to_compile(options.compile, device, rows)
@@ -85,13 +78,8 @@ def resolve_encoder(
     reduced = None if options.precision == "fp32" else _reduced_jpegs(encoder, examples, options.min_fidelity)
     if reduced:
         encoder.backbone = backbone.preprocessed(reduces_jpegs=True)
-    description = EncoderDescription(
-        backbone=encoder.backbone.identity,
-        precision=encoder.precision,
-        merge_tokens=options.merge_tokens,
-        weights_file=str(backbone.weights) if backbone.weights else None,
-        **tuning,
-    )
+    found = {"backbone": encoder.backbone.identity, "weights_file": backbone.weights and str(backbone.weights)}
+    description = EncoderDescription.among(vars(encoder) | found | how_tuned)
     own_size = _own_size_fidelity(backbone, examples, device)
     return encoder, description, Checks(fidelity=fidelity, jpeg_fidelity=reduced, own_size_fidelity=own_size)
 
@@ -103,17 +91,15 @@ def _tuned(
     adaptation = distillation = None
     if options.adapts:
         backbone.required_vit("--adapt")
-        chosen, adaptation = first_task(examples.split("train"), options.adapt_classes, options.seed)
+        chosen, adaptation = tuning.first_task(examples.split("train"), options.adapt_classes, options.seed)
         examples = examples[chosen] if adaptation.images else examples
         if not adaptation.images:
-            log.info(
-                f"--adapt needs {FEWEST_TO_ADAPT} images of at least {FEWEST_CLASSES} classes, beside the quarter that "
-                "it keeps back. There are too few, so the backbone is not adapted. --adapt-classes can name more."
-            )
+            needs = f"{tuning.FEWEST_TO_ADAPT} images of {tuning.FEWEST_CLASSES} classes, beside the quarter kept back"
+            log.info(f"--adapt needs {needs}, so the backbone is not adapted. --adapt-classes can name more.")
     if options.fast:
-        backbone, distillation = distil(backbone, examples.images, rows, options, tuner)
+        backbone, distillation = tuning.distil(backbone, examples.images, rows, options, tuner)
     if adaptation and adaptation.images:
-        backbone = adapt(backbone, examples, texts, tuner, options.seed)
+        backbone = tuning.adapt(backbone, examples, texts, tuner, options.seed)
     return backbone, {"teaching": distillation, "adaptation": adaptation}
 
 

@@ -6,7 +6,7 @@ import sys
 import tempfile
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from types import ModuleType
@@ -18,7 +18,7 @@ import torch
 from onnxruntime.quantization import QuantType, quantize_dynamic
 from torch import Tensor, nn
 
-from icon_core.tuning import linears_in, with_replaced
+from icon_core.optimisation import linears_in, with_replaced
 from icon_pipeline.backbones.vit import Block, ViT
 from icon_pipeline.digests import digest
 from icon_pipeline.encode.encoder import data_parallel
@@ -29,10 +29,8 @@ from icon_pipeline.io import kept_path, make_room_beside, replacing
 GRAPH_REVISION = 2
 
 
-def export_graph(
-    network: nn.Module, example: Tensor, input_name: str, output_names: list[str], any_batch: bool = False
-) -> Any:
-    """The graph, with one input named `input_name`."""
+def export_graph(network: nn.Module, example: Tensor, name: str, outputs: list[str], any_batch: bool = False) -> Any:
+    """`name` is that of its one input."""
     for library in ("torch.onnx", "onnxscript"):
         logging.getLogger(library).setLevel(logging.ERROR)
     with warnings.catch_warnings():
@@ -40,8 +38,8 @@ def export_graph(
         program = torch.onnx.export(
             network.eval(),
             (example,),
-            input_names=[input_name],
-            output_names=output_names,
+            input_names=[name],
+            output_names=outputs,
             dynamic_shapes=({0: torch.export.Dim("batch")},) if any_batch else None,
             dynamo=True,
             verbose=False,
@@ -130,7 +128,9 @@ class Int8Network:
             with explained("quantise this backbone", "Use --precision fp32."), replacing(path) as scratch:
                 if smooths and isinstance(network, ViT):
                     network = smoothed(network, example.shape[-1])
-                _quantise(network, example, scratch)
+                with graph_file(network, example) as exact:
+                    # Seven-bit weights, because eight overflow the 16-bit sums on processors without VNNI.
+                    quantize_dynamic(exact, scratch, ["MatMul"], True, reduce_range=True, weight_type=QuantType.QInt8)
             make_room_beside(path)
         with explained(f"open {path}", "Delete that file, and it will be made again."):
             self.session = one_thread_session(path)
@@ -138,12 +138,6 @@ class Int8Network:
 
     def __call__(self, images: Tensor) -> Tensor:
         return data_parallel(partial(features_from, self.session), images.split(1))
-
-
-def _quantise(network: nn.Module, example: Tensor, target: Path) -> None:
-    with graph_file(network, example) as exact:
-        # Seven-bit weights, because eight overflow the 16-bit sums on processors without VNNI.
-        quantize_dynamic(exact, target, ["MatMul"], per_channel=True, reduce_range=True, weight_type=QuantType.QInt8)
 
 
 class SmoothedLinear(nn.Module):
@@ -180,12 +174,10 @@ def smoothed(vit: ViT, size: int) -> ViT:
         replacements[layer] = SmoothedLinear(layer, inputs[0].flatten(0, -2))
 
     mlps = [block.feed_forward for block in vit.blocks if isinstance(block, Block)]
-    hooks = [layer.register_forward_pre_hook(smooth) for mlp in mlps for layer in linears_in(mlp)]
-    try:
+    with ExitStack() as hooks:
+        for layer in (layer for mlp in mlps for layer in linears_in(mlp)):
+            hooks.enter_context(layer.register_forward_pre_hook(smooth))
         vit(patterns(size))
-    finally:
-        for hook in hooks:
-            hook.remove()
     return with_replaced(vit, replacements)
 
 

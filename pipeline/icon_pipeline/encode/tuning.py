@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,10 +16,9 @@ from torch import Tensor
 
 from icon_core.errors import IconError
 from icon_core.learner import seeded
-from icon_core.objectives import group_sums, nce_logits
-from icon_core.optimisation import Fitting, linear_rates
+from icon_core.objectives import CLIP_TEMPERATURE, group_sums, nce_logits
+from icon_core.optimisation import Fitting, distillation_loss, linear_rates, smaller_position_tables
 from icon_core.scenarios import DEFAULT_SEED, DEFAULT_TASKS, Indices, hold_out, ranks_within_class, seeded_order
-from icon_core.tuning import distillation_loss, smaller_position_tables
 from icon_pipeline.backbones.base import Backbone
 from icon_pipeline.backbones.vit import Update, tunable
 from icon_pipeline.data.images import RawImage, read_image
@@ -45,7 +45,6 @@ MOST_IMAGES = 1000
 ADAPTING_RATE = 0.001
 EPOCHS = 6
 MOST_STEPS = 125
-TEXT_TEMPERATURE = 0.01
 MEAN_TEMPERATURE = 1 / 16
 # The whole update would move the images away from the texts of later classes.
 SHARE_WITH_TEXTS = 0.5
@@ -77,8 +76,7 @@ class Schedule:
     kept_share: float = 1.0  # of the fitted change in the layers' weights (Wortsman et al., 2022)
 
 
-@dataclass(frozen=True)
-class TuningProgress:
+class TuningProgress(NamedTuple):
     """A hidden folder beside a cache that does not exist yet. It holds the tuning that a kill must not lose."""
 
     folder: Path
@@ -93,8 +91,7 @@ class TuningProgress:
         write_tensors(self.folder / f"{self.key}-{name}", {}, tensors, TUNING_PROGRESS)
 
 
-@dataclass(frozen=True)
-class Tuner:
+class Tuner(NamedTuple):
     device: torch.device
     precision: str  # of the extraction
     saved: TuningProgress
@@ -188,7 +185,7 @@ def adapt(backbone: Backbone, table: ImageTable, texts: Tensor | None, tuner: Tu
         temperature = MEAN_TEMPERATURE
     else:
         vectors = texts.to(tuner.device)[classes]
-        temperature = TEXT_TEMPERATURE
+        temperature = CLIP_TEMPERATURE
 
     def loss(features: Tensor, rows: Tensor) -> Tensor:
         return F.cross_entropy(nce_logits(features.float(), vectors, temperature), labels[rows])
@@ -199,8 +196,7 @@ def adapt(backbone: Backbone, table: ImageTable, texts: Tensor | None, tuner: Tu
     return tuner.tune(backbone, pixels, loss, schedule, "Adapting")
 
 
-@dataclass(frozen=True)
-class Examples:
+class Examples(NamedTuple):
     """Readable images, and the features that the untuned backbone gives them at its own size."""
 
     images: Cells
@@ -279,7 +275,6 @@ def warn_if_no_saving(share_of_patches: float, rows: int, teacher_images: int, i
 
 
 def usual_side(images: Iterable[RawImage]) -> float:
-    """The median of the images' shorter sides."""
     return float(np.median([min(read_image(image).size) for image in images]))
 
 

@@ -6,11 +6,12 @@ Its learner, names, texts, ledger and history change together, and only through 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import zip_longest
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from icon_core.classifier import Classifier
 from icon_core.errors import IconError, check_limit, some
@@ -22,7 +23,7 @@ from icon_core.methods.baselines.prompts import PromptLearner
 from icon_core.scenarios import Indices
 from icon_core.space import FeatureSpace
 from icon_pipeline.backbones.base import Backbone
-from icon_pipeline.backbones.loading import load_text_tower_of
+from icon_pipeline.backbones.loading import load_described_backbone, load_text_tower_of
 from icon_pipeline.backbones.texts import Prompter, spoken
 from icon_pipeline.backbones.vit import Update
 from icon_pipeline.cache.reader import Rows
@@ -33,6 +34,9 @@ from icon_pipeline.migrations import Arrays
 from icon_pipeline.model.records import ModelHeader, Stabilization, StoredStep, step_now
 from icon_pipeline.records import validated
 from icon_pipeline.tensor_files import prefixed, storable, under
+
+Whereabouts = tuple[Path | None, str | nn.Module | None]
+"""A backbone's weights, and its SPEC or module, where they are not as on record."""
 
 
 @dataclass(frozen=True)
@@ -86,24 +90,13 @@ class Ledger:
 
 
 class Model(Classifier):
-    def __init__(
-        self,
-        method: str,
-        settings: Settings,
-        space: FeatureSpace,
-        seed: int,
-        device: torch.device,
-        source: EncoderDescription | None = None,
-        backbone_update: Update | None = None,
-        label_type: str = "str",
-        feature_names: list[str] | None = None,
-    ) -> None:
-        """The last two are of the labels and the DataFrame that `IconClassifier` was given."""
+    def __init__(self, method: str, settings: Settings, space: FeatureSpace, seed: int, device: torch.device) -> None:
         super().__init__(method, settings, space, seed, device)
-        self.source = source
-        self.backbone_update = backbone_update or {}
-        self.label_type = label_type
-        self.feature_names = feature_names
+        self.source: EncoderDescription | None = None
+        self.backbone_update: Update = {}
+        self.backbone_is_at: Whereabouts = (None, None)
+        self.label_type = "str"  # this and the next are of what `IconClassifier` was given
+        self.feature_names: list[str] | None = None
         self.class_names: list[str] = []
         self.texts: Tensor | None = None  # one row for each class
         self.named: dict[str, Tensor] = {}  # the texts of classes that the learner has no image of
@@ -151,9 +144,16 @@ class Model(Classifier):
     def record(self, step: StoredStep) -> None:
         self.history += (step,)
 
-    def follow_backbone(self, backbone: Backbone) -> None:
-        """Remembers where it now is."""
-        self.source = self.source and self.source.moved_to(backbone.spec, backbone.weights)
+    def take_features_of(self, source: EncoderDescription | None, update: Update) -> None:
+        self.source = source
+        self.backbone_update = update
+
+    def load_backbone(self) -> Backbone:
+        """It then remembers where that is."""
+        source = self.source or EncoderDescription(backbone=None, precision="imported")
+        backbone = load_described_backbone(source, self.backbone_update, *self.backbone_is_at)
+        self.source = source.moved_to(backbone.spec, backbone.weights)
+        return backbone
 
     def stabilize(self, feature_map: FeatureMap, summary: Stabilization) -> None:
         self.feature_map = feature_map
@@ -166,14 +166,14 @@ class Model(Classifier):
         self.ledger = Ledger().with_rows(labels, len(names), digests)
         self.record(step_now("stabilize" if self.stabilized else "train", len(labels), names))
 
-    def learn(self, features: Tensor, labels: Tensor, classes: int, *more: Any, **options: Any) -> None:
+    def learn(self, features: Tensor, labels: Tensor, classes: int, texts: Tensor | None = None, **more: Any) -> None:
         """A method that learns prompts gets the text tower, and the names of the first `classes` classes."""
         if isinstance(self.learner, PromptLearner):
             prompter = self.learner.tower
             if not isinstance(prompter, Prompter):
                 prompter = self.learner.tower = Prompter(load_text_tower_of(self.source, self.method), self.device)
             prompter.names = [spoken(name) for name in self.class_names[:classes]]
-        super().learn(features, labels, classes, *more, **options)
+        super().learn(features, labels, classes, texts, **more)
 
     def learn_task(self, rows: Rows, chosen: Indices, classes: Sequence[int]) -> None:
         """From the `chosen` rows, which are of `classes`. A class that it knows by name merges in."""
@@ -202,10 +202,7 @@ class Model(Classifier):
         if rows.texts is not None and rows.texts.shape[1] == width:
             texts = dict(zip(map(canonical, rows.class_names), torch.from_numpy(rows.texts), strict=True)) | texts
         if not texts.keys() >= set(map(canonical, new)):
-            raise IconError(
-                f"This model needs a text embedding of {width} dimensions for each new class, "
-                "from the text encoder that it was trained with."
-            )
+            raise IconError(f"This model needs a text embedding of {width} dimensions for each new class.")
         return torch.stack([texts[canonical(name)] for name in new])
 
     def require_aligned_texts(self) -> None:
@@ -266,16 +263,13 @@ class Model(Classifier):
         """
         lacking = _new_among(self.class_names, at_hand)
         if lacking and not self.can_regroup:
-            raise IconError(
-                f"{self.method} cannot learn single classes again, as icon, lda and ncm can, and it is not given "
-                f"{some(lacking)} to begin afresh."
-            )
+            raise IconError(f"{self.method} cannot learn single classes again, and is not given {some(lacking)}.")
         names = list(names if self.can_regroup else self.class_names)
         is_kept = torch.from_numpy(positions_of(self.class_names, names) < 0)
         if self.texts is not None:
             self.named = self.named | dict(zip(names, self.texts[~is_kept].cpu(), strict=True))
         if not is_kept.any():
-            self.forget_all()
+            self.begin(self.learner.settings, self.learner.space)
             self.class_names = []
             self.texts = None
             self.ledger = Ledger()
@@ -301,22 +295,8 @@ class Model(Classifier):
         self.ledger = self.ledger.regrouped(places.numpy())
 
     def packed(self) -> tuple[ModelHeader, Arrays]:
-        header = ModelHeader(
-            method=self.method,
-            settings=self.learner.settings.model_dump(mode="json"),
-            space=self.space,
-            seed=self.seed,
-            tasks_learned=self.tasks_learned,
-            class_names=self.class_names,
-            source=self.source,
-            batches=list(self.ledger.batches),
-            stabilized=self.stabilized,
-            label_type=self.label_type,
-            feature_names=self.feature_names,
-            class_counts=self.ledger.counts,
-            named_classes=list(self.named),
-            history=list(self.history),
-        )
+        derived = {"batches": self.ledger.batches, "class_counts": self.ledger.counts, "named_classes": [*self.named]}
+        header = ModelHeader.among(vars(self) | derived | {"settings": self.learner.settings.model_dump(mode="json")})
         tensors = prefixed("state/", self.state()) | prefixed("update/", self.backbone_update)
         tensors |= {"images/keys": torch.tensor(self.ledger.digests), "images/labels": torch.tensor(self.ledger.labels)}
         tensors |= {"named_texts": torch.stack(list(self.named.values()))} if self.named else {}
@@ -326,14 +306,14 @@ class Model(Classifier):
     def unpacked(cls, header: ModelHeader, stored: Mapping[str, Any], device: torch.device) -> Self:
         tensors = storable(stored, copies=True)
         settings = validated(method_named(header.method).defaults, header.settings)
-        described = header.source, under("update/", tensors), header.label_type, header.feature_names
-        model = cls(header.method, settings, header.space, header.seed, device, *described)
+        model = cls(header.method, settings, header.space, header.seed, device)
+        model.take_features_of(header.source, under("update/", tensors))
+        model.label_type = header.label_type
+        model.feature_names = header.feature_names
         try:
             model.load_state(under("state/", tensors), header.tasks_learned)
         except KeyError as error:
-            raise IconError(
-                f"The code of {header.method} has changed since this was stored: {error.args[0]}."
-            ) from None
+            raise IconError(f"{header.method}'s code has changed since this was stored: {error.args[0]}.") from error
         model.class_names = list(header.class_names)
         model.texts = tensors.get("texts")
         model.named = dict(zip(header.named_classes, tensors.get("named_texts", ()), strict=True))

@@ -29,8 +29,6 @@ class Stabilization(Frozen):
 
 
 class Step(Frozen):
-    """Of a model's life."""
-
     time: str  # ISO 8601, in UTC
     command: str
     images: int  # that it learned

@@ -11,11 +11,11 @@ from icon_core.errors import IconError, unknown
 from icon_pipeline.data.table import UNLABELLED
 from icon_pipeline.encode.pixels import decode_readable
 from icon_pipeline.environment import log, require
-from icon_pipeline.io import sole_writer, write_file
-from icon_pipeline.model.model import Model
+from icon_pipeline.io import Json, sole_writer, write_file
+from icon_pipeline.model.model import Model, Whereabouts
 from icon_pipeline.model.records import step_now
 from icon_pipeline.model.saving import writing_model
-from icon_pipeline.operations.features import backbone_of, cache_for
+from icon_pipeline.operations.prediction import cache_for
 from icon_pipeline.records import Frozen
 from icon_pipeline.runs.folder import run_or_model
 from icon_pipeline.runs.store import Run, load_model
@@ -25,22 +25,20 @@ SAMPLED = 100
 
 
 class Agreement(Frozen):
-    """Of a graph with its model."""
-
     images: int
     same_label: int
 
 
 class Exported(Frozen):
-    model: str | None
+    model: str | None = None
     classes: int
-    onnx: str | None
-    onnx_max_difference: float | None
-    onnx_images: str | None
-    onnx_agreement: Agreement | None
-    onnx_images_agreement: Agreement | None
-    replaced: str | None
-    bytes: int | None
+    onnx: str | None = None
+    onnx_max_difference: float | None = None
+    onnx_images: str | None = None
+    onnx_agreement: Agreement | None = None
+    onnx_images_agreement: Agreement | None = None
+    replaced: str | None = None
+    bytes: int | None = None
 
 
 def export(
@@ -50,8 +48,7 @@ def export(
     from_pixels: Path | None,
     precision: str,
     cache: Path | None,
-    weights: Path | None,
-    spec: str | None,
+    at: Whereabouts,
 ) -> Exported:
     """The model is opened once no other command can write `out`, which may be the `source`."""
     if out is None and (onnx or not from_pixels):
@@ -74,38 +71,31 @@ def export(
         for path in targets:
             locks.enter_context(sole_writer(path))
             graphs.check_graph_target(path)
-        model = load_model(source, torch.device("cpu"))
+        model = load_model(source, backbone_is_at=at)
         contents = {}
-        difference = None
+        done: Json = {"classes": model.class_count}
         sample = _sample(model, source, cache) if targets else None
-        of_features = of_pixels = None
         if from_features:
             contents[from_features], difference = graphs.graph_from_features(model)
+            done |= {"onnx": str(from_features), "onnx_max_difference": difference}
             if sample:
-                of_features = _agreement(model, graphs.probabilities_of(contents[from_features], sample[0]), sample[0])
+                found = graphs.probabilities_of(contents[from_features], sample[0])
+                done["onnx_agreement"] = _agreement(model, found, sample[0])
         if from_pixels:
-            backbone = backbone_of(model, weights, spec)
+            backbone = model.load_backbone()
             contents[from_pixels] = graphs.graph_from_pixels(model, backbone, precision)
+            done["onnx_images"] = str(from_pixels)
             if sample and (pixels := decode_readable(sample[1], backbone.preprocessing)):
                 found = graphs.probabilities_of(contents[from_pixels], np.stack(list(pixels.values())))
-                of_pixels = _agreement(model, found, sample[0][list(pixels)])
+                done["onnx_images_agreement"] = _agreement(model, found, sample[0][list(pixels)])
             if model.source and model.source.is_int8 != (precision == "int8"):
                 remedy = " --precision int8 keeps them, in a quarter of the size." if precision == "fp32" else ""
                 log.info(f"The model did not learn from {precision} features, so a few labels may differ.{remedy}")
         for path, content in contents.items():
             write_file(path, content)
-        replaced = save(model, step_now("export")) if save else None
-    return Exported(
-        model=str(out) if out else None,
-        classes=model.class_count,
-        onnx=str(from_features) if from_features else None,
-        onnx_max_difference=difference,
-        onnx_images=str(from_pixels) if from_pixels else None,
-        onnx_agreement=of_features,
-        onnx_images_agreement=of_pixels,
-        replaced=replaced,
-        bytes=out.stat().st_size if out else None,
-    )
+        if out and save:
+            done |= {"model": str(out), "replaced": save(model, step_now("export")), "bytes": out.stat().st_size}
+    return Exported(**done)
 
 
 def _sample(model: Model, source: Path, path: Path | None) -> tuple[NDArray[np.float32], list[str]] | None:

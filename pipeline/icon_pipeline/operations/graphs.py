@@ -20,6 +20,7 @@ from icon_core.methods.icon.heads import MixtureHeads
 from icon_core.methods.icon.state import IconState
 from icon_pipeline.backbones.base import Backbone
 from icon_pipeline.description import Preprocessing
+from icon_pipeline.devices import CPU
 from icon_pipeline.encode.encoder import Encoder, batched
 from icon_pipeline.encode.pixels import Uploader
 from icon_pipeline.encode.runtimes import Int8Network, export_graph
@@ -29,7 +30,6 @@ TOLERANCE = 1e-3
 TOLERANCE_FROM_PIXELS = 0.02  # a backbone's rounding can move a feature to the next float16
 LARGEST_GRAPH = 2 * 10**9  # in bytes of weights, which leaves room under protobuf's limit
 BATCH = 4
-CPU = torch.device("cpu")
 
 
 def check_graph_target(path: Path) -> None:
@@ -133,10 +133,7 @@ def _exported(network: nn.Module, input_name: str, probe: Tensor, part: str, mor
 
 def _check_size(size: int) -> None:
     if size > LARGEST_GRAPH:
-        raise IconError(
-            f"This graph would take {size / 1e9:.1f} GB or more, and an ONNX file holds 2 GB at the most. "
-            "If the backbone is the large part, run it yourself and export the rest with --onnx."
-        )
+        raise IconError(f"This graph would take {size / 1e9:.1f} GB, and ONNX holds 2 GB. --onnx omits the backbone.")
 
 
 def _checked(

@@ -1,30 +1,33 @@
-"""`icon learn`: more classes, more images of known ones, or corrections, for an existing model."""
+"""`icon learn`, `edit` and `merge`: an existing model gains images or classes, or is corrected."""
 
+import os
 import shlex
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 import torch
 from pydantic import Field
 
-from icon_core.errors import IconError, some
+from icon_core.errors import IconError, plural, some, unknown
 from icon_core.scenarios import Indices, task_sizes
 from icon_pipeline.cache.reader import Rows
+from icon_pipeline.data.folders import EXTENSIONS
 from icon_pipeline.data.labels import canonical, places_among, plainly
 from icon_pipeline.digests import positions_of
 from icon_pipeline.environment import warn
 from icon_pipeline.io import Json
 from icon_pipeline.migrations import batch_digest
-from icon_pipeline.model.model import Model
+from icon_pipeline.model.model import Model, Whereabouts
 from icon_pipeline.model.records import step_now
 from icon_pipeline.model.saving import writing_model
-from icon_pipeline.operations.features import LabelledSource, backbone_of, texts_for
+from icon_pipeline.operations.prediction import LabelledSource, conflicts_with, texts_fit, texts_for
 from icon_pipeline.options import find_classes
 from icon_pipeline.records import Frozen
 from icon_pipeline.runs.store import load_model
 
+Names = Sequence[str]
 CONFIDENT = 0.7  # a probability
 FAMILIAR = 0.75  # a novelty
 FEWEST_SUSPECTS = 3
@@ -73,23 +76,17 @@ def warn_of_lookalikes(known: Iterable[str], new: Iterable[str], model: Path) ->
 
 
 def learn(
-    source: Path,
-    device: torch.device,
-    labelled: LabelledSource,
-    out: Path,
-    wanted: Sequence[str] | None = None,
-    tasks: int = 1,
-    sync: bool = False,
+    path: Path, device: torch.device, labelled: LabelledSource, out: Path, wanted: Names | None, tasks: int, sync: bool
 ) -> Learned:
-    """`out` is replaced in one step at the very end, so it may be the `source`."""
+    """`out` is replaced in one step at the very end, so it may be the model's own `path`."""
     if tasks < 1:
         raise IconError("--tasks must be 1 or more.")
     if wanted is not None and not wanted:
         raise IconError("--classes names no class.")
     if sync and not labelled.cache:
         raise IconError("--sync makes a model's classes those of a cache. Run icon extract, and give its --cache.")
-    with writing_model(out, source) as save:
-        model = load_model(source, device)
+    with writing_model(out, path) as save:
+        model = load_model(path, device, labelled.backbone_is_at)
         rows = labelled.to_learn(model)
         known = model.class_names
         all_known = model.all_names
@@ -136,21 +133,16 @@ def learn(
     )
 
 
-def learn_names(
-    source: Path, device: torch.device, names: list[str], out: Path, weights: Path | None, spec: str | None
-) -> Learned:
+def learn_names(source: Path, device: torch.device, names: list[str], out: Path, at: Whereabouts) -> Learned:
     if not all(name.strip() for name in names):
         raise IconError("--name needs a name, and got an empty one.")
     with writing_model(out, source) as save:
-        model = load_model(source, device)
+        model = load_model(source, device, at)
         model.require_aligned_texts()
         if not (model.source and model.source.backbone):
-            raise IconError(
-                "This model's backbone is not on record, so it cannot embed a name. Give icon import its --backbone, "
-                "or give the embeddings to IconClassifier.partial_fit."
-            )
+            raise IconError("This model's backbone is not on record to embed a name. Give icon import its --backbone.")
         known = model.all_names
-        texts = torch.from_numpy(texts_for(model, backbone_of(model, weights, spec), names))
+        texts = torch.from_numpy(texts_for(model, model.load_backbone(), names))
         named = model.add_named(dict(zip(names, texts, strict=True)))
         replaced = save(model, step_now("learn --name", classes=named))
     warn_of_lookalikes(known, named, out)
@@ -228,3 +220,76 @@ def suspect_labels(model: Model, rows: Rows, chosen: Indices) -> list[SuspectLab
         )
         for label, other in pairs[counts >= np.maximum(FEWEST_SUSPECTS, SUSPECT_SHARE * sizes[pairs[:, 0]])].tolist()
     ]
+
+
+class Changed(Frozen):
+    model: str
+    classes: int
+    class_counts: dict[str, int | None]
+    replaced: str | None
+
+
+def edit(source: Path, renames: Sequence[str], forget: Sequence[str], out: Path) -> Changed:
+    """Each rename is OLD=NEW. All names are the model's as it was, so two classes can swap theirs."""
+    if not renames and not forget:
+        raise IconError("Give --rename OLD=NEW or --forget NAME.")
+    with writing_model(out, source) as save:
+        model = load_model(source)
+        known = {canonical(name): name for name in model.all_names}
+        changes: dict[str, str | None] = {}
+        for old, new in [*(_split_rename(text, known) for text in renames), *((name, None) for name in forget)]:
+            if canonical(old) not in known:
+                raise _no_such_class(old, model)
+            if changes.setdefault(known[canonical(old)], new) != new:
+                raise IconError(f"The class {old!r} is changed twice.")
+        model.rename(changes)
+        return _changed(model, out, save(model, step_now("edit", classes=changes).with_names(changes)))
+
+
+def merge(sources: Sequence[Path], device: torch.device, out: Path) -> Changed:
+    if len(sources) < 2:
+        raise IconError("Name at least two models to merge.")
+    with writing_model(out, sources[0]) as save:
+        model = load_model(sources[0], device)
+        brought = Counter[str]()
+        for source in sources[1:]:
+            other = load_model(source, device)
+            known = model.class_names
+            _require_same_features(model, other, f"{sources[0]} and {source}")
+            if twice := int(np.isin(other.ledger.digests, model.ledger.digests).sum()):
+                warn(f"the merged model counts {plural(twice, 'image')} of {source} twice.")
+            model.merge(other)
+            brought.update({name: count or 0 for name, count in other.class_counts.items()})
+            warn_of_lookalikes(known, model.class_names[len(known) :], out)
+        return _changed(model, out, save(model, step_now("merge", brought.total(), brought)))
+
+
+def _no_such_class(name: str, model: Model) -> IconError:
+    if name.lower().endswith(EXTENSIONS) or os.path.isfile(name):  # noqa: PTH113, since it never raises
+        return IconError(
+            f"{name} is an image, and icon edit changes whole classes. To withdraw or relabel one image, delete or "
+            "move its file, repeat icon extract, and run icon learn MODEL --cache CACHE --sync."
+        )
+    return unknown("class", name, model.all_names)
+
+
+def _split_rename(text: str, known: Mapping[str, str]) -> tuple[str, str]:
+    """A name may hold an equals sign itself."""
+    splits = [(text[:at], text[at + 1 :]) for at, sign in enumerate(text) if sign == "=" and text[at + 1 :].strip()]
+    if not splits:
+        raise IconError(f"--rename takes OLD=NEW, and got {text!r}.")
+    return next((split for split in splits if canonical(split[0]) in known), splits[0])
+
+
+def _require_same_features(model: Model, other: Model, both: str) -> None:
+    changed = conflicts_with(model, other.source)
+    if model.feature_names != other.feature_names:
+        changed.append("the names of their columns")
+    if model.learner.uses_texts and other.source and not texts_fit(model, other.source.text):
+        changed.append("their text encoders")
+    if changed:
+        raise IconError(f"{both} were made on different features ({'; '.join(changed)}), so they cannot be merged.")
+
+
+def _changed(model: Model, out: Path, replaced: str | None) -> Changed:
+    return Changed(model=str(out), classes=model.class_count, class_counts=model.class_counts, replaced=replaced)

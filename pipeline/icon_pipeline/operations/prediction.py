@@ -1,22 +1,157 @@
-"""`icon predict`: labels for files and folders."""
+"""Features for a model, made as its own were or taken from a cache, and its answers to them."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
-from icon_core.errors import IconError, some
-from icon_pipeline.cache.reader import Rows
+from icon_core.errors import IconError, plural, some
+from icon_pipeline.backbones.base import Backbone
+from icon_pipeline.backbones.loading import image_tower
+from icon_pipeline.backbones.texts import embed_classes, text_settings
+from icon_pipeline.cache.reader import Cache, Rows
 from icon_pipeline.data.folders import find_images
 from icon_pipeline.data.images import image_digest
+from icon_pipeline.data.labels import warn_of_odd_classes
+from icon_pipeline.data.name_files import names_for
+from icon_pipeline.data.sources import announce, load_dataset
+from icon_pipeline.data.table import ImageTable
+from icon_pipeline.description import EncoderDescription, TextSettings, conflicts
 from icon_pipeline.digests import positions_of
-from icon_pipeline.encode.encoder import Encoded, report_unreadable
-from icon_pipeline.environment import log
+from icon_pipeline.encode.encoder import Encoded, Encoder, Images, batched, report_unreadable
+from icon_pipeline.environment import log, progress, warn
 from icon_pipeline.io import as_text
-from icon_pipeline.model.model import Model
-from icon_pipeline.operations.features import cache_for, encode_images, encoder_of
+from icon_pipeline.model.model import Model, Whereabouts
+from icon_pipeline.options import ReadingOptions
 from icon_pipeline.records import Frozen
+from icon_pipeline.runs.config import require_classes
+
+CHUNK_ROWS = 256
+
+
+def cache_for(model: Model, path: Path) -> Cache:
+    """Provided that its features are the model's."""
+    cache = Cache(path)
+    dimensions = model.space.dimensions
+    if cache.dimensions != dimensions:
+        raise IconError(f"{path} has features of {cache.dimensions} dimensions, and the model takes {dimensions}.")
+    if changed := conflicts_with(model, cache.description):
+        remedy = " A backbone that was tuned for one cache fits no other." if model.backbone_update else ""
+        raise IconError(f"{path} has other features than the model ({'; '.join(changed)}).{remedy} Use --dataset.")
+    return cache
+
+
+def conflicts_with(model: Model, theirs: EncoderDescription | None) -> list[str]:
+    """Why those features are not the model's. What cannot be checked, or matters to few, gets a note."""
+    own = model.source
+    if not (own and own.backbone and theirs and theirs.backbone):
+        log.info("The backbone of imported features is not on record, so only their dimensions were checked.")
+        return []
+    if own.backbone.preprocessing.white != theirs.backbone.preprocessing.white:
+        warn(
+            "these features were read from their files by different rules. That matters only for images of "
+            "more than 8 bits or with a colour profile. Give such images to the model with --dataset."
+        )
+    return conflicts(own, theirs)
+
+
+def texts_fit(model: Model, theirs: TextSettings | None) -> bool:
+    own = model.source and model.source.text
+    if model.space.text_aligned and not (theirs and theirs.aligned):
+        return False
+    if not (own and own.encoder and theirs and theirs.encoder):
+        return True
+    return own.encoder == theirs.encoder or (own.aligned and theirs.aligned)
+
+
+def rows_in(path: Path, split: str, model: Model) -> Rows:
+    """Their texts only if those fit the model."""
+    require_classes(cache := cache_for(model, path))
+    rows = cache.load(split)
+    return rows if texts_fit(model, cache.description.text) else replace(rows, texts=None)
+
+
+def encoder_of(model: Model) -> Encoder:
+    """It needs no text tower, so it is quicker from the second time on."""
+    if model.backbone_is_at != (None, None) or not (model.source and model.source.backbone):
+        backbone = model.load_backbone()
+    else:
+        recorded = Path(model.source.weights_file) if model.source.weights_file else None
+        backbone = image_tower(model.source.backbone, recorded, model.load_backbone)
+    assert model.source
+    return Encoder.described(model.source, backbone, model.device)
+
+
+def encode_images(encoder: Encoder, model: Model, images: Images) -> Encoded:
+    with progress("Reading", len(images), "images") as advance:
+        chunks = list(encoder.stream(batched(images, CHUNK_ROWS), model.space.dimensions, advance))
+    reasons = {at * CHUNK_ROWS + row: why for at, chunk in enumerate(chunks) for row, why in chunk.left_out.items()}
+    return Encoded(np.concatenate([chunk.features for chunk in chunks]), reasons)
+
+
+def texts_for(model: Model, backbone: Backbone, names: list[str]) -> NDArray[np.float32] | None:
+    settings = model.source.text if model.source and model.learner.uses_texts else None
+    if settings and not settings.encoder:  # imported texts, which only an aligned backbone can continue
+        settings = text_settings(backbone, None, ()) if settings.aligned else None
+    return embed_classes(backbone, settings, names) if settings else None
+
+
+@dataclass
+class LabelledSource:
+    """Images or their features, to learn from or to test on."""
+
+    dataset: str | None
+    cache: Path | None
+    options: ReadingOptions = field(default_factory=ReadingOptions)
+    backbone_is_at: Whereabouts = (None, None)
+    _tested: tuple[EncoderDescription | None, Rows] | None = None
+
+    def __post_init__(self) -> None:
+        if bool(self.cache) == bool(self.dataset):
+            raise IconError("Give either --dataset with labelled images or --cache with their features.")
+
+    def to_learn(self, model: Model) -> Rows:
+        """All images, unless the dataset itself sets some aside for testing."""
+        if self.cache:
+            rows = rows_in(self.cache, "train", model)
+            log.info(f"{self.cache} has {plural(len(rows.labels), 'training image')} of {some(rows.class_names, 8)}.")
+            warn_of_odd_classes(rows.class_names)
+            return rows
+        table = self._table.split("train")
+        backbone = model.load_backbone()
+        texts = texts_for(model, backbone, table.classes)
+        assert model.source
+        encoder = Encoder.described(model.source, backbone, model.device)
+        return replace(self._encoded(table, model, encoder), texts=texts)
+
+    def to_test(self, model: Model) -> Rows:
+        """The test split, or all of a dataset that has none. Models of the same features share one encoding."""
+        if self.cache:
+            return rows_in(self.cache, "test", model)
+        if self._tested is None or self._tested[0] != model.source:
+            table = self._table.split("test") or self._table.split("train")
+            self._tested = model.source, self._encoded(table, model, encoder_of(model))
+        return self._tested[1]
+
+    @cached_property
+    def _table(self) -> ImageTable:
+        table = load_dataset(self.dataset, self.options.changed(test_share=0))
+        names = names_for(table, self.options.class_names) if self.options.class_names else {}
+        announce(table := table.renamed(names), self.options, names)
+        if not table.classes:
+            raise IconError(f"{self.dataset} has no labelled image.")
+        return table
+
+    def _encoded(self, table: ImageTable, model: Model, encoder: Encoder) -> Rows:
+        features, left_out = encode_images(encoder, model, table.images)
+        report_unreadable(table.ids, left_out, self.options.strict or len(left_out) == len(table))
+        kept = np.delete(np.arange(len(table)), list(left_out))
+        table = table[kept].with_digests()
+        return Rows(features[kept], table.numbers, kept, table.classes, table.ids, table.digests)
 
 
 class Answer(Frozen):
@@ -41,14 +176,7 @@ class NoPrediction(Prediction):
 
 
 def predict(
-    model: Model,
-    paths: Sequence[Path],
-    top_k: int = 1,
-    weights: Path | None = None,
-    spec: str | None = None,
-    strict: bool = False,
-    reject: float | None = None,
-    cache: Path | None = None,
+    model: Model, paths: Sequence[Path], top_k: int, strict: bool, reject: float | None, cache: Path | None
 ) -> list[Prediction]:
     """One entry for each image at `paths`, or else for each of the `cache`. What that holds is not encoded again.
 
@@ -63,7 +191,7 @@ def predict(
         if not (files := [file for path in paths for file in (find_images(path) if path.is_dir() else [str(path)])]):
             raise IconError(f"Found no images in {some(paths)}.")
         names = list(map(as_text, files))
-        encoded = _features_of(model, files, cached, weights, spec)
+        encoded = _features_of(model, files, cached)
     else:
         names = [path for rows in cached for path in rows.paths]
         encoded = Encoded(np.concatenate([rows.features for rows in cached]), {})
@@ -75,7 +203,7 @@ def predict(
     return predictions(model, encoded, names, top_k, reject)
 
 
-def _features_of(model: Model, files: list[str], cached: list[Rows], weights: Path | None, spec: str | None) -> Encoded:
+def _features_of(model: Model, files: list[str], cached: list[Rows]) -> Encoded:
     features = np.full((len(files), model.space.dimensions), np.nan, np.float16)
     digests = list(map(image_digest, files)) if cached else []
     for rows in cached:
@@ -83,7 +211,7 @@ def _features_of(model: Model, files: list[str], cached: list[Rows], weights: Pa
         features[places >= 0] = rows.features[places[places >= 0]]
     if not (new := np.flatnonzero(np.isnan(features[:, 0])).tolist()):
         return Encoded(features, {})
-    features[new], left_out = encode_images(encoder_of(model, weights, spec), model, [files[row] for row in new])
+    features[new], left_out = encode_images(encoder_of(model), model, [files[row] for row in new])
     return Encoded(features, {new[row]: why for row, why in left_out.items()})
 
 

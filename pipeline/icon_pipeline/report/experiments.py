@@ -1,11 +1,20 @@
-"""Comparisons and sweeps, for reading and for spreadsheets."""
+"""Comparisons and sweeps, for reading and for spreadsheets, and the paper's simulation."""
 
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from pathlib import Path
 
-from icon_pipeline.io import write_file
+import matplotlib
+import numpy as np
+
+from icon_core.errors import IconError
+from icon_core.synthetic import Simulation, SyntheticSettings, simulate
+from icon_pipeline.environment import progress
+from icon_pipeline.io import results_folder, write_file, write_json
+from icon_pipeline.records import ConfigValues, Frozen, validated
+from icon_pipeline.report import figures
 from icon_pipeline.report.tables import Best, Table, as_csv, as_latex, as_markdown, number
-from icon_pipeline.runs.comparison import ComparedGroup, ComparedMethod, Comparison, Difference, Spread
+from icon_pipeline.runs.comparison import ComparedGroup, ComparedMethod, Comparison, Spread
 from icon_pipeline.runs.sweep import ScoredTrial, SweepResults
 
 NOT_CONTINUAL = "Not continual: these see the rows of other tasks"
@@ -35,19 +44,28 @@ PUBLISHED_NAMES = READINGS_OF_THE_PAPER | {
     "replay": "Replay",
     "joint": "Joint",
 }
-
+Namer = Callable[[str], str]
 Column = tuple[str, dict[str, str]]
 """A title, and the cell of each method that has one."""
 
+ARMS = {"without_kl": False, "with_kl": True}
+SIMULATION_TITLES = {
+    "pta_rmse": "RMSE of a PTA sample",
+    "ata_rmse": "RMSE of an ATA sample",
+    "cross_rmse": "Cross RMSE, PTA to ATA",
+    "pta_nats": "PTA negative log-likelihood",
+    "ata_nats": "ATA negative log-likelihood",
+    "forgetting": "Forgetting F, nats",
+    "r2_shared": "R², shared latents",
+    "r2_specific": "R², task-specific latents",
+    "mcc": "MCC",
+}
+
 
 def save_comparison(comparison: Comparison) -> None:
-    """Beside its JSON."""
     folder = Path(comparison.path)
-    rows = [
-        _numbers(group, method)
-        for group in comparison.groups
-        for method in sorted(group.methods, key=lambda method: method.upper_bound)
-    ]
+    bounds_last = attrgetter("upper_bound")
+    rows = [_numbers(group, method) for group in comparison.groups for method in sorted(group.methods, key=bounds_last)]
     write_file(folder / "comparison.csv", as_csv(rows))
     write_file(folder / "comparison.md", as_markdown(comparison_table(comparison)))
     write_file(folder / "comparison.tex", as_latex(comparison_table(comparison, published_name)))
@@ -64,7 +82,7 @@ def shown_name(name: str) -> str:
     return published_name(variant) + comma + rest if variant.split(":")[0] in READINGS_OF_THE_PAPER else name
 
 
-def comparison_table(comparison: Comparison, name: Callable[[str], str] = shown_name) -> Table:
+def comparison_table(comparison: Comparison, name: Namer = shown_name) -> Table:
     """Mean ± standard deviation over the orders. Several groups get their accuracies alone."""
     if len(comparison.groups) == 1:
         return group_table(comparison.groups[0], comparison.caveats, name)
@@ -73,19 +91,20 @@ def comparison_table(comparison: Comparison, name: Callable[[str], str] = shown_
     return _table(comparison.groups, [column for _, column in columns], name, comparison.caveats, titles)
 
 
-def group_table(group: ComparedGroup, notes: Sequence[str] = (), name: Callable[[str], str] = shown_name) -> Table:
+def group_table(group: ComparedGroup, notes: Sequence[str] = (), name: Namer = shown_name) -> Table:
     """With the costs, and each difference with its 95% interval."""
     methods = group.methods
     columns = _scores(group, list(TITLES))
-    if group.has_one_device:
+    if len({device for method in methods for device in method.devices}) <= 1:
         columns.append(("Seconds", {one.method: f"{one.train_seconds.mean:.1f}" for one in methods}))
     else:
         notes = [*notes, "The runs were trained on different devices, so their times are left out."]
     columns.append(("State, MB", {one.method: f"{one.state_bytes.mean / 1e6:.1f}" for one in methods}))
     for metric in ("avg_accuracy", "last_accuracy"):
-        cells = {one.method: _difference_cell(getattr(one.difference, metric)) for one in methods if one.difference}
+        found = {one.method: getattr(one.difference, metric) for one in methods if one.difference}
+        cells = {key: "{:+.2f} [{:+.2f}, {:+.2f}]".format(one.mean, *one.interval) for key, one in found.items()}
         columns += [(f"{TITLES[metric]} − {name(group.reference)}", cells)] if cells else []
-    return _table([group], columns, name, notes)
+    return _table([group], columns, name, notes, ())
 
 
 def _scores(group: ComparedGroup, metrics: Sequence[str]) -> list[Column]:
@@ -103,11 +122,7 @@ def _scores(group: ComparedGroup, metrics: Sequence[str]) -> list[Column]:
 
 
 def _table(
-    groups: Sequence[ComparedGroup],
-    columns: Sequence[Column],
-    name: Callable[[str], str],
-    notes: Sequence[str],
-    titles: Sequence[str] = (),
+    groups: Sequence[ComparedGroup], columns: Sequence[Column], name: Namer, notes: Sequence[str], titles: Sequence[str]
 ) -> Table:
     ranked = [one for group in groups for one in sorted(group.methods, key=lambda one: -one.avg_accuracy.mean)]
     sections: dict[str, list[list[str]]] = {"": [], NOT_CONTINUAL: []}
@@ -122,13 +137,7 @@ def spread_cell(spread: Spread, digits: int = 2) -> str:
     return f"{spread.mean:.{digits}f}" + ("" if spread.std is None else f" ± {spread.std:.{digits}f}")
 
 
-def _difference_cell(difference: Difference) -> str:
-    low, high = difference.interval
-    return f"{difference.mean:+.2f} [{low:+.2f}, {high:+.2f}]"
-
-
 def _numbers(group: ComparedGroup, method: ComparedMethod) -> dict[str, object]:
-    """One in each cell."""
     row: dict[str, object] = {"method": method.method, "upper_bound": method.upper_bound}
 
     def spreads(*metrics: str) -> dict[str, object]:
@@ -154,3 +163,53 @@ def sweep_table(results: SweepResults) -> Table:
             scores = [str(trial.tasks_done), number(trial.avg_accuracy), number(trial.last_accuracy)]
         rows.append([*settings, *scores, trial.state])
     return Table([*results.best.settings, "Tasks", "Avg", "Last", "State"], {"": rows}, text_columns=())
+
+
+class SimulationResults(Frozen):
+    seeds: int
+    settings: ConfigValues
+    figure: str
+    without_kl: dict[str, Spread]
+    with_kl: dict[str, Spread]
+
+
+@matplotlib.rc_context(figures.STYLE)
+def run_simulation(seeds: int, changes: ConfigValues, out: Path) -> SimulationResults:
+    if seeds < 1:
+        raise IconError("--seeds must be 1 or more.")
+    settings = validated(SyntheticSettings(), changes)
+    simulations: dict[str, list[Simulation]] = {arm: [] for arm in ARMS}
+    with results_folder(out, "simulation"), progress("Simulating", seeds * len(ARMS), "runs") as advance:
+        for seed in range(1, seeds + 1):  # the defaults were chosen on seed 0
+            for arm, with_kl in ARMS.items():
+                simulations[arm].append(simulate(settings, seed, with_kl))
+                advance(1)
+        spreads = {
+            arm: {name: Spread.of([one.metrics[name] for one in own]) for name in own[0].metrics}
+            for arm, own in simulations.items()
+        }
+        png = out / "latents.png"
+        results = SimulationResults(seeds=seeds, settings=settings.model_dump(), figure=str(png), **spreads)
+        write_json(out / "synthetic.json", results.as_json())
+        figure = figures.latents({arm.replace("_kl", " KL"): _clouds(own[0]) for arm, own in simulations.items()})
+        for path in (png, png.with_suffix(".pdf")):
+            figures.save(figure, path)
+    return results
+
+
+def simulation_table(results: SimulationResults) -> Table:
+    rows = [
+        [title, spread_cell(results.without_kl[name], 3), spread_cell(results.with_kl[name], 3)]
+        for name, title in SIMULATION_TITLES.items()
+    ]
+    return Table([f"Mean of {results.seeds} seeds", "Without KL", "With KL"], {"": rows})
+
+
+def _clouds(simulation: Simulation) -> figures.Clouds:
+    """The tasks before the last, on each one's two principal PTA axes."""
+    clouds = {}
+    for task in figures.early_middle_late(len(simulation.pta_latents) - 1):
+        pta = simulation.pta_latents[task].numpy()
+        axes = np.linalg.svd(pta - pta.mean(0), full_matrices=False).Vh[:2].T
+        clouds[task] = pta @ axes, simulation.ata_latents[task].numpy() @ axes
+    return clouds

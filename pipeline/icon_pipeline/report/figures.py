@@ -4,7 +4,7 @@ import io
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import matplotlib
 import numpy as np
@@ -25,6 +25,7 @@ ATA_COLOUR = "#d9482b"
 SIZE = (5.2, 3.6)
 CELLS_WITH_NUMBERS = 12
 MOST_BANDS = 3  # more would hide each other
+# For `rc_context`, in which figures are to be made and rendered.
 STYLE: Any = {
     "text.parse_math": False,
     "text.usetex": False,
@@ -38,13 +39,10 @@ STYLE: Any = {
 }
 
 
-class Curve(NamedTuple):
-    classes_seen: Sequence[int]
-    accuracies: NDArray[np.float64]  # (orders, steps)
-    is_upper_bound: bool = False
+Curve = tuple[Sequence[int], NDArray[np.float64], bool]
+"""The classes seen, the accuracies (orders, steps), and whether it is an upper bound."""
 
 
-@matplotlib.rc_context(STYLE)
 def render(figure: Figure, file_format: str) -> bytes:
     content = io.BytesIO()
     with warnings.catch_warnings():
@@ -75,21 +73,19 @@ def _numbers(values: Sequence[Any]) -> NDArray[np.float64]:
     return np.array(values, dtype=float)  # None becomes NaN, which is not drawn
 
 
-@matplotlib.rc_context(STYLE)
 def accuracy_by_step(curves: Mapping[str, Curve]) -> Figure:
     """Over the classes seen, unless some task brings none. A band is one standard deviation over the orders."""
-    by_class = all((np.diff(curve.classes_seen) > 0).all() for curve in curves.values())
+    by_class = all((np.diff(classes_seen) > 0).all() for classes_seen, *_ in curves.values())
     columns = 1 if max(map(len, curves)) > 24 else 2
     legend_rows = -(-len(curves) // columns) if len(curves) > 1 else 0
     height = SIZE[1] + 0.2 * legend_rows
     x_label = "Classes seen" if by_class else "Tasks learned"
     figure, axes = _axes(x_label, "Accuracy on the tasks so far, %", size=(SIZE[0], height))
     lines = []
-    colours = matplotlib.colormaps["tab10"]
     for index, (classes_seen, orders, is_bound) in enumerate(curves.values()):
         values = orders.mean(0)
         steps = classes_seen if by_class else range(1, len(classes_seen) + 1)
-        colour = colours(index % 10)
+        colour = matplotlib.colormaps["tab10"](index % 10)
         marker = "osd^"[index // 10 % 4]
         size = 3.5 if len(values) < 25 else 2
         dashes = "--" if is_bound else "-"
@@ -106,7 +102,6 @@ def accuracy_by_step(curves: Mapping[str, Curve]) -> Figure:
     return figure
 
 
-@matplotlib.rc_context(STYLE)
 def accuracy_matrix(matrix: Sequence[Sequence[float | None]]) -> Figure:
     figure, axes = _axes("Tested on task", "After task")
     values = _numbers(matrix)
@@ -121,7 +116,6 @@ def accuracy_matrix(matrix: Sequence[Sequence[float | None]]) -> Figure:
     return figure
 
 
-@matplotlib.rc_context(STYLE)
 def forgetting_by_task(points: Sequence[float | None]) -> Figure:
     figure, axes = _axes("Task", "Best accuracy less final, points")
     axes.bar(range(1, len(points) + 1), _numbers(points), color=PTA_COLOUR)
@@ -130,7 +124,6 @@ def forgetting_by_task(points: Sequence[float | None]) -> Figure:
     return figure
 
 
-@matplotlib.rc_context(STYLE)
 def training_curves(log: Sequence[LogEntry]) -> Figure:
     """One panel for each stage, in which each task's steps fill one unit of the axis."""
     stages: dict[str, dict[int, list[float]]] = {}
@@ -148,7 +141,6 @@ def training_curves(log: Sequence[LogEntry]) -> Figure:
     return figure
 
 
-@matplotlib.rc_context(STYLE)
 def latents(rows: Mapping[str, Clouds]) -> Figure:
     columns = max(map(len, rows.values()))
     figure = Figure(figsize=(2.4 * max(columns, 2), 2.3 * len(rows) + 0.4))
@@ -164,7 +156,6 @@ def latents(rows: Mapping[str, Clouds]) -> Figure:
     return figure
 
 
-@matplotlib.rc_context(STYLE)
 def trials(key: str, metric: str, points: Mapping[int, Sequence[tuple[Any, float]]]) -> Figure:
     """`points` are each trial's value and score, by the tasks that it learned. Only those compare."""
     figure, axes = _axes(key, f"{metric} on validation rows, %", whole_x=False)
@@ -181,7 +172,6 @@ def trials(key: str, metric: str, points: Mapping[int, Sequence[tuple[Any, float
     return figure
 
 
-@matplotlib.rc_context(STYLE)
 def factor(name: str, breakdown: Breakdown) -> Figure:
     figure, axes = _axes(name, "%", whole_x=False)
     levels = breakdown.by_value

@@ -6,21 +6,12 @@ from dataclasses import replace
 
 from icon_core.errors import plural, some
 from icon_pipeline.environment import log, warn
-from icon_pipeline.operations.assessment import Against, Assessment, Mistake
-from icon_pipeline.operations.editing import Changed
+from icon_pipeline.operations.evaluation import Against, Assessment, ByClass, Evaluation, Mistake
 from icon_pipeline.operations.exporting import Exported
-from icon_pipeline.operations.learning import Learned
+from icon_pipeline.operations.learning import Changed, Learned
 from icon_pipeline.operations.prediction import Answer, CheckedPrediction, Prediction
-from icon_pipeline.report.summaries import (
-    WIDEST_MATRIX,
-    counted,
-    factors_table,
-    headline_blocks,
-    levels_table,
-    matrix_table,
-)
+from icon_pipeline.report import summaries
 from icon_pipeline.report.tables import Block, Table, as_csv, number, size
-from icon_pipeline.runs.evaluation import ByClass, Evaluation
 
 ROWS_SHOWN = 10
 WORST_SHOWN = 5
@@ -131,7 +122,7 @@ def warn_about(result: Learned, synced: bool) -> None:
     if result.outdated and not synced:
         log.warning(
             f"The model holds {plural(sum(result.outdated.values()), 'image')} that the cache has relabelled or lacks: "
-            f"{counted(result.outdated)}. If it has all that belongs in those classes, --sync corrects them."
+            f"{summaries.counted(result.outdated)}. If it has all that belongs in those classes, --sync corrects them."
         )
 
 
@@ -149,13 +140,9 @@ def lines_about(result: Learned, synced: bool) -> Iterator[str]:
         else:
             yield "To change that, give a cache of all their classes' images, with --sync."
     withdrawn = result.outdated if synced else {}
-    parts = {
-        "Added": result.added,
-        "Updated": result.updated,
-        "Withdrawn": withdrawn,
-        "Learned again": result.relearned,
-    }
-    yield from (f"{title}: {counted(counts)}." for title, counts in parts.items() if counts)
+    parts = {"Added": result.added, "Updated": result.updated, "Withdrawn": withdrawn}
+    parts["Learned again"] = result.relearned
+    yield from (f"{title}: {summaries.counted(counts)}." for title, counts in parts.items() if counts)
     if result.named:
         yield f"Named: {some(result.named, 20)}."
     if withdrawn:
@@ -166,15 +153,15 @@ def lines_about(result: Learned, synced: bool) -> Iterator[str]:
 def evaluation_blocks(results: Evaluation) -> Iterator[Block]:
     tasks = len(results.accuracy_matrix)
     yield f"{results.method}, {plural(len(results.class_order), 'class')} in {plural(tasks, 'task')}: {results.run}"
-    which = "each task" if tasks <= WIDEST_MATRIX else "some tasks (--json has all)"
-    yield from ("", f"Accuracy in % on {which}, after each task", matrix_table(results), "")
+    which = "each task" if tasks <= summaries.WIDEST_MATRIX else "some tasks (--json has all)"
+    yield from ("", f"Accuracy in % on {which}, after each task", summaries.matrix_table(results), "")
     for name, found in results.factors.items():
-        yield from (levels_table(name, found), "")
+        yield from (summaries.levels_table(name, found), "")
     if results.confusions:
         yield from (replace(classes_table(results, most=WORST_SHOWN), notes=["The classes of the lowest recall."]), "")
     if results.factors:
-        yield from (factors_table(results.factors), "")
-    yield from headline_blocks(results)
+        yield from (summaries.factors_table(results.factors), "")
+    yield from summaries.headline_blocks(results)
 
 
 def assessment_blocks(found: Assessment) -> Iterator[Block]:
@@ -188,7 +175,7 @@ def assessment_blocks(found: Assessment) -> Iterator[Block]:
 
 
 def classes_in_words(result: Changed) -> str:
-    return f"{result.model} knows {plural(result.classes, 'class')}: {counted(result.class_counts)}."
+    return f"{result.model} knows {plural(result.classes, 'class')}: {summaries.counted(result.class_counts)}."
 
 
 def export_in_words(result: Exported) -> Iterator[str]:

@@ -6,8 +6,11 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
+import matplotlib
 import numpy as np
 import torch
 from matplotlib.figure import Figure
@@ -18,25 +21,15 @@ from icon_core.scenarios import Indices
 from icon_pipeline.cache.reader import Rows
 from icon_pipeline.data.images import thumbnail
 from icon_pipeline.environment import log
-from icon_pipeline.io import write_file
-from icon_pipeline.operations.assessment import Answers, Assessment, assessment
-from icon_pipeline.operations.features import rows_in
+from icon_pipeline.io import Json, write_file
+from icon_pipeline.operations.evaluation import Answers, Assessment, ByClass, assessment, evaluate_run, tested_rows
+from icon_pipeline.operations.prediction import rows_in
 from icon_pipeline.records import Frozen
-from icon_pipeline.report import figures
-from icon_pipeline.report.experiments import TITLES, comparison_table, group_table, shown_name, sweep_table
-from icon_pipeline.report.models import caveats_of, classes_table, confusions_table
-from icon_pipeline.report.summaries import (
-    factors_table,
-    headline,
-    history_table,
-    meaning_of_avg,
-    model_facts,
-    runs_table,
-)
+from icon_pipeline.report import experiments, figures, models, summaries
+from icon_pipeline.report.experiments import TITLES, shown_name
 from icon_pipeline.report.tables import data_url, require_free, templates
 from icon_pipeline.runs.comparison import Comparison, cache_names, read_comparison
 from icon_pipeline.runs.config import SCENARIO_KEYS, make_config
-from icon_pipeline.runs.evaluation import ByClass, evaluate_run, tested_rows
 from icon_pipeline.runs.folder import ModelSummary, Results, summary_of
 from icon_pipeline.runs.store import Run, load_model
 from icon_pipeline.runs.sweep import ScoredTrial, SweepResults, best_run, read_sweep
@@ -62,8 +55,7 @@ class ShownMistake:
     jpeg: bytes | None = None
 
 
-@dataclass(frozen=True)
-class Findings:
+class Findings(NamedTuple):
     classes: ByClass
     mistakes: dict[str, list[ShownMistake]]  # the most confident ones, of the classes of the lowest recall
     wrong: int
@@ -84,8 +76,7 @@ class Findings:
         return cls(classes, mistakes, len(wrong))
 
 
-@dataclass(frozen=True)
-class TestedModel:
+class TestedModel(NamedTuple):
     summary: ModelSummary
     assessment: Assessment
     findings: Findings
@@ -112,8 +103,7 @@ class Gathered:
     models: list[TestedModel]
 
 
-@dataclass(frozen=True)
-class Matrix:
+class Matrix(NamedTuple):
     names: list[str]
     counts: list[list[int]]  # (true, predicted). If it is partial, a last column has all other classes
     is_partial: bool
@@ -135,17 +125,7 @@ def confusion_matrix(found: ByClass) -> Matrix:
     return Matrix(names, counts, is_partial)
 
 
-HELPERS = (
-    *(headline, meaning_of_avg, shown_name, caveats_of, model_facts, confusion_matrix),
-    *(factors_table, confusions_table, classes_table, comparison_table, group_table, sweep_table, history_table),
-)
-
-
-class ReportFiles(Frozen):
-    report: str
-    figures: list[str]
-
-
+@matplotlib.rc_context(figures.STYLE)
 def write_report(
     paths: Sequence[Path],
     device: torch.device,
@@ -154,7 +134,7 @@ def write_report(
     cache: Path | None = None,
     figure_folder: Path | None = None,
     figure_format: str = "pdf",
-) -> ReportFiles:
+) -> Json:
     if figure_format not in FIGURE_FORMATS:
         raise unknown("figure format", figure_format, FIGURE_FORMATS)
     require_free(out)
@@ -166,13 +146,8 @@ def write_report(
     for group in dict.fromkeys(subject.group for subject in subjects if subject.curves.shape[1] > 1):
         # In the order of the table.
         ranked = sorted(subjects, key=lambda one: (one.results.upper_bound, -np.nanmean(one.curves)))
-        curves = {
-            shown_name(one.name.removesuffix(f", {group}")): figures.Curve(
-                one.results.classes_seen, one.curves, one.results.upper_bound
-            )
-            for one in ranked
-            if one.group == group
-        }
+        names = {shown_name(one.name.removesuffix(f", {group}")): one for one in ranked if one.group == group}
+        curves = {name: (one.results.classes_seen, one.curves, one.results.upper_bound) for name, one in names.items()}
         overview["Accuracy by step" + (f": {group}" if group else "")] = figures.accuracy_by_step(curves)
     clouds = _latent_rows(subjects)
     latents = {"PTA against ATA latents": figures.latents(clouds)} if clouds else {}
@@ -183,14 +158,15 @@ def write_report(
     saved = _save(named, figure_folder, figure_format) if figure_folder else []
 
     environment = templates()
-    environment.filters.update(image=lambda figure: data_url(figures.render(figure, "svg"), "svg+xml"), pretty=_pretty)
-    environment.globals.update({helper.__name__: helper for helper in HELPERS})
-    environment.globals["runs"] = runs_table({shown_name(subject.name): subject.results for subject in subjects})
+    environment.filters.update(image=lambda figure: data_url(figures.render(figure, "svg"), "svg+xml"))
+    environment.filters["pretty"] = partial(json.dumps, indent=1, ensure_ascii=False, default=Frozen.as_json)
+    environment.globals.update(vars(experiments) | vars(models) | vars(summaries), confusion_matrix=confusion_matrix)
+    environment.globals["runs"] = summaries.runs_table({shown_name(one.name): one.results for one in subjects})
     page = environment.get_template("report.html").render(
         **vars(gathered), details=details, overview=overview, latents=latents, one_arm=len(clouds) == 1
     )
     write_file(out, page)
-    return ReportFiles(report=str(out), figures=[str(path) for path in saved])
+    return {"report": str(out), "figures": list(map(str, saved))}
 
 
 def _sweep_figures(sweep: SweepResults, suffix: str) -> Figures:
@@ -246,10 +222,6 @@ def _latent_rows(subjects: Sequence[Subject]) -> dict[str, figures.Clouds]:
     return rows
 
 
-def _pretty(value: object) -> str:
-    return json.dumps(value, indent=1, ensure_ascii=False, default=Frozen.as_json)
-
-
 def tested_model(path: Path, cache: Path, device: torch.device) -> TestedModel:
     model = load_model(path, device)
     rows = rows_in(cache, "test", model)
@@ -262,8 +234,7 @@ def _findings_of(run: Run, cache: Path | None, most: int) -> Findings:
     labels, predicted = run.labels_and_predictions()
     answers = Answers(labels, predicted, run.history().arrays["confidences"].tolist())
     with suppress(IconError):  # the pictures alone need the cache
-        tested = tested_rows(run, run.find_cache(cache))
-        return Findings.of(run.results().class_order, answers, tested.rows, tested.positions, most)
+        return Findings.of(run.results().class_order, answers, *tested_rows(run, run.find_cache(cache)), most)
     return Findings.of(run.results().class_order, answers, None, np.full(len(labels), -1), most)
 
 
@@ -275,7 +246,7 @@ def gather(paths: Sequence[Path], device: torch.device, without_kl: bool, cache:
     subjects = []
     comparisons = []
     sweeps = []
-    models = []
+    tested = []
     runs = list[Run]()
     for path in paths:
         if (path / "comparison.json").is_file():
@@ -288,10 +259,10 @@ def gather(paths: Sequence[Path], device: torch.device, without_kl: bool, cache:
         elif (path / "sweep.json").is_file():
             sweeps.append(read_sweep(path))
             runs += filter(None, [best_run(path, sweeps[-1])])
-        elif not path.is_file() and _is_its_own(Run(path), cache):
+        elif not path.is_file() and (not cache or Run(path).was_trained_on(Run(path).find_cache(cache))):
             runs.append(Run(path))
-        elif cache:
-            models.append(tested_model(path, cache, device))
+        elif cache:  # on another cache, a run is tested as a model is
+            tested.append(tested_model(path, cache, device))
         else:
             raise IconError(f"A model's report shows it on a cache's test split. Give {path} a --cache.")
     is_alone = len(runs) == 1 and not subjects
@@ -304,29 +275,15 @@ def gather(paths: Sequence[Path], device: torch.device, without_kl: bool, cache:
     if without_kl and subjects:
         twin = _twin_without_kl(subjects[0].run, device, cache)
         subjects.append(_subject(f"{subjects[0].name}, kl_weight=0", [twin], device, cache))
-    return Gathered(subjects, comparisons, sweeps, models)
-
-
-def _is_its_own(run: Run, cache: Path | None) -> bool:
-    """On another cache, a run is tested as a model is."""
-    return cache is None or run.was_trained_on(run.find_cache(cache))
+    return Gathered(subjects, comparisons, sweeps, tested)
 
 
 def _subject(
     name: str, runs: list[Run], device: torch.device, cache: Path | None, group: str = "", is_alone: bool = False
 ) -> Subject:
     curves = np.array([run.finished_history().counts.step_accuracies for run in runs], dtype=float)
-    run = runs[0]
-    factors = _factors(runs[0], device, cache)
-    return Subject(
-        name,
-        run,
-        run.results(),
-        factors,
-        curves,
-        group,
-        _findings_of(run, cache, SHOWN_ALONE if is_alone else SHOWN_AMONG_OTHERS),
-    )
+    findings = _findings_of(runs[0], cache, SHOWN_ALONE if is_alone else SHOWN_AMONG_OTHERS)
+    return Subject(name, runs[0], runs[0].results(), _factors(runs[0], device, cache), curves, group, findings)
 
 
 def _factors(run: Run, device: torch.device, cache_path: Path | None) -> Mapping[str, Breakdown]:
@@ -351,10 +308,8 @@ def run_names(runs: Sequence[Run]) -> list[str]:
     """Each is its method, and what sets it apart: its dataset, its backbone, its tasks and its settings."""
     origins = cache_names([Path(run.header.cache_paths[-1]) for run in runs]), [_backbone(run) for run in runs]
     telling = [names for names in origins if len(set(names)) > 1]
-    return [
-        ", ".join([run.scenario.method, *(names[position] for names in telling), *_own_settings(run, runs)])
-        for position, run in enumerate(runs)
-    ]
+    parts = ([*(names[at] for names in telling), *_own_settings(run, runs)] for at, run in enumerate(runs))
+    return [", ".join([run.scenario.method, *own]) for run, own in zip(runs, parts, strict=True)]
 
 
 def _backbone(run: Run) -> str:
@@ -367,15 +322,9 @@ def _backbone(run: Run) -> str:
 
 def _own_settings(run: Run, runs: Sequence[Run]) -> list[str]:
     """A key of the scenario is compared among all runs, and a method's among that method's."""
-    method = run.scenario.method
-    changed = [
-        f"{key}={value!s:.{LONGEST_VALUE}}"
-        for key, value in run.recipe.config.items()
-        if key != "method" and value is not None
-        if any(
-            other.recipe.config.get(key) != value
-            for other in runs
-            if key in SCENARIO_KEYS or other.scenario.method == method
-        )
-    ]
+    alike = [other for other in runs if other.scenario.method == run.scenario.method]
+    changed = []
+    for key, value in run.recipe.config.items():
+        differs = any(other.recipe.config.get(key) != value for other in (runs if key in SCENARIO_KEYS else alike))
+        changed += [f"{key}={value!s:.{LONGEST_VALUE}}"] if differs and key != "method" and value is not None else []
     return [*([run.recipe.stabilizer.objective] if run.recipe.stabilizer else []), *changed[:MOST_KEYS]]

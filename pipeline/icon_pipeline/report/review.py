@@ -3,11 +3,10 @@
 import shlex
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, chain, compress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -25,7 +24,7 @@ from icon_pipeline.digests import digest
 from icon_pipeline.environment import in_threads
 from icon_pipeline.io import Json, write_file
 from icon_pipeline.model.model import Model
-from icon_pipeline.operations.features import cache_for
+from icon_pipeline.operations.prediction import cache_for
 from icon_pipeline.records import Frozen
 from icon_pipeline.report.models import ROWS_SHOWN
 from icon_pipeline.report.tables import Table, data_url, number, templates
@@ -63,8 +62,7 @@ class Review(Frozen):
     groups: list[list[int]]  # rows of `unlabelled`
 
 
-@dataclass(frozen=True)
-class Copies:
+class Copies(NamedTuple):
     rows: list[int]
     across_labels: bool
     across_splits: bool  # training and test
@@ -76,7 +74,7 @@ class Reviewed:
     def __init__(self, path: Path, model_path: Path | None, picks: int) -> None:
         if picks < 0:
             raise IconError("--pick must be 0 or more.")
-        model = load_model(model_path, torch.device("cpu")) if model_path else None
+        model = load_model(model_path) if model_path else None
         cache = self.cache = cache_for(model, path) if model else Cache(path)
         splits = {name: cache.load(name) for name in SPLITS}
         if picks and not len(splits[UNLABELLED].labels):
@@ -153,11 +151,8 @@ class Reviewed:
 
     def summary(self, page: Path) -> Review:
         def place(row: int) -> dict[str, Any]:
-            return {
-                "row": self.numbers[row],
-                "path": None if self.is_imported else self.paths[row],
-                "suggested": self.suggested(row),
-            }
+            path = None if self.is_imported else self.paths[row]
+            return {"row": self.numbers[row], "path": path, "suggested": self.suggested(row)}
 
         return Review(
             page=str(page),
@@ -195,7 +190,6 @@ def sketches(paths: Sequence[str], order: Sequence[int]) -> NDArray[np.float16]:
 
 
 def findings_in_words(found: Reviewed) -> dict[str, str]:
-    """For each part of the review that applies."""
     trained = found.splits.count("train")
     unlabelled = found.splits.count(UNLABELLED)
     sets = found.duplicates

@@ -29,10 +29,8 @@ def cache_facts(summary: CacheSummary) -> dict[str, str]:
         "Backbone": f"{backbone.spec} at {backbone.preprocessing.size} px" if backbone else "not recorded",
     }
     if distillation and distillation.fidelity:
-        facts["Distilled"] = (
-            f"on {distillation.images:,} unlabelled training images; cosine {distillation.fidelity.mean_cosine:.4f} "
-            f"to {distillation.own_size} px on {distillation.fidelity.images} others"
-        )
+        cosine = f"cosine {distillation.fidelity.mean_cosine:.4f} to {distillation.own_size} px on others"
+        facts["Distilled"] = f"on {distillation.images:,} unlabelled training images; {cosine}"
     elif distillation:
         facts["Distilled"] = "no: every smaller size lost too much"
     if adaptation := settings.adaptation:
@@ -101,11 +99,7 @@ def headline(results: Results) -> dict[str, str]:
     """The final accuracy, what there is to say of several tasks, and the two costs."""
     figures: dict[str, float | None] = {"Final accuracy": results.last_accuracy}
     if len(results.accuracy_matrix) > 1:
-        few_shot = {
-            "Base": results.base_accuracy,
-            "Novel": results.novel_accuracy,
-            "Harmonic": results.harmonic_accuracy,
-        }
+        few_shot = {name: getattr(results, f"{name.lower()}_accuracy") for name in ("Base", "Novel", "Harmonic")}
         figures |= {"Avg": results.avg_accuracy, "Forgetting": results.forgetting}
         figures |= {name: value for name, value in few_shot.items() if value is not None}
         figures["Backward transfer"] = results.backward_transfer
@@ -116,10 +110,7 @@ def headline(results: Results) -> dict[str, str]:
 def meaning_of_avg(results: Results) -> list[str]:
     if (tasks := len(results.accuracy_matrix)) == 1:
         return []
-    return [
-        f"Avg is the mean of the accuracies after each of the {tasks} tasks, on what had been learned by then. "
-        "Last is the last of them, the final accuracy."
-    ]
+    return [f"Avg is the mean of the accuracies after each of the {tasks} tasks. Last is the final accuracy."]
 
 
 def runs_table(runs: Mapping[str, Results]) -> Table:

@@ -3,9 +3,9 @@
 import os
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -93,10 +93,6 @@ class ComparedGroup(Frozen):
     reference: str
     methods: list[ComparedMethod]
 
-    @property
-    def has_one_device(self) -> bool:
-        return len({device for method in self.methods for device in method.devices}) <= 1
-
 
 class Comparison(Frozen):
     format: str
@@ -107,16 +103,14 @@ class Comparison(Frozen):
     caveats: list[str]
 
 
-@dataclass(frozen=True)
-class ComparisonPlan:
+class ComparisonPlan(NamedTuple):
     methods: Sequence[str] = ()  # each NAME or NAME:KEY=VALUE:…. By default all that fit a cache
     protocols: Sequence[str] = ()  # each KEY=VALUE:…, after a name if it is to have one
     orders: int = 3
     ablation: bool = False
 
 
-@dataclass(frozen=True)
-class PlannedGroup:
+class PlannedGroup(NamedTuple):
     name: str
     cache: Cache
     configs: dict[str, list[Config]]  # for each variant, one for each order
@@ -132,15 +126,11 @@ def planned_groups(caches: Sequence[Cache], plan: ComparisonPlan, values: Config
     known = {key for own in variants for variant in own for key in keys_of(variant.split(":")[0])}
     if strangers := sorted(values.keys() - known):
         raise unknown("config key", strangers[0], known)
-    return [
-        PlannedGroup(
-            ", ".join(filter(None, (name, protocol))),
-            cache,
-            {variant: _configs(cache, variant, plan.orders, values | keys) for variant in own},
-        )
-        for name, cache, own in zip(names, caches, variants, strict=True)
-        for protocol, keys in protocols
-    ]
+    groups = []
+    for (name, cache, own), (protocol, keys) in product(zip(names, caches, variants, strict=True), protocols):
+        configs = {variant: _configs(cache, variant, plan.orders, values | keys) for variant in own}
+        groups.append(PlannedGroup(", ".join(filter(None, (name, protocol))), cache, configs))
+    return groups
 
 
 def cache_names(paths: Sequence[Path]) -> list[str]:
@@ -193,8 +183,7 @@ def _configs(cache: Cache, variant: str, orders: int, values: ConfigValues) -> l
     return [make_config(chosen | {"seed": first.seed + order}, cache.header.exemplars) for order in range(orders)]
 
 
-@dataclass(frozen=True)
-class ScoredRun:
+class ScoredRun(NamedTuple):
     path: Path
     results: Results
     scenario: ScenarioConfig  # without its method
@@ -257,13 +246,10 @@ def _scored(run: Run) -> ScoredRun:
 
 def _group(planned: PlannedGroup, scored: dict[str, list[ScoredRun]], out: Path) -> ComparedGroup:
     reference = "icon" if "icon" in scored else next(iter(scored))
-    return ComparedGroup(
-        name=planned.name,
-        cache=str(planned.cache.path),
-        seeds=[run.scenario.seed for run in scored[reference]],
-        reference=reference,
-        methods=[_summary(name, runs, scored[reference], out) for name, runs in scored.items()],
-    )
+    seeds = [run.scenario.seed for run in scored[reference]]
+    methods = [_summary(name, runs, scored[reference], out) for name, runs in scored.items()]
+    cache = str(planned.cache.path)
+    return ComparedGroup(name=planned.name, cache=cache, seeds=seeds, reference=reference, methods=methods)
 
 
 def _summary(name: str, runs: list[ScoredRun], reference: list[ScoredRun], out: Path) -> ComparedMethod:

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from itertools import takewhile
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -60,8 +60,7 @@ class ScenarioConfig(Settings):
 SCENARIO_KEYS = frozenset(ScenarioConfig.model_fields)
 
 
-@dataclass(frozen=True)
-class Config:
+class Config(NamedTuple):
     scenario: ScenarioConfig
     settings: Settings
 
@@ -131,18 +130,14 @@ def load_benchmark(cache: Cache, config: ScenarioConfig, device: torch.device) -
     adapted = {label for label, name in enumerate(cache.class_names) if adaptation and name in adaptation.classes}
     order = class_order(config, cache.class_names, adapted)
     if empty := np.setdiff1d(order, train_labels).tolist():
-        raise IconError(
-            f"{cache.path} has no training rows of {some(cache.class_names[c] for c in empty)}. "
-            "Leave such classes out with --classes."
-        )
+        names = some(cache.class_names[label] for label in empty)
+        raise IconError(f"{cache.path} has no training rows of {names}. Leave such classes out with --classes.")
     task_names = None
     if splits_by_column(config, cache):
         assert train.tasks is not None and test.tasks is not None
         task_names = list(dict.fromkeys(np.array(train.tasks)[np.isin(train_labels, order)].tolist()))
         if unlearned := set(np.array(test.tasks)[np.isin(test_labels, order)].tolist()) - set(task_names):
-            raise IconError(
-                f"The tasks {some(sorted(unlearned))} have test rows and no training rows. Set split_by=class."
-            )
+            raise IconError(f"The tasks {some(sorted(unlearned))} have only test rows. Set split_by=class.")
         if config.task_order == "seeded":
             shuffled = [task_names[task] for task in scenarios.seeded_order(range(len(task_names)), config.seed)]
             task_names = sorted(shuffled, key=lambda task: not adaptation or task != adaptation.task)

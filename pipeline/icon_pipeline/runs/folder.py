@@ -1,7 +1,8 @@
 """A run's folder, and its results. Reading it needs neither PyTorch nor the method's code."""
 
 import os
-from dataclasses import asdict, dataclass, field
+from copy import deepcopy
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
@@ -17,19 +18,12 @@ from icon_pipeline.description import Adaptation, BackboneIdentity, Distillation
 from icon_pipeline.digests import digest
 from icon_pipeline.io import Json, absent, read_json
 from icon_pipeline.migrations import RUN, Arrays
-from icon_pipeline.model.records import (
-    CHECKPOINT,
-    ModelHeader,
-    Stabilization,
-    Step,
-    as_found,
-    is_checkpoint,
-    read_model,
-)
+from icon_pipeline.model import records
 from icon_pipeline.records import ConfigValues, Frozen
 from icon_pipeline.tensor_files import read_arrays, under
 
 EvaluatedOn = Literal["test", "validation"]
+OF_THE_COUNTS = "forgetting", "backward_transfer", "step_accuracies", "accuracy_matrix", "forgetting_by_task"
 RUNS = Path("runs")
 LATEST = RUNS / "latest.txt"
 
@@ -97,7 +91,7 @@ class Results(Frozen):
     task_classes: list[list[str]]
     task_names: list[str] | None
     classes_seen: list[int]  # after each task
-    stabilized: Stabilization | None
+    stabilized: records.Stabilization | None
     teaching: Distillation | None
     adaptation: AdaptationInRun | None
     config: ConfigValues
@@ -129,8 +123,6 @@ class Results(Frozen):
 
 
 class ModelSummary(Frozen):
-    """What `icon info` prints of a model or a run."""
-
     path: str
     kind: Literal["model", "run"]
     method: str
@@ -143,7 +135,7 @@ class ModelSummary(Frozen):
     source: EncoderDescription | None
     state_bytes: int
     results: Results | None  # of a finished run
-    history: list[Step]  # the oldest first
+    history: list[records.Step]  # the oldest first
 
 
 @dataclass
@@ -197,13 +189,6 @@ class History:
         return calibration_error(confidences, self.hits()[-1]) if len(confidences) else None
 
 
-@dataclass(frozen=True)
-class Checkpoint:
-    header: ModelHeader
-    tally: Tally
-    arrays: Arrays
-
-
 class RunFolder:
     def __init__(self, path: Path) -> None:
         if not (path / "run.json").is_file() or (stored := read_json(path / "run.json")).get("format") != RUN.name:
@@ -216,41 +201,41 @@ class RunFolder:
         self.recipe = self.header.recipe
         self.config_as_written: ConfigValues = stored["recipe"]["config"]
         self.path = path
-        self.checkpoint_path = path / CHECKPOINT
+        self.checkpoint_path = path / records.CHECKPOINT
         self.log_path = path / "log.jsonl"
 
     @cached_property
-    def checkpoint(self) -> Checkpoint:
+    def checkpoint(self) -> tuple[records.ModelHeader, Json, Arrays]:
+        """The model's header, the tally, and the arrays of both."""
         if not self.checkpoint_path.exists():
             raise IconError(f"{self.path} has not finished a task. Repeat its icon train command to resume it.")
         remedy = "Delete it and repeat the icon train command."
         header, arrays = read_arrays(self.checkpoint_path, remedy)
         if header.get("run") != self.checksum:
             raise IconError(f"{self.checkpoint_path} belongs to another run. {remedy}")
-        return Checkpoint(ModelHeader.among(header), Tally(**header["tally"]), arrays)
+        return records.ModelHeader.among(header), header["tally"], arrays
 
     def history(self) -> History:
-        recorded = {name: np.asarray(one) for name, one in under("record/", self.checkpoint.arrays).items()}
-        return History(Tally(**asdict(self.checkpoint.tally)), recorded)
+        _, tally, arrays = self.checkpoint
+        recorded = {name: np.asarray(one) for name, one in under("record/", arrays).items()}
+        return History(Tally(**deepcopy(tally)), recorded)
 
     def finished_history(self) -> History:
         history = self.history()
         if not history.finished:
-            raise IconError(
-                f"{self.path} stopped after task {history.steps_done} of {len(history.tally.totals)}. "
-                "Repeat its icon train command to resume it."
-            )
+            where = f"after task {history.steps_done} of {len(history.tally.totals)}"
+            raise IconError(f"{self.path} stopped {where}. Repeat its icon train command to resume it.")
         return history
 
     def labels_and_predictions(self) -> list[list[str]]:
         """Of the rows that the last step was tested on."""
         arrays = self.history().arrays
-        names = self.checkpoint.header.class_names
+        names = self.checkpoint[0].class_names
         return [[names[label] for label in arrays[key]] for key in ("labels", "predictions")]
 
     def results(self) -> Results:
         history = self.finished_history()
-        model = self.checkpoint.header
+        model = self.checkpoint[0]
         tally = history.tally
         counts = history.counts
         scenario = {key: value for key, value in self.recipe.config.items() if key not in model.settings}
@@ -265,13 +250,9 @@ class RunFolder:
             base_accuracy=base,
             novel_accuracy=novel,
             harmonic_accuracy=harmonic,
-            forgetting=counts.forgetting,
-            backward_transfer=counts.backward_transfer,
+            **{name: getattr(counts, name) for name in OF_THE_COUNTS},
             calibration_error=history.calibration_error(),
             novelty_auroc=tally.novelty_aurocs,
-            step_accuracies=counts.step_accuracies,
-            accuracy_matrix=counts.accuracy_matrix,
-            forgetting_by_task=counts.forgetting_by_task,
             counts=counts,
             state_bytes=tally.state_bytes,
             train_seconds=sum(tally.seconds),
@@ -295,8 +276,7 @@ def latest_run() -> Path:
 
 
 def run_or_model(path: Path) -> Path:
-    """A checkpoint stands for its run."""
-    return path.parent if is_checkpoint(path) else path
+    return path.parent if records.is_checkpoint(path) else path
 
 
 def summary_of(path: Path) -> ModelSummary:
@@ -306,32 +286,25 @@ def summary_of(path: Path) -> ModelSummary:
     if path.is_dir():
         run = RunFolder(path)
         history = run.history()
-        header = run.checkpoint.header
-        arrays = run.checkpoint.arrays
+        header, _, arrays = run.checkpoint
         known = history.tally.classes_seen[history.steps_done - 1]
         results = run.results() if history.finished else None
     else:
-        header, arrays = read_model(path)
+        header, arrays = records.read_model(path)
         known = len(header.class_names)
     counts = dict(zip(header.class_names[:known], header.class_counts, strict=False))
-    return ModelSummary(
-        path=str(path),
-        kind="run" if path.is_dir() else "model",
-        method=header.method,
-        settings=header.settings,
-        classes=known + len(header.named_classes),
-        class_counts=counts | dict.fromkeys(header.named_classes, 0),
-        named_classes=header.named_classes,
-        tasks_learned=header.tasks_learned,
-        dimensions=header.space.dimensions,
-        source=header.source,
-        state_bytes=sum(one.nbytes for one in under("state/", arrays).values()),
-        results=results,
-        history=[as_found(step, path) for step in header.history],
-    )
+    found = {
+        "path": str(path),
+        "kind": "run" if path.is_dir() else "model",
+        "classes": known + len(header.named_classes),
+        "class_counts": counts | dict.fromkeys(header.named_classes, 0),
+        "state_bytes": sum(one.nbytes for one in under("state/", arrays).values()),
+        "history": [records.as_found(step, path) for step in header.history],
+    }
+    return ModelSummary.among(dict(header) | found | {"dimensions": header.space.dimensions, "results": results})
 
 
-def _adaptation_in_run(model: ModelHeader, tally: Tally, is_thinned: bool) -> AdaptationInRun | None:
+def _adaptation_in_run(model: records.ModelHeader, tally: Tally, is_thinned: bool) -> AdaptationInRun | None:
     adaptation = model.source and model.source.adapted
     if not adaptation:
         return None

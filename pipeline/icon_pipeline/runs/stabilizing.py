@@ -13,7 +13,7 @@ from icon_core.learner import seeded
 from icon_core.methods import method_named
 from icon_pipeline.cache.reader import Cache
 from icon_pipeline.environment import log
-from icon_pipeline.io import sole_writer
+from icon_pipeline.io import Json, sole_writer
 from icon_pipeline.model.records import Stabilization, step_now
 from icon_pipeline.records import ConfigValues, validated
 from icon_pipeline.runs.config import CachedBenchmark, load_benchmark, make_config
@@ -56,21 +56,10 @@ def stabilize(
     if has_collapsed(before, after):
         changed = ", ".join(f"{name} {before[name]:.3g} → {after[name]:.3g}" for name in before)
         raise IconError(f"The {objective} map collapsed ({changed}), so no run was written. Lower lr or epochs.")
-    summary = Stabilization(
-        objective=objective,
-        tables=tables,
-        images=len(pairs.clean),
-        views=len(pairs.views),
-        continual=not saw_later_tasks,
-        before=before,
-        after=after,
-    )
-    recipe = MapRecipe(
-        objective=objective,
-        settings=settings.model_dump(),
-        first_task_only=first_task_only,
-        views=cache.fingerprint(tables),
-    )
+    sizes: Json = {"images": len(pairs.clean), "views": len(pairs.views), "before": before, "after": after}
+    summary = Stabilization(objective=objective, tables=tables, continual=not saw_later_tasks, **sizes)
+    fitted_on: Json = {"first_task_only": first_task_only, "views": cache.fingerprint(tables)}
+    recipe = MapRecipe(objective=objective, settings=settings.model_dump(), **fitted_on)
     fitted = FittedMap(recipe, feature_map, summary)
     if feature_map.inference_only:
         return _with_map_at_the_end(run, fitted, cache, benchmark, out)
@@ -82,14 +71,13 @@ def _with_map_at_the_end(
 ) -> Run:
     """The learner and its earlier steps stay as they were. Only the last step is scored again, through the map."""
     recipe = plain.recipe.changed(stabilizer=fitted.recipe)
-    device = benchmark.train_features.device
     out = out or default_folder(RUNS, cache, recipe)
     with sole_writer(out):
         run = existing_run(out, recipe)
         if run and run.checkpoint_path.exists() and run.history().finished:
             log.info(f"Reusing {out}, which already has this map.")
         else:
-            model = plain.model(device)
+            model = plain.model(benchmark.train_features.device)
             history = plain.history()
             entries = plain.log()
             model.stabilize(fitted.feature_map, fitted.summary)
@@ -97,7 +85,7 @@ def _with_map_at_the_end(
             score_latest_step(history, predict_tested(model, benchmark, history.steps_done - 1), model, benchmark)
             if entries:
                 entries[-1]["accuracy"] = history.counts.last
-            run = run or Run.create(out, recipe, cache, device)
+            run = run or Run.create(out, recipe, cache, model.device)
             run.replace_log(entries)
             run.save(model, history)
         run.publish_results()
@@ -129,9 +117,6 @@ def _pairs(cache: Cache, benchmark: CachedBenchmark, tables: list[str], first_ta
     if len(images) < FEWEST_IMAGES:
         raise IconError(f"A map needs views of at least {FEWEST_IMAGES} training images, and there are {len(images)}.")
     device = benchmark.train_features.device
-    pairs = Pairs(
-        benchmark.train_features[images].float(),
-        torch.from_numpy(np.concatenate(views)).to(device).float(),
-        torch.from_numpy(originals).to(device),
-    )
+    shown = torch.from_numpy(np.concatenate(views)).to(device).float()
+    pairs = Pairs(benchmark.train_features[images].float(), shown, torch.from_numpy(originals).to(device))
     return pairs, not np.isin(images, tasks[0]).all()

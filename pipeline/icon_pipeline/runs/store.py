@@ -17,12 +17,12 @@ from icon_core.learner import LogEntry
 from icon_core.methods import method_named
 from icon_pipeline.cache.reader import Cache, is_cache
 from icon_pipeline.description import conflicts
-from icon_pipeline.devices import device_name
+from icon_pipeline.devices import CPU, device_name
 from icon_pipeline.digests import digest
 from icon_pipeline.environment import warn
 from icon_pipeline.io import is_vacant, relative_to, require_present, write_file, write_json
 from icon_pipeline.migrations import RUN
-from icon_pipeline.model.model import Model
+from icon_pipeline.model.model import Model, Whereabouts
 from icon_pipeline.model.records import read_model
 from icon_pipeline.options import plugin_digest
 from icon_pipeline.runs.config import Config, scenario_in, splits_read
@@ -45,15 +45,13 @@ class Run(RunFolder):
     def save(self, model: Model, history: History) -> None:
         """The model and the history go into one file, so that they are always of the same step."""
         header, tensors = model.packed()
-        write_tensors(
-            self.checkpoint_path,
-            header.as_json() | {"tally": asdict(history.tally), "run": self.checksum},
-            {**tensors, **prefixed("record/", history.arrays)},
-        )
+        whole = header.as_json() | {"tally": asdict(history.tally), "run": self.checksum}
+        write_tensors(self.checkpoint_path, whole, tensors | prefixed("record/", history.arrays))
         self.__dict__.pop("checkpoint", None)
 
     def model(self, device: torch.device) -> Model:
-        return Model.unpacked(self.checkpoint.header, self.checkpoint.arrays, device)
+        header, _, arrays = self.checkpoint
+        return Model.unpacked(header, arrays, device)
 
     def publish_results(self) -> None:
         """For those who read the folder without icon. An older release's file stays as it was."""
@@ -97,15 +95,13 @@ class Run(RunFolder):
             write_file(LATEST, os.fsencode(self.path))
 
 
-def load_model(path: Path, device: torch.device) -> Model:
-    """From an exported model or a finished run."""
-    path = run_or_model(path)
+def load_model(path: Path, device: torch.device = CPU, backbone_is_at: Whereabouts = (None, None)) -> Model:
+    require_present("model or run", path := run_or_model(path))
     if path.is_dir():
-        run = Run(path)
-        run.finished_history()
-        return run.model(device)
-    require_present("model or run", path)
-    return Model.unpacked(*read_model(path), device)
+        (run := Run(path)).finished_history()
+    model = run.model(device) if path.is_dir() else Model.unpacked(*read_model(path), device)
+    model.backbone_is_at = backbone_is_at
+    return model
 
 
 def _versions() -> dict[str, str]:
@@ -157,10 +153,7 @@ def existing_run(out: Path, recipe: Recipe) -> Run | None:
         remedy = f", or go on with that run by {shlex.join(keys)}" if keys else ""
         raise IconError(f"{out} holds a run with other settings ({some(changed, 4)}).\nChoose another --out{remedy}.")
     if stored.code.plugin and stored.code != recipe.code:
-        raise IconError(
-            f"The code of {run.scenario.method} has been edited since {out} was trained. "
-            "Choose another --out, or delete it."
-        )
+        raise IconError(f"The code of {run.scenario.method} was edited after {out} was trained. Choose another --out.")
     # An upgrade of icon never locks a user out of the run that they name.
     warn_of_other_code(run)
     return run

@@ -13,11 +13,11 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import tomli_w
 import torch
@@ -70,8 +70,7 @@ class SweepResults(Frozen):
     caveats: list[str] = Field(default_factory=list)
 
 
-@dataclass(frozen=True)
-class Range:
+class Range(NamedTuple):
     low: float
     high: float
     is_logarithmic: bool
@@ -156,8 +155,7 @@ def _suggest(asked: Any, key: str, options: Range | list[Any]) -> Any:
     return pick(key, options.low, options.high, log=options.is_logarithmic)
 
 
-@dataclass(frozen=True)
-class SweepPlan:
+class SweepPlan(NamedTuple):
     grid: Space
     search: Space
     trials: int = 20  # of a search
@@ -241,8 +239,17 @@ def run_sweep(path: Path, values: Json, plan: SweepPlan, device: torch.device, o
             for (share, _), size in zip(rungs[1:], sizes[1:], strict=True):
                 score(ranked(trials)[:size], share)
         listed = [trial.listed() for trial in ranked(trials)]
-        trainer = Trainer(cache, device, out / "trials", quiet=True)
-        return _write_results(listed, config_of(listed[0].settings), metric, trainer)
+        if not isinstance(best := listed[0], ScoredTrial) or best.state != "complete":
+            failure = next(trial for trial in listed if isinstance(trial, FailedTrial))
+            raise IconError(f"No trial reached the last task. {failure.error}")
+        chosen = config_of(best.settings)
+        for_training = {key: value for key, value in chosen.items() if value is not None and key != "validation"}
+        write_file(file := out / "best.toml", tomli_w.dumps(for_training))
+        run = Trainer(cache, device, out / "trials", quiet=True).train(make_config(chosen))  # which finds the trial's
+        found: Json = {"best": BestTrial.among(dict(best)), "caveats": run.results().feature_caveats}
+        results = SweepResults(config_file=str(file), metric=metric, trials=listed, **found)
+        write_json(out / "sweep.json", results.as_json())
+    return results
 
 
 def read_sweep(folder: Path) -> SweepResults:
@@ -259,37 +266,15 @@ def best_run(folder: Path, results: SweepResults) -> Run | None:
     return None
 
 
-def _write_results(
-    trials: list[ScoredTrial | FailedTrial], chosen: ConfigValues, metric: str, trainer: Trainer
-) -> SweepResults:
-    best = trials[0]
-    out = trainer.runs.parent
-    if not isinstance(best, ScoredTrial) or best.state != "complete":
-        failure = next(trial for trial in trials if isinstance(trial, FailedTrial))
-        raise IconError(f"No trial reached the last task. {failure.error}")
-    for_training = {key: value for key, value in chosen.items() if value is not None and key != "validation"}
-    write_file(out / "best.toml", tomli_w.dumps(for_training))
-    caveats = trainer.train(make_config(chosen)).results().feature_caveats  # which finds the best trial's run
-    top = BestTrial.among(dict(best))
-    results = SweepResults(config_file=str(out / "best.toml"), metric=metric, best=top, trials=trials, caveats=caveats)
-    write_json(out / "sweep.json", results.as_json())
-    return results
-
-
+@cache
 def _trainer(cache_path: Path, runs: Path, device: torch.device) -> Trainer:
+    """One for each process, so that its trials share their work."""
     return Trainer(Cache(cache_path), device, runs, quiet=True, shared_work={})
 
 
-_workers_trainer = cache(_trainer)
-
-
-def _score_in_worker(values: ConfigValues, share: float, place: tuple[Path, Path, torch.device]) -> Counts | str:
-    return _score(_workers_trainer(*place), values, share)
-
-
-def _score(trainer: Trainer, values: ConfigValues, share: float) -> Counts | str:
+def _score(place: tuple[Path, Path, torch.device], share: float, values: ConfigValues) -> Counts | str:
     try:
-        run = trainer.train(make_config(values), share_of_tasks=share)
+        run = _trainer(*place).train(make_config(values), share_of_tasks=share)
     except Diverged as error:
         return str(error).splitlines()[0]
     # A resumed sweep may find the trial further on than asked, and must judge it as the first time.
@@ -302,9 +287,8 @@ def _score(trainer: Trainer, values: ConfigValues, share: float) -> Counts | str
 
 def _start_worker(threads: int, plugins: list[Path]) -> None:
     def leave_with_parent() -> None:
-        parent = multiprocessing.parent_process()
-        assert parent is not None
-        parent.join()
+        if parent := multiprocessing.parent_process():
+            parent.join()
         os._exit(1)
 
     threading.Thread(target=leave_with_parent, daemon=True).start()
@@ -314,34 +298,25 @@ def _start_worker(threads: int, plugins: list[Path]) -> None:
 
 @contextmanager
 def trial_pool(cache_path: Path, runs: Path, device: torch.device, jobs: int) -> Iterator[Scorer]:
+    place = cache_path, runs, device
     if jobs == 1:
-        trainer = _trainer(cache_path, runs, device)
-        yield lambda configs, share: (_score(trainer, config, share) for config in configs)
+        _trainer.cache_clear()
+        yield lambda configs, share: map(partial(_score, place, share), configs)
         return
     threads = max(1, cpu_count() // jobs)
     pool = ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"), _start_worker, (threads, LOADED))
     others = set(multiprocessing.active_children())
 
     def score_all(configs: Sequence[ConfigValues], share: float) -> Iterator[Counts | str]:
-        with _interrupts_ignored():  # workers start here and inherit that, so Ctrl-C reaches this process alone
-            return pool.map(partial(_score_in_worker, share=share, place=(cache_path, runs, device)), configs)
+        with ExitStack() as restoring:  # workers start here and inherit this, so Ctrl-C reaches this process alone
+            restoring.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, signal.SIG_IGN))
+            return pool.map(partial(_score, place, share), configs)
 
     try:
         yield score_all
     except BrokenProcessPool as error:
-        raise IconError(
-            "A sweep worker was killed. Repeat the command, with fewer --jobs if memory ran out."
-        ) from error
+        raise IconError("A sweep worker was killed. Repeat the command, with fewer --jobs if memory is low.") from error
     finally:
         for worker in set(multiprocessing.active_children()) - others:
             worker.kill()
         pool.shutdown(cancel_futures=True)
-
-
-@contextmanager
-def _interrupts_ignored() -> Iterator[None]:
-    handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)

@@ -4,15 +4,16 @@ import json
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from icon_core.classifier import Benchmark, Classifier, Predictions, Step, run_tasks
+from icon_core.classifier import Benchmark, Classifier, Predictions, run_tasks
 from icon_core.errors import Diverged
 from icon_core.feature_maps import FeatureMap
 from icon_core.learner import LogEntry, SharedWork, state_bytes
@@ -32,10 +33,7 @@ Watcher = Callable[[Run, int], None]
 LATENT_ROWS = 300
 
 
-@dataclass(frozen=True)
-class FittedMap:
-    """A feature map, to put before the learner."""
-
+class FittedMap(NamedTuple):
     recipe: MapRecipe
     feature_map: FeatureMap
     summary: Stabilization
@@ -88,8 +86,8 @@ class Trainer:
         if fitted:
             # The map has moved the images away from the texts, and mixed a joined row's parts.
             space = replace(space, text_aligned=False, inner_dimensions=0)
-        described = self.cache.description, self.cache.backbone_update
-        model = Model(config.scenario.method, config.settings, space, config.scenario.seed, self.device, *described)
+        model = Model(config.scenario.method, config.settings, space, config.scenario.seed, self.device)
+        model.take_features_of(self.cache.description, self.cache.backbone_update)
         if fitted:
             model.stabilize(fitted.feature_map, fitted.summary)
         rows = np.concatenate(benchmark.scenario.train_rows)
@@ -98,28 +96,36 @@ class Trainer:
         return model
 
     def _learn(self, run: Run, model: Model, history: History, benchmark: CachedBenchmark, steps: int) -> None:
-        entries = TaskLog(run, history.steps_done)
+        done = history.steps_done
         tasks = len(benchmark.scenario)
+        run.replace_log([entry for entry in run.log() if entry["task"] <= done])  # a stopped task is learned again
+
+        def record(entry: LogEntry) -> None:
+            entry = {"task": done + 1, **entry}
+            history.tally.alignment += [entry] if entry.get("stage") == "alignment" else []
+            with run.log_path.open("a") as file:
+                file.write(json.dumps(entry) + "\n")
+
         self._tell_watchers(run, history)
-        if history.steps_done:
-            self._say(f"Resuming {run.path} after task {history.steps_done} of {tasks}, on {device_name(self.device)}.")
-        else:
-            self._say(f"Training {model.method} on {device_name(self.device)}.")
+        what = f"Resuming {run.path} after task {done} of {tasks}," if done else f"Training {model.method}"
+        self._say(f"{what} on {device_name(self.device)}.")
+        tasks_to_come = run_tasks(model, benchmark, done, record=record, shared=self.shared_work)
         try:
-            with progress(f"Training {model.method}", tasks, "tasks", history.steps_done, self.quiet) as advance:
-                for step in run_tasks(model, benchmark, history.steps_done, entries, self.shared_work):
-                    record_step(history, step, model, benchmark, entries.current)
-                    entries({"stage": "evaluation", "accuracy": history.counts.last, "seconds": step.seconds})
+            with progress(f"Training {model.method}", tasks, "tasks", done, self.quiet) as advance:
+                for step in islice(tasks_to_come, steps - done):
+                    history.tally.correct.append([])
+                    history.tally.seconds.append(step.seconds)
+                    history.tally.novelty_aurocs.append(step.novelty_auroc)
+                    score_latest_step(history, step.predictions, model, benchmark)
+                    _add_latents(history, step.task, model, benchmark)
+                    record({"stage": "evaluation", "accuracy": history.counts.last, "seconds": step.seconds})
                     run.save(model, history)
                     self._tell_watchers(run, history)
-                    entries.next_task()
+                    done += 1
                     advance(1)
-                    if history.steps_done == steps:
-                        break
         except Diverged as error:
-            done = history.steps_done
             kept = f"The checkpoint after task {done} is kept" if done else "Nothing was stored"
-            raise Diverged(f"Task {entries.task}: {error}\n{kept} in {run.path}.") from error
+            raise Diverged(f"Task {done + 1}: {error}\n{kept} in {run.path}.") from error
 
     def _tell_watchers(self, run: Run, history: History) -> None:
         for watcher in self.watchers:
@@ -132,17 +138,6 @@ class Trainer:
 
 def steps_in_share(tasks: int, share: float) -> int:
     return max(1, round(share * tasks))
-
-
-def record_step(
-    history: History, step: Step, classifier: Classifier, benchmark: Benchmark, entries: list[LogEntry]
-) -> None:
-    history.tally.correct.append([])
-    history.tally.seconds.append(step.seconds)
-    history.tally.novelty_aurocs.append(step.novelty_auroc)
-    history.tally.alignment += [entry for entry in entries if entry.get("stage") == "alignment"]
-    score_latest_step(history, step.predictions, classifier, benchmark)
-    _add_latents(history, step.index, classifier, benchmark)
 
 
 def score_latest_step(history: History, predictions: Predictions, classifier: Classifier, benchmark: Benchmark) -> None:
@@ -178,24 +173,6 @@ def _add_latents(history: History, step: int, classifier: Classifier, benchmark:
             history.arrays[f"ata/{task}"] = ata.numpy() @ history.arrays.pop(f"axes/{task}")
 
 
-class TaskLog:
-    def __init__(self, run: Run, steps_done: int) -> None:
-        """Drops what an interrupted task left behind, since that task is learned again."""
-        self.path = run.log_path
-        self.task = steps_done + 1
-        self.current: list[LogEntry] = []
-        run.replace_log([entry for entry in run.log() if entry["task"] <= steps_done])
-
-    def __call__(self, entry: LogEntry) -> None:
-        self.current.append({"task": self.task, **entry})
-        with self.path.open("a") as file:
-            file.write(json.dumps(self.current[-1]) + "\n")
-
-    def next_task(self) -> None:
-        self.task = self.task + 1
-        self.current = []
-
-
 class TensorBoard:
     """Mirrors a run's log from its first line, so that a resumed or finished run is shown whole."""
 
@@ -214,16 +191,11 @@ class TensorBoard:
             self.writer = SummaryWriter(str(folder))
         for entry in run.log():
             if self.tasks_shown < entry["task"] <= steps_done:
-                self._show(entry)
+                self.positions[stage := entry.get("stage", "log")] += 1
+                for name in (name for name, value in entry.items() if isinstance(value, float)):
+                    self.writer.add_scalar(f"{stage}/{name}", entry[name], self.positions[stage])
         self.tasks_shown = steps_done
         self.writer.flush()
-
-    def _show(self, entry: LogEntry) -> None:
-        stage = entry.get("stage", "log")
-        self.positions[stage] += 1
-        for name, value in entry.items():
-            if isinstance(value, float):
-                self.writer.add_scalar(f"{stage}/{name}", value, self.positions[stage])
 
     def close(self) -> None:
         if self.writer:
