@@ -7,6 +7,7 @@ import json
 import os
 import shutil
 import threading
+import zlib
 from pathlib import Path
 
 os.environ["HF_HUB_OFFLINE"] = "1"  # before anything imports the hub's client
@@ -22,6 +23,7 @@ import samples
 from icon_core.methods import BUILT_IN, METHODS
 from icon_core.optimisation import Fitting
 from icon_pipeline import commands, environment, options
+from icon_pipeline.backbones import loading
 
 settings.register_profile(
     "icon", derandomize=True, max_examples=30, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -32,6 +34,31 @@ os.environ["OMP_NUM_THREADS"] = "1"
 
 
 open_clip.get_tokenizer = functools.cache(open_clip.get_tokenizer)  # each takes as long as a whole small extraction
+
+
+def loading_once(load):
+    """A model in a folder is loaded once for each content of that folder."""
+    loaded = {}
+
+    def remembering(request):
+        folder = Path(request.name.removeprefix("local-dir:"))
+        if request.weights or not folder.is_dir() or folder.name not in ("tiny-clip", "clip0", "model"):
+            return load(request)
+        files = tuple(zlib.crc32(path.read_bytes()) for path in sorted(folder.iterdir()))
+        key = request, files, folder.resolve() if load.__name__ == "load_hf" else None
+        if key not in loaded:
+            loaded[key] = load(request)
+        return loaded[key]
+
+    return remembering
+
+
+loading.LIBRARIES.update({name: loading_once(load) for name, load in loading.LIBRARIES.items()})
+os.fsync = lambda file: None  # no test cuts the power
+with contextlib.suppress(ImportError, AttributeError):  # PyTorch would list its operators anew for every graph
+    from torch.onnx._internal.exporter._registration import ONNXRegistry
+
+    ONNXRegistry.from_torchlib = staticmethod(functools.cache(ONNXRegistry.from_torchlib))
 
 
 def pytest_collection_finish():
@@ -49,6 +76,15 @@ def pytest_runtest_setup(item):
 def own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / ".cache"))
+
+
+@pytest.fixture(autouse=True)
+def brief_training(request, monkeypatch):
+    """The pipeline's tests need a network, and not a good one. The core's and those on real data have the defaults."""
+    if request.path.parent.name == "pipeline" and "real_data" not in request.fixturenames:
+        for method, changes in samples.BRIEF.items():
+            monkeypatch.setattr(METHODS[method], "defaults", METHODS[method].defaults.model_copy(update=changes))
+        monkeypatch.setattr("icon_pipeline.encode.tuning.FEWEST_STEPS", 10)
 
 
 @pytest.fixture(autouse=True)

@@ -27,7 +27,7 @@ COMMANDS = {
     "fast": "extract --dataset photos --backbone {clip} --fast --image-size 16 --batch-size 2 --out {out}",
     "grow": "extract --dataset photos --backbone {clip} --chunk-size 4 --batch-size 2 --out {out}",
     "import": "import many.npz --out {out}",
-    "train": "train --cache blobs.zarr --tasks 6 --set head_width=64 --out {out}",
+    "train": "train --cache blobs.zarr --tasks 6 --set head_width=64 --set min_steps=2 --out {out}",
     "sweep": "sweep --cache blobs.zarr --method lda --search shrinkage=0.01:1 --trials 8 --jobs 1 --out {out}",
     "learn": "learn begun --cache blobs.zarr --classes 2-5 --tasks 4 --out {out}",
 }
@@ -49,7 +49,7 @@ def prepare():
     np.savez("blobs.npz", **samples.blobs(noise=1.5))
     for command in (
         "import blobs.npz --out blobs.zarr",
-        "train --cache blobs.zarr --classes 0-1 --tasks 1 --out begun",
+        "train --cache blobs.zarr --classes 0-1 --tasks 1 --set head_width=64 --set min_steps=2 --out begun",
     ):
         assert commands.run(command.split()) == 0
 
@@ -68,6 +68,7 @@ def outcome(name, out):
 def child(arguments, folder, started):
     os.chdir(folder)
     tuning.SECONDS_BETWEEN_CHECKPOINTS = 0.05
+    tuning.FEWEST_STEPS = 30
     signal.signal(signal.SIGINT, signal.default_int_handler)
     sys.stdout = sys.stderr = Path(os.devnull).open("w")  # noqa: SIM115
     try:
@@ -114,7 +115,7 @@ def survive_kills(name, clip, trials):
     duration, expected = time.monotonic() - start, outcome(name, Path(f"{name}-calm"))
     moments, hits = random.Random(name), 0
     for attempt in range(10 * trials):
-        out, kind = f"{name}-{attempt}", (signal.SIGKILL, signal.SIGINT)[hits % 2]
+        out, kind = f"{name}-{attempt}", (signal.SIGKILL, signal.SIGINT)[(hits + (name in ("fast", "sweep"))) % 2]
         process = launch(arguments(out))
         process.join(moments.uniform(0, duration))
         if process.exitcode is None:

@@ -10,7 +10,7 @@ from PIL import Image
 from safetensors.torch import save_file
 
 from icon_core.classifier import Benchmark, Classifier
-from icon_core.methods import METHODS
+from icon_core.methods import BUILT_IN, METHODS
 from icon_core.methods.baselines.prompts import PromptLearner
 from icon_core.scenarios import by_class, task_sizes
 from icon_core.space import FeatureSpace
@@ -27,8 +27,13 @@ AWKWARD_NAMES = ["<b>x</b>", "[red]", "$a_1$", "=1+1", "50% & \\more", "\x1b[31m
 TINY = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 64}
 EYE = TINY | {"image_size": 32, "patch_size": 8}
 SMALL = {"columns": 300, "head_width": 64, "flow_width": 16, "width": 64, "batch_size": 32, "clusters": 4, "rank": 4}
-
-
+BRIEF = {
+    "icon": {"min_steps": 2, "head_width": 64, "batch_size": 64},
+    "icon-paper": {"min_steps": 2, "head_width": 64, "batch_size": 64, "head_steps": 30},
+    "icon-joint": {"min_steps": 2, "head_width": 64, "batch_size": 64, "head_steps": 30},
+}
+# The others differ from one of these only in their settings, or in the rows that they are given.
+DISTINCT = [method for method in BUILT_IN if method not in ("finetune", "joint", "icon-joint")]
 EXTRACT = "extract --dataset photos --backbone open_clip:local-dir:tiny-clip --precision fp32 --device cpu"
 
 

@@ -7,6 +7,7 @@ import subprocess
 import tomllib
 from pathlib import Path
 
+import numpy as np
 import pytest
 import typer
 
@@ -18,7 +19,7 @@ from icon_pipeline import commands
 from icon_pipeline.cache import extraction as extract
 from icon_pipeline.options import parse_value
 from icon_pipeline.runs.config import keys_of, make_config
-from samples import COLOURS, blobs, picture, write_classes
+from samples import COLOURS, blobs, picture, run, write_classes, write_photos
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -29,8 +30,20 @@ def examples(page, *languages):
     return [(language, code) for language, code in blocks if language in languages]
 
 
+def write_readers_files(clip):
+    write_photos()
+    np.savez("features.npz", **blobs())
+    write_classes(Path("new-photos"), 3, {"pink": (250, 120, 200)})
+    picture(COLOURS["yellow"], 200).save("new-photos/pink/stray.png")
+    write_classes(Path("week-3"), 40, {"green": COLOURS["red"]}, seed=300)
+    Path("corrections.csv").write_text("path,label\n../new-photos/pink/000.png,pink")
+    write_classes(Path("other-site"), 6, {"black": (9, 9, 9), "white": (250, 250, 250)}, seed=400)
+    run("extract", "--dataset", "photos", "--backbone", clip)
+    run("train", "--cache", "data/photos.zarr", "--tasks", 2, "--out", "runs/photos")
+
+
 @pytest.fixture
-def readers_folder(icon, photos, clip, make_cache, monkeypatch):
+def readers_folder(prebuilt, clip, monkeypatch):
     """The files that the examples take for granted."""
     extract_features = extract.extract_features
     monkeypatch.setattr(
@@ -38,14 +51,7 @@ def readers_folder(icon, photos, clip, make_cache, monkeypatch):
         "extract_features",
         lambda name, out, o, *more: extract_features(name, out, o.changed(backbone=clip), *more),
     )
-    make_cache(blobs(), "features")
-    write_classes(Path("new-photos"), 3, {"pink": (250, 120, 200)})
-    picture(COLOURS["yellow"], 200).save("new-photos/pink/stray.png")
-    write_classes(Path("week-3"), 40, {"green": COLOURS["red"]}, seed=300)
-    Path("corrections.csv").write_text("path,label\n../new-photos/pink/000.png,pink")
-    write_classes(Path("other-site"), 6, {"black": (9, 9, 9), "white": (250, 250, 250)}, seed=400)
-    icon("extract", "--dataset", photos)
-    icon("train", "--cache", "data/photos.zarr", "--tasks", 2, "--out", "runs/photos")
+    prebuilt(write_readers_files, clip)
 
 
 def run_line(icon, line):

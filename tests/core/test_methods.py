@@ -12,7 +12,7 @@ from icon_core.classifier import run_tasks
 from icon_core.errors import Diverged
 from icon_core.methods import BUILT_IN, METHODS
 from icon_core.methods.baselines import closed_form
-from samples import benchmark, classifier
+from samples import DISTINCT, benchmark, classifier
 
 CONTINUAL = [name for name in BUILT_IN if not METHODS[name].upper_bound]
 
@@ -52,7 +52,7 @@ def test_only_an_upper_bound_sees_later_tasks(method):
     assert unchanged == [method != "icon-joint"] * 2 + [False]
 
 
-@pytest.mark.parametrize("method", BUILT_IN)
+@pytest.mark.parametrize("method", DISTINCT)
 @pytest.mark.parametrize("rows", [[1] * 6, [1, 2, 3, 200, 2, 1]])
 def test_tiny_and_lopsided_classes_with_a_constant_column(method, rows):
     data = benchmark(tasks=6, train=rows, noise=0.1)

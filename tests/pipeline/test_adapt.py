@@ -76,15 +76,15 @@ def test_with_aligned_texts_half_of_the_update_is_kept(icon, extract, monkeypatc
 
 @pytest.mark.parametrize(
     ("has_bf16", "precision", "tuned_in"),
-    [(True, "auto", "bf16"), (True, "int8", "bf16"), (True, "fp32", "fp32"), (False, "int8", "fp32")],
+    [(True, "auto", "bf16"), (True, "fp32", "fp32"), (False, "auto", "fp32")],
 )
 def test_a_processor_tunes_in_bf16_where_it_has_that(icon, extract, monkeypatch, has_bf16, precision, tuned_in):
     used, computing_in = set(), tuning.computing_in
     monkeypatch.setattr("icon_pipeline.devices.cpu_has_bf16", lambda: has_bf16)
     monkeypatch.setattr(tuning, "computing_in", lambda name, device: used.add(name) or computing_in(name, device))
-    assert update_of(icon.json(*extract, "--adapt", "--precision", precision, "--min-fidelity", 0)) and used == {
-        tuned_in
-    }
+    assert update_of(icon.json(*extract, "--adapt", "--precision", precision, "--min-fidelity", 0))
+    assert used == {tuned_in}
+    assert tuning.Tuner(torch.device("cpu"), "int8", None).tuning_precision == ("bf16" if has_bf16 else "fp32")
 
 
 def test_a_second_update_adds_to_the_first(siglip):

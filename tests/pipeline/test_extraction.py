@@ -75,8 +75,10 @@ def test_a_class_with_no_readable_image(icon, extract, photos):
     assert "no training rows of red" in icon.fails("train", "--cache", "photos.zarr")
 
 
-@pytest.mark.parametrize(("precision", "merged"), [("fp32", 0), ("bf16", 0), ("fp32", 2), ("int8", 2)])
-@pytest.mark.parametrize("model", ["clip", "siglip"])
+@pytest.mark.parametrize(
+    ("model", "precision", "merged"),
+    [("clip", "fp32", 0), ("siglip", "bf16", 0), ("clip", "fp32", 2), ("siglip", "fp32", 2), ("siglip", "int8", 2)],
+)
 def test_reduced_paths_are_close_and_ignore_their_neighbours(request, model, precision, merged):
     backbone = load_backbone(request.getfixturevalue(model))
     encoder = Encoder(backbone, CPU, precision, merged)

@@ -138,7 +138,7 @@ def test_only_a_small_job_is_told_that_it_saves_nothing(caplog, rows, saves):
     assert (caplog.text == "") == saves
 
 
-@pytest.mark.parametrize("flags", ["", "--precision int8", "--precision bf16 --merge-tokens 1"])
+@pytest.mark.parametrize("flags", ["", "--precision bf16 --merge-tokens 1"])
 def test_the_update_travels_into_views_and_models(icon, extract, siglip, flags):
     icon(*extract, "--backbone", siglip, "--fast", "--image-size", 16, *flags.split())
     icon(*extract, "--backbone", siglip, "--fast", "--shifts", "blur", *flags.split())

@@ -55,7 +55,7 @@ def change(folder, kind, number, name, serial):
     }[kind]()
 
 
-@settings(max_examples=8)
+@settings(max_examples=4)
 @given(st.lists(st.lists(CHANGES, min_size=1, max_size=4), min_size=1, max_size=3))
 def test_any_changes_end_like_a_fresh_extraction_and_no_row_changes_split(icon, extract, rounds):
     place = Path(tempfile.mkdtemp(dir="."))

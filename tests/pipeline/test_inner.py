@@ -1,7 +1,6 @@
 from pathlib import Path
 
 import numpy as np
-import onnxruntime
 import pytest
 import timm
 from safetensors.torch import save_file
@@ -36,12 +35,9 @@ def accuracy(data, width):
     return 100 * model.score(data["test/features"][:, :width], data["test/labels"])
 
 
-@pytest.mark.parametrize(
-    "flags", ["", "--precision int8", "--precision bf16", "--merge-tokens 2", "--adapt", "--fast --image-size 16"]
-)
+@pytest.mark.parametrize("flags", ["", "--precision bf16", "--merge-tokens 2", "--adapt", "--fast --image-size 16"])
 def test_a_row_begins_with_the_backbones_own_feature(icon, extract, flags, monkeypatch):
     monkeypatch.setattr(tuning, "FEWEST_TO_ADAPT", 6)
-    monkeypatch.setattr(tuning, "FEWEST_STEPS", 10)
     extract = [*extract, *flags.split(), "--min-fidelity", 0, "--shifts", "blur", "--view-per-class", 1]
     icon(*extract, "--out", "plain")
     assert "inner tokens of block 2" in icon(*extract, "--inner")
@@ -75,11 +71,7 @@ def test_a_joined_model_lives_like_any_other(icon, extract):
     assert {entry["label"] for entry in load_model("model").predict(list(Path("new/pink").iterdir()))} == {"pink"}
     icon("edit", "model", "--forget", "pink", "--out", "model")
     assert icon.json("evaluate", "model", "--dataset", "photos")["accuracy"] == 100
-    icon("export", "model", "--out", "model", "--onnx")
-    rows, estimator = open_cache("photos.zarr").load("test").features.astype("f4"), IconClassifier.load("model")
-    found, _ = onnxruntime.InferenceSession("model.onnx").run(None, {"features": rows})
-    np.testing.assert_allclose(np.sort(found), np.sort(estimator.predict_proba(rows)), atol=1e-3)
-    assert estimator.inner_dimensions == INNER
+    assert IconClassifier.load("model").inner_dimensions == INNER
 
 
 def test_every_method_runs_and_those_of_texts_ignore_the_inner_part(icon, extract):

@@ -16,7 +16,6 @@ from torchvision import transforms
 
 from icon_core import IconError
 from icon_pipeline import IconClassifier, load_model
-from icon_pipeline.encode import tuning
 from samples import COLOURS, blobs, picture, write_classes, write_tiny_clip
 
 PINK = {"pink": (250, 120, 200)}
@@ -174,11 +173,10 @@ def test_python_predicts_any_kind_of_image(icon, model):
 
 @pytest.mark.parametrize(
     ("precision", "flags"),
-    [("fp32", ""), ("fp32", "--fast --image-size 16 --merge-tokens 1 --inner"), ("int8", "--precision int8 --inner")],
+    [("fp32", "--fast --image-size 16 --merge-tokens 1 --inner"), ("int8", "--precision int8")],
 )
-def test_one_graph_from_pixels(icon, extract, siglip, precision, flags, monkeypatch):
-    monkeypatch.setattr(tuning, "FEWEST_STEPS", 10)
-    icon(*extract, *(["--backbone", siglip, *flags.split()] if flags else []))
+def test_one_graph_from_pixels(icon, extract, siglip, precision, flags):
+    icon(*extract, *flags.split(), *(["--backbone", siglip] if precision == "fp32" else []))
     icon("train", "--cache", "photos.zarr", "--tasks", 2, "--out", "run")
     printed = icon("export", "run", "--out", "model", "--onnx-images", "images.onnx", "--precision", precision)
     entries, session = icon.json("predict", "model", "photos/test"), onnxruntime.InferenceSession("images.onnx")
@@ -200,9 +198,7 @@ def test_one_graph_from_pixels(icon, extract, siglip, precision, flags, monkeypa
 def test_an_export_counts_the_images_on_which_it_disagrees(icon, extract):
     icon(*extract)
     icon("train", "--cache", "photos.zarr", "--method", "ncm", "--tasks", 1, "--out", "run")
-    assert "give their --cache" in icon(
-        "export", icon.json("export", "run", "--out", "m")["model"], "--out", "n", "--onnx"
-    )
+    icon("export", "run", "--out", "m")
     red, green = [min(Path("photos/test", name).iterdir()) for name in ("red", "green")]
     shutil.copy(green, red)
     green.unlink()
@@ -211,7 +207,7 @@ def test_an_export_counts_the_images_on_which_it_disagrees(icon, extract):
     assert found["onnx_agreement"] == {"images": rows, "same_label": rows}
     assert found["onnx_images_agreement"] == {"images": rows - 1, "same_label": rows - 2}
     shutil.rmtree("photos.zarr/test/features")
-    assert icon.json("export", "run", "--out", "n", "--onnx")["onnx_agreement"] is None
+    assert "give their --cache" in icon("export", "run", "--out", "n", "--onnx")
     assert "Give both" in icon.fails("export", "m", "--out", "n", "--precision", "int8")
     assert "fp16" in icon.fails("export", "m", "--onnx-images", "images.onnx", "--precision", "fp16")
 

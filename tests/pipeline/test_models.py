@@ -7,10 +7,9 @@ import numpy as np
 import onnxruntime
 import pytest
 
-from icon_core.methods import BUILT_IN
 from icon_pipeline import IconClassifier, open_cache
 from icon_pipeline.runs.store import Run
-from samples import COLOURS, blobs, small_settings, write_classes, write_tiny_clip
+from samples import COLOURS, DISTINCT, blobs, small_settings, write_classes, write_tiny_clip
 
 PINK = {"pink": (250, 120, 200)}
 
@@ -115,7 +114,7 @@ def test_learning_later_equals_one_run(icon, cache, method):
     assert np.array_equal(whole, continued)
 
 
-@pytest.mark.parametrize("method", BUILT_IN)
+@pytest.mark.parametrize("method", DISTINCT)
 def test_onnx_matches_pytorch(icon, make_cache, clip, method):
     arrays = blobs(noise=1.5)
     cache = make_cache(arrays, flags=["--backbone", clip] if method in ("coop", "attriclip") else [])

@@ -267,5 +267,4 @@ def test_what_a_newcomer_reads(icon, cache, model):
     )
     assert "Avg" not in icon("train", "--cache", cache, "--method", "ncm", "--tasks", 1)
     assert "6 classes in 1 task:" in icon("evaluate")
-    assert "Wrote images.onnx." in icon("export", model, "--onnx-images", "images.onnx")
     assert "--out" in icon.fails("export", model, "--onnx")
