@@ -1,4 +1,4 @@
-"""A growing classifier: small classes, single images, one row at a time, near-duplicates, foreign images and wide features.
+"""A growing classifier: small classes, single images, near-duplicates, foreign images and wide features.
 
 python benchmarks/growing.py cifar100-dinov2s.h5 [--validation] [--seeds 11,12,13] [--only small,stream]
 """
