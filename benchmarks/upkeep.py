@@ -1,8 +1,12 @@
-"""Corrections, bad batches and classes by name: python upkeep.py cifar100-clip-b16.h5"""
+"""Corrections, bad batches and classes by name: python upkeep.py cifar100-clip-b16.h5 [PACS.zarr]
+
+The cache has each domain as a task.
+"""
 
 import sys
 import tempfile
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import h5py
@@ -10,10 +14,11 @@ import numpy as np
 import torch
 from sklearn.preprocessing import normalize
 
-from icon_pipeline import IconClassifier, run_scenario
+from icon_pipeline import IconClassifier, open_cache, run_scenario
 from icon_pipeline.cache.importing import import_features
 from icon_pipeline.cache.reader import Rows
-from icon_pipeline.operations.learning import learn, suspect_labels
+from icon_pipeline.operations.checks import suspect_labels
+from icon_pipeline.operations.learning import Plan, learn
 from icon_pipeline.operations.prediction import LabelledSource
 
 KEYS = "train/features", "train/labels", "test/features", "test/labels", "text_embeddings"
@@ -34,7 +39,7 @@ def corrections(data, random, folder, tasks):
     for name, cache in {"wrong labels": wrong, "fresh": right, "another seed": right}.items():
         run_scenario(cache, tasks=tasks, seed=int(random.integers(2**31)), out=folder / name)
     labelled = LabelledSource(None, right.path)
-    learn(folder / "wrong labels", torch.device("cpu"), labelled, folder / "synced", None, 1, sync=True)
+    learn(folder / "wrong labels", torch.device("cpu"), labelled, folder / "synced", Plan(sync=True))
     names = "wrong labels", "synced", "another seed", "fresh"
     answers = {name: IconClassifier.load(folder / name).predict(data["test/features"]) for name in names}
     for name, found in answers.items():
@@ -42,21 +47,39 @@ def corrections(data, random, folder, tasks):
         yield f"tasks={tasks}, {name}: answers as the fresh model does", found == answers["fresh"]
 
 
+def is_held_back(model, features, name):
+    numbers = np.arange(len(features))
+    batch = Rows(features, 0 * numbers, numbers, [str(name)], numbers.astype(str))
+    return any(one.is_certain for one in suspect_labels(model._model, batch, numbers))
+
+
+def other_domains(cache, _, random, folder):
+    """A model of one domain gets right batches of each of the others."""
+    rows, texts = cache.load("train"), dict(enumerate(cache.text_embeddings))
+    domains, found = np.array(rows.tasks), []
+    for own in np.unique(domains):
+        model = IconClassifier().fit(rows.features[domains == own], rows.labels[domains == own], texts=texts)
+        for other, label in product(set(domains) - {own}, np.unique(rows.labels)):
+            its = rows.features[(domains == other) & (rows.labels == label)]
+            found += [is_held_back(model, random.permutation(its)[:BATCH], label) for _ in range(5)]
+    yield "holds back a right batch of another domain", found
+
+
 def growth(data, random, folder):
     order, texts = random.permutation(100), dict(enumerate(data["text_embeddings"]))
     known, rows, labels = np.isin(data["train/labels"], order[:60]), data["test/features"], data["test/labels"]
     model = IconClassifier().fit(data["train/features"][known], data["train/labels"][known], texts=texts)
 
-    def is_suspect(truth, name):
-        numbers = np.arange(BATCH)
-        batch = Rows(rows[labels == truth][:BATCH], 0 * numbers, numbers, [str(name)], numbers.astype(str))
-        return bool(suspect_labels(model._model, batch, numbers))
+    def held_back(truths, names):
+        pairs = zip(truths, names, strict=True)
+        return [is_held_back(model, rows[labels == truth][:BATCH], name) for truth, name in pairs]
 
-    yield "warns of a known class under another's label", list(map(is_suspect, order[:60], np.roll(order[:60], 1)))
-    yield "warns of a known class under a new name", [is_suspect(label, "new") for label in order[:60]]
-    yield "warns of a right batch of a known class", [is_suspect(label, label) for label in order[:60]]
-    yield "warns of a right batch of a new class", [is_suspect(label, label) for label in order[60:]]
+    yield "holds back a known class under another's label", held_back(order[:60], np.roll(order[:60], 1))
+    yield "holds back a right batch of a known class", held_back(order[:60], order[:60])
+    yield "holds back a right batch of a new class", held_back(order[60:], order[60:])
     by_name = model.partial_fit([], [], texts=texts).predict(rows)
+    for name, classes in {"learned": order[:60], "named": order[60:]}.items():
+        yield f"--reject 0.05 loses of the {name} classes", model.novelty(rows[np.isin(labels, classes)]) > 0.95
     for name, found in {"zero-shot": (rows @ normalize(data["text_embeddings"]).T).argmax(1), "icon": by_name}.items():
         yield f"60 learned and 40 named, {name}: all", found == labels
         yield f"60 learned and 40 named, {name}: the named", (found == labels)[np.isin(labels, order[60:])]
@@ -65,7 +88,8 @@ def growth(data, random, folder):
 if __name__ == "__main__":
     with h5py.File(sys.argv[1]) as file:
         arrays = {key: file[key][:] for key in KEYS}
-    for part in (partial(corrections, tasks=1), partial(corrections, tasks=10), growth):
+    shifts = [partial(other_domains, open_cache(path)) for path in sys.argv[2:]]
+    for part in (growth, *shifts, partial(corrections, tasks=1), partial(corrections, tasks=10)):
         figures: dict[str, list[float]] = {}
         for seed in SEEDS:
             with tempfile.TemporaryDirectory() as scratch:

@@ -30,6 +30,7 @@ from icon_core.metrics import auroc
 from icon_core.optimisation import GradientSettings
 from icon_core.scenarios import Indices, Scenario
 from icon_core.space import FeatureSpace
+from icon_core.statistics.shares import Additive
 
 MAP_PREFIX = "feature_map:"
 
@@ -86,12 +87,11 @@ class Classifier(torch.nn.Module):
             raise IconError("At least one class must stay, and the new places must run from 0 without a gap.")
         self._change(lambda: self.learner.regroup(places.to(self.device)), "drop or join classes")
 
-    def pool_again(self, features: Tensor, labels: Tensor) -> None:
-        """Rids a pooled covariance of dropped classes. It takes all rows of all the others."""
-        self._change(lambda: self.learner._pool_again(self.as_learned(features), labels.to(self.device)), "be mended")
+    def catch_up(self) -> None:
+        if isinstance(learner := self.learner, Additive):
+            self._change(learner.catch_up, "catch up")
 
-    def append(self, other: "Classifier") -> None:
-        """Adds the classes of `other` after its own, from their states alone."""
+    def require_mergeable(self, other: "Classifier") -> None:
         own = {"method": self.method, "features": self.space, **dict(self.learner.settings)}
         theirs = {"method": other.method, "features": other.space, **dict(other.learner.settings)}
         binding = [key for key in own if key not in self.learner._settings_free_in_a_merge]
@@ -99,11 +99,22 @@ class Classifier(torch.nn.Module):
             raise IconError(f"Learners that differ cannot be merged, and these differ in {some(differing, 3)}.")
         if self.feature_map is not None or other.feature_map is not None:
             raise IconError("A learner behind a feature map of icon stabilize cannot be merged.")
+        if type(self.learner).append is Learner.append:
+            raise IconError(f"{self.method} cannot be merged. icon, lda and ncm can.")
+
+    def append(self, other: "Classifier") -> None:
+        """Adds the classes of `other` after its own, from their states alone. `catch_up` must follow."""
+        self.require_mergeable(other)
         self._change(lambda: self.learner.append(other.learner), "be merged")
         self.tasks_learned += other.tasks_learned
 
-    def _change(self, change: Callable[[], None], what: str) -> None:
+    @contextmanager
+    def changing(self) -> Iterator[None]:
         with plain_torch(self.device), seeded(self.seed, 1 + self.tasks_learned):
+            yield
+
+    def _change(self, change: Callable[[], None], what: str) -> None:
+        with self.changing():
             try:
                 change()
             except NotImplementedError:
@@ -122,9 +133,12 @@ class Classifier(torch.nn.Module):
     def scores(self, features: Tensor) -> Tensor:
         return self.learner.score(self.mapped(features))
 
+    def novelties(self, features: Tensor) -> Tensor | None:
+        return self.learner.novelty(self.mapped(features))
+
     def forward(self, features: Tensor) -> tuple[Tensor, ...]:
         probabilities = self.scores(features).softmax(1)
-        novelty = self.learner.novelty(self.mapped(features))
+        novelty = self.novelties(features)
         return (probabilities,) if novelty is None else (probabilities, novelty)
 
     @torch.no_grad()
@@ -147,7 +161,7 @@ class Classifier(torch.nn.Module):
     def novelty(self, features: Tensor) -> Tensor | None:
         """For each row, on the CPU: the share of the known classes' own images that look more familiar."""
         with self._working_on(features, self.class_count):
-            parts = [self.learner.novelty(self.mapped(batch)) for batch in scoring_batches(features, self.class_count)]
+            parts = [self.novelties(batch) for batch in scoring_batches(features, self.class_count)]
         return None if parts[0] is None else torch.cat([part for part in parts if part is not None]).cpu()
 
     @contextmanager

@@ -31,6 +31,10 @@ class Diverged(IconError):
     """Training gave values that are not numbers."""
 
 
+class HeldBack(IconError):
+    """A batch that fails a check, which the user may overrule."""
+
+
 def unknown(kind: str, name: str, known: Iterable[str]) -> IconError:
     """An error for a misspelt name that offers the nearest known one."""
     choices = sorted(known)
@@ -50,7 +54,7 @@ def some(items: Iterable[object], limit: int = 5) -> str:
 def plural(count: int, noun: str, verbs: str = "") -> str:
     """As "1 class" and "1,000 classes". `verbs`, such as "is/are", follow in the form that fits."""
     ending = "" if count == 1 else "es" if noun.endswith("s") else "s"
-    return f"{count:,} {noun}{ending} {verbs.split('/')[-(count != 1)]}".rstrip()
+    return f"{count:,} {noun}{ending} {verbs.split('/')[0 if count == 1 else -1]}".rstrip()
 
 
 def check_limit(unit: str, count: int, subject: str) -> None:

@@ -145,8 +145,9 @@ class Learner(nn.Module):
         """Class c becomes class `places[c]`. Classes of one place are joined, and those of -1 are dropped. Optional."""
         raise NotImplementedError
 
-    def _pool_again(self, features: Tensor, labels: Tensor) -> None:
-        """After classes were dropped: all rows of the others, to renew a covariance that they had shared."""
+    def reword(self, texts: Tensor) -> None:
+        """Takes the unit texts of all classes, after some were renamed. Only for a method that reads their meaning."""
+        raise NotImplementedError
 
     def append(self, other: Self) -> None:
         """Adds, after its own, the classes of a learner with the same settings, features and device. Optional."""

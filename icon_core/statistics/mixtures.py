@@ -43,6 +43,20 @@ class ClassMixtures(nn.Module):
             if len(rows):
                 self._fit_class(label, [label], features[rows])
 
+    def remove(self, features: Tensor, labels: Tensor) -> None:
+        """The moments lose the rows exactly, and each row's nearest centre loses its weight. A class keeps a row."""
+        counts = self.moments.counts
+        # Near-duplicates were counted as one row, so more may be given than there are.
+        is_there = (labels.bincount(minlength=len(counts)) < counts)[labels]
+        self.moments.remove(features[is_there], labels[is_there])
+        self.remainder = self.remainder * self.moments.counts.sum() / counts.sum()
+        self.sizes = self.sizes.clone()
+        for label in labels[is_there].unique().tolist():
+            distances = torch.cdist(features[labels == label], self.centres[label].float())
+            nearest = distances.masked_fill(self.sizes[label] == 0, torch.inf).argmin(1)
+            left = (self.sizes[label] - nearest.bincount(minlength=self.sizes.shape[1])).clamp_min(0)
+            self.sizes[label] = left * self.moments.counts[label] / left.sum()
+
     def leading(self, dimensions: int) -> "ClassMixtures":
         """The statistics of the first dimensions alone."""
         if dimensions == len(self.remainder):

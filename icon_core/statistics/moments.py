@@ -95,6 +95,24 @@ class JoinedMap(nn.Module):
         return torch.block_diag(*matrices), torch.cat(offsets)
 
 
+class ClassSums(nn.Module):
+    def __init__(self, dimensions: int) -> None:
+        super().__init__()
+        self.sums: Tensor = nn.Buffer(torch.zeros(0, dimensions))
+
+    def add(self, features: Tensor, labels: Tensor, classes: int) -> None:
+        self.sums = grown(self.sums, classes) + group_sums(features, labels, classes)
+
+    def remove(self, features: Tensor, labels: Tensor) -> None:
+        self.add(-features, labels, len(self.sums))
+
+    def append(self, other: "ClassSums") -> None:
+        self.sums = torch.cat([self.sums, other.sums])
+
+    def regroup(self, places: Tensor) -> None:
+        self.sums = group_sums(self.sums[places >= 0], places[places >= 0], int(places.max()) + 1)
+
+
 class ClassMoments(nn.Module):
     def __init__(self, dimensions: int) -> None:
         super().__init__()
@@ -140,11 +158,16 @@ class ClassMoments(nn.Module):
         between = (means - self.means[places[kept]]) * counts.sqrt()[:, None]
         self.scatter = covariance * (counts.sum() - counts.count_nonzero()) + between.T @ between
 
-    def pool_again(self, features: Tensor, labels: Tensor) -> None:
-        """From all rows of all classes. The covariance then has nothing of a class that was dropped."""
-        fresh = ClassMoments(features.shape[1]).to(features.device)
-        fresh.add(features, labels, len(self.counts))
-        self.scatter = fresh.covariance * (self.counts.sum() - self.counts.count_nonzero())
+    def remove(self, features: Tensor, labels: Tensor) -> None:
+        """Undoes `add` of these rows."""
+        gone = ClassMoments(features.shape[1]).to(features.device)
+        gone.add(features, labels, len(self.counts))
+        left = self.counts - gone.counts
+        means = self.means + (self.means - gone.means) * (gone.counts / left.clamp_min(1))[:, None]
+        between = (means - gone.means) * (left * gone.counts / self.counts.clamp_min(1)).sqrt()[:, None]
+        self.scatter = self.scatter - gone.scatter - between.T @ between
+        self.counts = left
+        self.means = means
 
     @property
     def degrees_of_freedom(self) -> int:

@@ -43,3 +43,8 @@ def positions_of(keys: Iterable[Any], among: Iterable[Any]) -> NDArray[np.int64]
     """Where each key first stands, or -1."""
     first = {key: position for position, key in reversed(list(enumerate(among)))}
     return np.array([first.get(key, -1) for key in keys], dtype=np.int64)
+
+
+def batch_digest(features: NDArray[Any], labels: list[str]) -> str:
+    """By which a model knows a batch whose images have no digests."""
+    return digest(features, labels)

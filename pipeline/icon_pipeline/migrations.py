@@ -121,7 +121,11 @@ def _model(version: int, header: Json, tensors: Arrays) -> None:
     if version < 6:
         header |= {"named_classes": [], "history": []}
     if version < 7:
-        header["batches"] = header.pop("lessons")
+        images = len(tensors["images/keys"])
+        is_whole = None not in header["class_counts"] and sum(header["class_counts"]) == images
+        share = {"source": {"name": "unknown"}, "serial": 1, "images": images, "is_whole": is_whole, "is_exact": True}
+        header |= {"batches": header.pop("lessons"), "shares": [share] if header["class_names"] else [], "edits": {}}
+        tensors["images/tested"] = np.zeros(0, np.int64)
     if header["method"] == "icon":
         _icon(version, header, tensors)
 
@@ -231,11 +235,6 @@ def miswritten_texts(version: int, prompts: list[str], texts: Json, embed: Calla
     suspects = with_capitals[:1] + with_ids[:1] if version < 5 else []
     wrong = [name for name in suspects if texts[name] @ embed([name])[0] < 0.9999]
     return [f"an earlier release gave the text encoder {name!r} in a form that it cannot read" for name in wrong[:1]]
-
-
-def batch_digest(features: NDArray[Any], labels: list[str]) -> str:
-    """By which a model of format 1 or 2, which has no digests of images, knows each batch that it has learned."""
-    return digest(features, labels)
 
 
 def read_format_4_pickles() -> None:

@@ -33,8 +33,6 @@ def test_an_image_counts_once(icon, model):
     shutil.copy(write_classes(Path("new"), 5, PINK) / "pink/004.png", "new/pink/copy.png")
     assert icon.json(*learn, "--dataset", "new")["updated"] == {"pink": 2}
     assert counts_of(icon, model) == dict.fromkeys(COLOURS, 8) | {"pink": 5}
-    shutil.copy("photos/train/red/000.png", "new/pink/stray.png")
-    assert "pink/stray.png (red, now pink)" in icon(*learn, "--dataset", "new")
 
 
 def test_imported_rows_count_once_too(icon, cache):
@@ -48,19 +46,19 @@ def test_names_that_look_alike(icon, model):
     for seed, form in enumerate(("NFC", "NFD")):
         icon(*learn, write_classes(Path(form), 2, {unicodedata.normalize(form, "rosé"): PINK["pink"]}, 9 * seed))
     icon(*learn, write_classes(Path("new"), 2, {"Red": COLOURS["red"]}, seed=70))
-    command = re.search(r"'Red' is a new class beside 'red'.*: icon (.*)", icon.err)[1]
-    icon(*command.split())
     assert counts_of(icon, model) == dict.fromkeys(COLOURS, 8) | {"red": 10, "rosé": 4}
     assert icon.json("evaluate", model, "--dataset", "photos")["accuracy"] == 100
 
 
 def test_a_mislabelled_batch_is_undone(icon, model):
     write_classes(Path("wrong"), 6, {"green": PINK["pink"]}, seed=70)
-    icon("learn", model, "--dataset", "wrong", "--out", model)
+    icon("learn", model, "--dataset", "wrong", "--force", "--out", model)
     icon("edit", model, "--forget", "green", "--rename", "red=a=b", "--rename", "blue=red", "--out", model)
     assert "does not erase" in icon.err and counts_of(icon, model) == {"a=b": 8, "red": 8, "yellow": 8}
     icon("edit", model, "--rename", "a=b=red", "--rename", "red=blue", "--out", model)
-    assert icon.json("learn", model, "--dataset", "photos", "--out", model)["added"] == {"green": 8}
+    learn = "learn", model, "--dataset", "photos", "--out", model
+    assert icon.json(*learn)["forgotten"] == ["green"]
+    assert icon.json(*learn, "--classes", "green")["added"] == {"green": 8}
     assert icon.json("evaluate", model, "--dataset", "photos")["accuracy"] == 100
 
 
@@ -85,12 +83,9 @@ def test_merging(icon, extract, method):
     icon(*extract)
     train = "train", "--method", method, "--tasks", 1, "--cache"
     icon(*train, "photos.zarr", "--classes", "red,green", "--out", "one")
-    icon(*train, "photos.zarr", "--classes", "blue,red,yellow", "--out", "two")
+    icon(*train, "photos.zarr", "--classes", "blue,yellow", "--out", "two")
     merged = icon.json("merge", "one", "two", "--out", "model")
-    assert (
-        merged["class_counts"] == {"red": 16, "green": 8, "blue": 8, "yellow": 8}
-        and "8 images of two twice" in icon.err
-    )
+    assert merged["class_counts"] == dict.fromkeys(COLOURS, 8)
     assert icon.json("evaluate", "model", "--cache", "photos.zarr")["accuracy"] == 100
     icon("learn", "model", "--dataset", write_classes(Path("new"), 3, PINK), "--out", "model")
     icon(*extract, "--backbone", write_tiny_clip(Path("own"), seed=1), "--out", "other.zarr")
@@ -104,8 +99,8 @@ def test_evaluating_a_model_against_an_older_one(icon, model):
     picture(COLOURS["blue"], 5).save(checks / "red/blue.png")
     shutil.copy("photos/train/red/000.png", checks / "red/known.png")
     found = icon.json("evaluate", "newer.icon", "--dataset", checks, "--against", model)
-    assert (found["accuracy"], found["learned_images"]) == (pytest.approx(500 / 6), 1)
-    assert found["per_class"]["red"] == {"images": 4, "recall": 75, "precision": 100}
+    assert (found["accuracy"], found["already_learned"]) == (80, 1)
+    assert found["per_class"]["red"] == {"images": 3, "recall": pytest.approx(200 / 3), "precision": 100}
     assert found["per_class"]["blue"] == {"images": 0, "recall": None, "precision": 0}
     assert [(one["path"], one["label"], one["predicted"]) for one in found["mistakes"]] == [
         ("red/blue.png", "red", "blue")

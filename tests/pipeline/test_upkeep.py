@@ -14,7 +14,7 @@ import onnxruntime
 import pytest
 
 from icon_core import IconError
-from icon_pipeline import IconClassifier, load_model, open_cache
+from icon_pipeline import IconClassifier, open_cache
 from icon_pipeline.encode.encoder import Encoder
 from samples import COLOURS, blobs, picture, small_settings, write_classes
 
@@ -30,28 +30,6 @@ def with_wrong_labels(data, *pairs):
     for label, given in pairs:
         labels[np.flatnonzero(data["train/labels"] == label)[:15]] = given
     return data | {"train/labels": labels}
-
-
-def test_corrections_reach_the_model(icon, model, extract, photos):
-    order = load_model(model).class_names
-    icon("learn", model, "--dataset", write_classes(Path("new"), 3, PINK), "--out", model)
-    (photos / "train/red/000.png").rename(photos / "train/blue/moved.png")
-    (photos / "train/green/001.png").unlink()
-    icon(*extract)
-    learn = "learn", model, "--cache", "photos.zarr", "--out", model
-    assert "blue/moved.png (red, now blue)" in icon(*learn)
-    assert re.search("holds 2 images that the cache has relabelled or lacks.*--sync", icon.err)
-    assert counts_of(icon, model) == dict.fromkeys(COLOURS, 8) | {"pink": 3}
-
-    shutil.copy(model, "copy")
-    found = icon.json(*learn, "--sync")
-    assert (found["relearned"], found["updated"]) == ({"red": 7, "green": 7}, {"blue": 1})
-    assert found["outdated"] == {"red": 1, "green": 1} and load_model(model).class_names == [*order, "pink"]
-    assert counts_of(icon, model) == {"red": 7, "green": 7, "blue": 9, "yellow": 8, "pink": 3}
-    assert icon.json(*learn, "--sync")["already_learned"] and "--sync" not in icon(*learn) + icon.err
-    said = icon("learn", "copy", "--cache", "photos.zarr", "--sync", "--out", "copy")
-    assert all(trace in said for trace in ("network", "pooled covariance", "tuned backbone", "earlier models"))
-    assert "--cache" in icon.fails("learn", model, "--dataset", "new", "--sync", "--out", model)
 
 
 @pytest.mark.parametrize("method", ["icon", "lda", "ncm", "logistic"])
@@ -74,27 +52,6 @@ def test_a_synced_model_agrees_with_a_fresh_one(icon, make_cache, method, pairs)
     assert synced <= reseeded + 0.01 < unsynced
 
 
-def test_what_sync_cannot_do_or_leaves_is_said(icon, make_cache):
-    data = blobs()
-    icon("train", "--cache", make_cache(data), "--method", "ranpac", "--set", "columns=50", "--out", "ranpac")
-    icon("train", "--cache", "blobs.zarr", "--method", "ncm", "--out", "ncm")
-    labels = {key: np.minimum(data[key], 4) for key in ("train/labels", "test/labels")}
-    joined = make_cache(data | labels, "joined")
-    for _ in range(2):
-        assert "icon edit --forget" in icon("learn", "ncm", "--cache", joined, "--sync", "--out", "model")
-        assert counts_of(icon, "model") == dict.fromkeys("01235", 40) | {"4": 80}
-    assert icon.json("learn", "model", "--cache", joined, "--sync", "--out", "model")["already_learned"]
-    spoilt = make_cache(with_wrong_labels(data | labels, (0, 1)), "spoilt")
-    assert "is not given 5" in icon.fails("learn", "ranpac", "--cache", spoilt, "--sync", "--out", "other")
-
-
-def test_sync_mends_a_model_that_has_no_record_of_its_images(icon, cache):
-    rows = open_cache(cache).load("train")
-    IconClassifier("ncm").fit(rows.features, rows.labels).save("model")
-    assert len(icon.json("learn", "model", "--cache", cache, "--sync", "--out", "model")["relearned"]) == 6
-    assert counts_of(icon, "model") == dict.fromkeys("012345", 40)
-
-
 @pytest.mark.parametrize(
     "flag", ["--forget=photos/train/red/000.png", "--forget=red/gone.JPG", "--rename=red/1.png=blue"]
 )
@@ -103,10 +60,14 @@ def test_an_image_is_not_taken_for_a_class(icon, model, flag):
     assert "--sync" in refusal and "Did you mean" not in refusal
 
 
-def test_a_bad_batch_is_noticed_fails_the_gate_and_is_rolled_back(icon, model):
+def test_a_bad_batch_is_held_back_and_if_forced_fails_the_gate_and_is_rolled_back(icon, model):
     before = model.read_bytes()
-    batch = write_classes(Path("batch"), 40, {"green": COLOURS["red"], "blue": COLOURS["blue"]} | PINK, seed=70)
-    (doubt,) = icon.json("learn", model, "--dataset", batch, "--out", model)["doubts"]
+    batch = write_classes(Path("batch"), 40, {"green": COLOURS["red"], "blue": COLOURS["blue"]} | PINK, seed=7000)
+    learn = "learn", model, "--dataset", batch, "--out", model
+    icon.run(3, learn)
+    assert re.search("held back.*of green for red.*\n.*--force", icon.err) and model.read_bytes() == before
+    assert not list(Path().glob("*.replaced-*"))
+    (doubt,) = icon.json(*learn, "--force")["doubts"]
     assert (doubt["label"], doubt["taken_for"], len(doubt["paths"])) == ("green", "red", 40)
     assert "Warning: the model took 40 of the 40 new images of green for red" in icon.err
 
@@ -135,7 +96,7 @@ def test_a_new_class_is_doubted_only_where_it_is_a_known_one(icon, make_cache):
     data = blobs(8, train=80)
     icon("train", "--cache", make_cache(data), "--classes", "0-5", "--tasks", 1, "--out", "run")
     batch = {
-        "train/features": data["test/features"],
+        "train/features": data["test/features"] + 0.01,  # or they are known as test rows
         "train/labels": np.where(data["test/labels"], data["test/labels"], 8),
     }
     batch |= {"text_embeddings": data["text_embeddings"][np.r_[1:8, 0]], "text_aligned": True}
@@ -148,13 +109,14 @@ def test_a_history(icon, model):
     for _ in range(2):
         icon("learn", model, "--dataset", new, "--out", model)
     icon("edit", model, "--rename", "pink=rose", "--out", "shelf/next.icon")
-    icon("merge", "shelf/next.icon", "run", "--out", "shelf/next.icon")
+    icon("learn", "run", "--dataset", write_classes(Path("site"), 2, {"red": COLOURS["red"]}, 50), "--out", "site.icon")
+    icon("merge", "shelf/next.icon", "site.icon", "--out", "shelf/next.icon")
     history = icon.json("info", "shelf/next.icon")["history"]
     assert [(step["command"], step["images"], sorted(step["classes"]), step["earlier_model"]) for step in history] == [
         ("train", 32, sorted(COLOURS), None),
         ("learn", 3, ["rose"], None),  # which is kept in another folder
         ("edit", 0, ["rose"], "model.icon"),
-        ("merge", 32, sorted(COLOURS), "shelf/next.replaced-1.icon"),
+        ("merge", 2, ["red"], "shelf/next.replaced-1.icon"),
     ]
     times = [datetime.fromisoformat(step["time"]) for step in history]
     assert times == sorted(times) and times[-1] <= datetime.now(UTC)
@@ -183,7 +145,7 @@ def test_classes_by_name(icon, model, extract):
 
     icon("merge", "run", model, "--out", "both")
     icon("edit", "both", "--rename", "pink=rose", "--forget", "=odd", "--out", "both")
-    assert counts_of(icon, "both") == dict.fromkeys(COLOURS, 16) | {"rose": 0}
+    assert counts_of(icon, "both") == dict.fromkeys(COLOURS, 8) | {"rose": 0}
     assert icon.json("learn", model, "--dataset", write_classes(Path("new"), 3, PINK), "--out", model)["added"] == {
         "pink": 3
     }

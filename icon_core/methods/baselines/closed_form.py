@@ -12,7 +12,8 @@ from icon_core.learner import Learner, Settings, Task, grown
 from icon_core.methods.memory import hold_out_rows
 from icon_core.objectives import CLIP_TEMPERATURE, group_sums, nce_logits
 from icon_core.space import FeatureSpace
-from icon_core.statistics.moments import ClassMoments, with_ridge
+from icon_core.statistics.moments import ClassMoments, ClassSums, with_ridge
+from icon_core.statistics.shares import Additive
 
 COSINE_TEMPERATURE = 0.05
 # The learned classes add up their texts' votes, which would cost the named ones about six points.
@@ -39,28 +40,38 @@ class ZeroShot(Learner):
         assert task.texts is not None
         self.texts = task.texts.clone()
 
+    def reword(self, texts: Tensor) -> None:
+        self.texts = texts
+
     def score(self, features: Tensor) -> Tensor:
         return nce_logits(features, self.texts, CLIP_TEMPERATURE)
 
 
-class ClassMeans(Learner):
+class ClassMeans(ClassSums, Additive):
     """Cosine to the class means (SimpleCIL)."""
 
     def __init__(self, settings: Settings, space: FeatureSpace) -> None:
-        super().__init__(settings, space)
-        self.sums: Tensor = nn.Buffer(torch.zeros(0, space.dimensions))
+        Additive.__init__(self, settings, space)
+        self.sums = nn.Buffer(torch.zeros(0, space.dimensions))
 
     def learn(self, task: Task) -> None:
-        self.sums = grown(self.sums, task.classes) + group_sums(task.features, task.labels, task.classes)
+        self.add(task.features, task.labels, task.classes)
 
     def score(self, features: Tensor) -> Tensor:
         return nce_logits(features, self.sums, temperature=COSINE_TEMPERATURE)
 
-    def regroup(self, places: Tensor) -> None:
-        self.sums = group_sums(self.sums[places >= 0], places[places >= 0], int(places.max()) + 1)
+    @property
+    def statistics(self) -> ClassSums:
+        return self
 
-    def append(self, other: Self) -> None:
-        self.sums = torch.cat([self.sums, other.sums])
+    def no_statistics(self) -> ClassSums:
+        return ClassSums(self.space.dimensions)
+
+    def restate(self, statistics: ClassSums) -> None:
+        self.sums = statistics.sums
+
+    def means(self, counts: Tensor) -> Tensor:
+        return self.sums / counts.clamp_min(1)[:, None]
 
 
 class FecamSettings(Settings):
@@ -131,7 +142,7 @@ class LdaSettings(Settings):
     shrinkage: float | None = Field(default=None, gt=0, le=1)  # None: chosen on held-out rows
 
 
-class Lda(Learner):
+class Lda(Additive):
     """The covariance is shrunk toward a multiple of the identity. All classes are as likely.
 
     Without a set shrinkage, held-out rows of every task vote on it, and on how whitened rows and means are compared:
@@ -188,8 +199,21 @@ class Lda(Learner):
     def regroup(self, places: Tensor) -> None:
         self.moments.regroup(places)
 
-    def _pool_again(self, features: Tensor, labels: Tensor) -> None:
-        self.moments.pool_again(F.normalize(features, dim=1), labels)
+    @property
+    def statistics(self) -> ClassMoments:
+        return self.moments
+
+    def no_statistics(self) -> ClassMoments:
+        return ClassMoments(self.space.dimensions)
+
+    def restate(self, statistics: ClassMoments) -> None:
+        self.moments = statistics
+
+    def means(self, counts: Tensor) -> Tensor:
+        return self.moments.means
+
+    def summed(self, features: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        return F.normalize(features, dim=1), labels
 
     def append(self, other: Self) -> None:
         self.moments.append(other.moments)

@@ -4,7 +4,6 @@ import copy
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Self
 
 import torch
 import torch.nn.functional as F
@@ -14,16 +13,16 @@ from icon_core.errors import Diverged
 from icon_core.learner import Task, assign_state, grown, scoring_batches, seeded
 from icon_core.methods.icon.head_weights import BANK_ROWS, FINE_PRIORS, INNER, Prior, with_inner
 from icon_core.methods.icon.paper import Batch, NetworkSettings
-from icon_core.methods.icon.state import IconSettings, IconState, with_stand_in
+from icon_core.methods.icon.state import SHARE_THAT_MAY_WAIT, IconSettings, IconState, with_stand_in
 from icon_core.methods.memory import hold_out_rows, ranks_by
 from icon_core.objectives import group_sums
 from icon_core.statistics.moments import ShrunkMoments
 
 ROWS_THAT_MAY_WAIT = 32  # for the network's next training
-SHARE_THAT_MAY_WAIT = 1 / 12
 ROWS_FOR_ONE_FOLD = 300
 WIDEST_FOR_ALL_FOLDS = 1024  # each fold inverts a covariance
-ROWS_SAMPLED_A_CLASS = 500  # of an appended learner
+ROWS_SAMPLED_A_CLASS = 500  # in place of rows that are not at hand
+ROWS_GONE_OVER = 10_000  # of all classes together, after a correction, an edit or a merge
 RECENCY = 1.2  # rows of the classes that the network has just learned are easier than later ones, by about this
 EXEMPLAR_SHARE = 0.1  # of the replayed rows
 ANCHORED_SHARE = 0.25  # of the replayed rows, those that the KL is estimated on
@@ -75,14 +74,21 @@ class Icon(IconState):
         coarse = self.coarse_weights.weights
         task.record({"stage": "heads", "names": list(fine), "weights": list(fine.values()), "coarse": coarse})
 
-    def append(self, other: Self) -> None:
-        """The statistics add up. The network learns the other's classes as a task, from samples of them."""
-        super().append(other)
+    def summed(self, features: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        task = Task(0, features, labels, int(labels.max()) + 1)
+        task = without_near_duplicates(task, find_near_duplicates(F.normalize(features), labels))
+        return self.input_map(task.features), task.labels
+
+    def catch_up(self) -> None:
+        """The network learns the rows that it has not seen from samples of them, and goes over the others again."""
         self.score_as_today()
         self.coarse_weights.refit()
         self._refit_fine_weights()
-        waiting = self.waiting_rows.clamp_max(ROWS_SAMPLED_A_CLASS)
-        self.rehearse(Task(1, self.memory.rows[:0].float(), waiting[:0], len(waiting)), waiting)
+        counts = self.mixtures.moments.counts
+        if (self.waiting_rows > SHARE_THAT_MAY_WAIT * counts).any():
+            again = counts.clamp_max(ROWS_GONE_OVER // len(counts))
+            rows = self.waiting_rows.clamp_max(ROWS_SAMPLED_A_CLASS).maximum(again)
+            self.rehearse(Task(1, self.memory.rows[:0].float(), rows[:0], len(rows)), rows)
 
     def _may_wait(self, rows: int) -> bool:
         trained = int(self.rehearsed.sum())

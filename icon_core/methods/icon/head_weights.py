@@ -107,6 +107,13 @@ class HeadWeights(nn.Module):
         self.filled = self.filled[kept]
         self.labels = labels[kept]
 
+    def lower(self, losses: Scores) -> None:
+        """The rows of each class now score this much lower for it. The bank has the true class first."""
+        for name in self.scores.keys() & losses.keys():
+            bank = self.scores[name].bank
+            of_rows = F.pad(losses[name], (0, 1))[self.labels, None].expand(-1, RIVALS - 1)
+            self.scores[name].bank = (bank + F.pad(of_rows, (1, 0))).half()
+
     def append(self, other: "HeadWeights", known: int) -> None:
         """Half of the bank for each, where both could fill it. The other's classes follow the `known` ones."""
         own = max(BANK_ROWS // 2, BANK_ROWS - len(other.filled))

@@ -1,6 +1,8 @@
 """The default method's settings, what it remembers, and how it scores."""
 
 import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property, partial
 from typing import Literal, Self
 
@@ -9,17 +11,19 @@ import torch.nn.functional as F
 from pydantic import Field, model_validator
 from torch import Tensor, nn
 
-from icon_core.learner import State, first_members, grown
+from icon_core.learner import ROWS_SCORED_AT_ONCE, State, first_members, grown
 from icon_core.methods.icon.head_weights import COARSE_PRIORS, FINE_PRIORS, INNER, HeadWeights, Scores, with_inner
 from icon_core.methods.icon.heads import ByPart, MixtureHeads, TwoCovariances
 from icon_core.methods.icon.novelty import Novelty, Sampler, made_up_rows, sampler
 from icon_core.methods.icon.paper import FlowLearner, IconNetwork, LatentDim, NetworkSettings
 from icon_core.methods.memory import Memory
-from icon_core.objectives import CLIP_TEMPERATURE, nce_logits
+from icon_core.objectives import CLIP_TEMPERATURE, group_sums, nce_logits
 from icon_core.space import FeatureSpace
 from icon_core.statistics.mixtures import ClassMixtures
 from icon_core.statistics.moments import JoinedMap, ShrunkMoments, from_triangle, triangle_of
+from icon_core.statistics.shares import Additive
 
+SHARE_THAT_MAY_WAIT = 1 / 12  # of the rows, for the network's next training
 SYMMETRIC = ("mixtures.moments.scatter", "mixtures.remainder")
 ROWS_FOR_HALF_TRUST = 8
 ROWS_FOR_HALF_NCE = 100
@@ -61,7 +65,7 @@ class IconSettings(NetworkSettings):
         return self
 
 
-class IconState(FlowLearner):
+class IconState(FlowLearner, Additive):
     """An input map, each class's statistics and text, ICON's network, and the weights of the heads' scores."""
 
     settings: IconSettings
@@ -72,7 +76,7 @@ class IconState(FlowLearner):
             del self.network
         if space.inner_dimensions:
             self.input_map = JoinedMap(space.own_dimensions, space.inner_dimensions)
-        self.mixtures = ClassMixtures(space.dimensions, settings.clusters, settings.rank, settings.ridge)
+        self.mixtures = self.no_statistics()
         self.memory = Memory(settings.memory, space.dimensions)
         self.uses_texts = settings.zero_shot_head and space.text_aligned
         self.texts: Tensor = nn.Buffer(torch.zeros(0, space.text_dimensions))
@@ -144,21 +148,84 @@ class IconState(FlowLearner):
             known = self._sampler(torch.arange(len(places)))
             kept = self._sampler((places >= 0).nonzero()[:, 0])
             like_held_out = made_up_rows(known, kept, self.likelihoods, self.novelty_scale.familiarities)
-        if self.settings.nce_head and len(self.rehearsed):
-            vectors = grown(self.network.head.class_vectors.detach(), len(places))
-            self.network.head.class_vectors = nn.Parameter(vectors[first])
-        self.rehearsed = self.trained_rows[first]
-        for part in (self.mixtures, self.memory, self.coarse_weights, self.fine_weights):
+        with self._rescoring_joined(places):
+            if self.settings.nce_head and len(self.rehearsed):
+                vectors = grown(self.network.head.class_vectors.detach(), len(places))
+                self.network.head.class_vectors = nn.Parameter(vectors[first])
+            self.rehearsed = self.trained_rows[first]
+            self.mixtures.regroup(places)
+            if self.uses_texts:
+                self.texts = self.texts[first]
+            self.drop_heads()
+        for part in (self.memory, self.coarse_weights, self.fine_weights):
             part.regroup(places)
-        if self.uses_texts:
-            self.texts = self.texts[first]
-        self.drop_heads()
         if like_held_out is not None:
             self._rescale_novelty(like_held_out)
 
-    def _pool_again(self, features: Tensor, labels: Tensor) -> None:
-        self.mixtures.moments.pool_again(self.input_map(features), labels)
+    @contextmanager
+    def _rescoring_joined(self, places: Tensor) -> Iterator[None]:
+        """A joined class fits its members worse by some heads. Their held-out rows lose what samples of them do."""
+        is_joined = (places >= 0) & ((places + 1).bincount()[places + 1] > 1)
+        if not is_joined.any():
+            yield
+            return
+        points, labels = next(self.mixtures.batches(is_joined.nonzero()[:, 0], ROWS_SCORED_AT_ONCE))
+        counts = labels.bincount(minlength=len(places)).clamp_min(1)
+
+        @torch.no_grad()
+        def leads(own: Tensor) -> Scores:
+            scores = self.head_scores(self.input_map.inverse(points))
+            of_rows = {name: one.gather(1, own[:, None]) - one.mean(1, keepdim=True) for name, one in scores.items()}
+            return {name: group_sums(one, labels, len(places))[:, 0] / counts for name, one in of_rows.items()}
+
+        before = leads(labels)
+        yield
+        losses = {name: before[name] - after for name, after in leads(places[labels]).items() if name != "nce"}
+        self.coarse_weights.lower(losses)
+        self.fine_weights.lower(losses)
+
+    def reword(self, texts: Tensor) -> None:
+        """Held-out rows that were scored against their class's old text would keep the texts' weight low."""
+        is_reworded = (texts - self.texts).norm(dim=1) > 1e-3
+        self.texts = texts
+        self._distrust(is_reworded)
+
+    @property
+    def statistics(self) -> ClassMixtures:
+        return self.mixtures
+
+    def no_statistics(self) -> ClassMixtures:
+        return ClassMixtures(self.space.dimensions, self.settings.clusters, self.settings.rank, self.settings.ridge)
+
+    def means(self, counts: Tensor) -> Tensor:
+        return self.mixtures.moments.means
+
+    def adopt(self, statistics: ClassMixtures, other: Self) -> None:
+        statistics.move(*other.input_map.to_space_of(self.input_map))
+
+    def restate(self, statistics: ClassMixtures) -> None:
+        """The network begins again on a class that has lost many rows, since their labels may have been wrong."""
+        everything = torch.arange(len(statistics.sizes))
+        wanted = sampler(statistics, self.input_map, everything.to(self.rehearsed.device))
+        held_out = self.novelty_scale.familiarities
+        like_held_out = made_up_rows(self._sampler(everything), wanted, self.likelihoods, held_out)
+        kept = statistics.moments.counts / self.mixtures.moments.counts
+        is_spoilt = kept < 1 - SHARE_THAT_MAY_WAIT
+        self.rehearsed = self.trained_rows.minimum(statistics.moments.counts) * ~is_spoilt
+        if self.settings.nce_head and self.settings.similarity == "dot":  # a cosine's vector cannot start from zero
+            vectors = self.network.head.class_vectors.detach()
+            self.network.head.class_vectors = nn.Parameter(vectors * ~is_spoilt[: len(vectors), None])
+        self.memory.regroup(torch.where(kept < 1, -1, everything.to(kept.device)))
+        self.mixtures = statistics
         self.drop_heads()
+        self._distrust(is_spoilt)
+        self._rescale_novelty(like_held_out)
+
+    def _distrust(self, is_chosen: Tensor) -> None:
+        """Drops the held-out rows of these classes."""
+        places = torch.arange(len(is_chosen), device=is_chosen.device).masked_fill(is_chosen, -1)
+        self.coarse_weights.regroup(places)
+        self.fine_weights.regroup(places)
 
     def append(self, other: Self) -> None:
         """The other's classes come as rows that wait for the network."""
@@ -233,6 +300,17 @@ class IconState(FlowLearner):
     def score_as_today(self) -> None:
         self.revision_1_weights = self.revision_1_weights[:0]
         self.trusts_waiting_rows = self.trusts_waiting_rows[:0]
+
+    def text_scale(self) -> tuple[float, float]:
+        """The mean and the deviation of the cosine between an image and its class's text, for a class yet unseen."""
+        moments = self.mixtures.moments
+        own = self.space.own_dimensions
+        axes = self.input_map.inverse(torch.eye(len(moments.scatter), device=self.texts.device)) - self.input_map.centre
+        directions = self.texts @ axes[:, :own].T
+        within = (directions @ moments.covariance * directions).sum(1).mean()
+        means = (self.input_map.inverse(moments.means)[:, :own] * self.texts).sum(1)
+        between = means.var(correction=0).maximum(within / 2)  # of which a few classes show little
+        return float(means.mean()), float((within + between).sqrt().clamp_min(1e-3))
 
 
 def with_stand_in(scores: Scores, trained_rows: Tensor) -> Scores:

@@ -29,7 +29,7 @@ from icon_pipeline.digests import positions_of
 from icon_pipeline.encode.encoder import begins_with_a_part, unstorable_rows
 from icon_pipeline.migrations import MODEL, read_format_4_pickles
 from icon_pipeline.model.model import Model
-from icon_pipeline.model.records import ModelHeader, step_now
+from icon_pipeline.model.records import UNKNOWN, ModelHeader, step_now
 from icon_pipeline.model.saving import writing_model
 from icon_pipeline.records import validated
 from icon_pipeline.runs.store import load_model
@@ -211,7 +211,7 @@ class IconClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
             if len(features):
                 numbers = np.arange(len(labels))
                 rows = Rows(features.numpy(), labels, numbers, names, numbers, texts=read_texts(model, texts, values))
-                model.learn_task(rows, numbers, range(len(names)))
+                model.learn_batch(rows, [range(len(names))], {UNKNOWN: numbers})
             else:
                 model.require_aligned_texts()
                 embeddings = torch.from_numpy(read_texts(model, texts, values))

@@ -30,7 +30,7 @@ from icon_pipeline.migrations import VERIFIED_BACKBONE
 from icon_pipeline.tensor_files import read_arrays, write_tensors
 
 LIBRARIES = {"open_clip": load_open_clip, "timm": load_timm, "hf": load_hf}
-Source = str | nn.Module | Backbone
+SpecOrNetwork = str | nn.Module | Backbone
 MODULE_PREFIX = "module:"
 UNNORMALISED = {"interpolation": "bilinear", "mean": (0, 0, 0), "std": (1, 1, 1)}
 # These only lead from an image to floats from 0 to 1.
@@ -86,7 +86,7 @@ def load_backbone(
 
 
 def load_described_backbone(
-    description: EncoderDescription, update: Update, weights: Path | None = None, source: Source | None = None
+    description: EncoderDescription, update: Update, weights: Path | None = None, source: SpecOrNetwork | None = None
 ) -> Backbone:
     """The one that made some stored features, from `weights` and `source` if it has moved. Refuses any other."""
     if (identity := description.backbone) is None:

@@ -47,6 +47,10 @@ class Group:
             _write_column(path, name, values)
         _write_attributes(path, attributes | {"columns": digests_of(columns)})
 
+    def annotate(self, **attributes: object) -> None:
+        self.attributes |= attributes
+        _write_attributes(self.path, self.attributes)
+
     def has(self, column: str) -> bool:
         return column in self.attributes["columns"]
 
@@ -164,7 +168,7 @@ class FeatureTable(Group):
     def publish_left_out(self) -> None:
         """Copies the markers' list into the attributes, for those who read the cache with plain Zarr."""
         if (left_out := {str(row): why for row, why in self.left_out().items()}) != self.attributes.get("left_out", {}):
-            _write_attributes(self.path, self.attributes | {"left_out": left_out})
+            self.annotate(left_out=left_out)
 
     def fingerprint(self) -> str:
         self._require_complete()

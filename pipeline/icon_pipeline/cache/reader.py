@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -105,6 +106,11 @@ class Rows:
     def paths(self) -> list[str]:
         return [os.path.normpath(self.folder / name) if self.folder else name for name in self.ids]
 
+    def only(self, kept: NDArray[np.bool_]) -> "Rows":
+        """For testing, so without the columns that only training reads."""
+        columns = self.features[kept], self.labels[kept], self.numbers[kept], self.class_names, self.ids[kept]
+        return Rows(*columns, None if self.digests is None else self.digests[kept], self.folder)
+
 
 def is_cache(path: Path) -> bool:
     metadata = path / "zarr.json"
@@ -169,6 +175,15 @@ class Cache(Group):
         return {Corrected(*images): label for *images, label in zip(*columns, strict=True)}
 
     @property
+    def identity(self) -> str:
+        """Of the rows that it first had. It lasts through updates and moves."""
+        return str(self.attributes.get("identity") or self._first_identity())
+
+    def _first_identity(self) -> str:
+        train = self.table("train")
+        return digest(train.attributes["columns"]) if train.has("content") else train.fingerprint()
+
+    @property
     def splits(self) -> tuple[str, ...]:
         return SPLITS if (self.path / UNLABELLED).exists() else TESTED
 
@@ -207,6 +222,13 @@ class Cache(Group):
             columns.get("source_row"),
             columns.get("tuned_on"),
         )
+
+    def test_digests(self) -> Indices:
+        """It reads no label, and no feature unless the format has no digests."""
+        with suppress(IconError):  # a run on validation rows needs no test split
+            table = self.table("test")
+            return table.column("content") if table.has("content") else row_digests(table.read())
+        return np.zeros(0, np.int64)
 
     def fingerprint(self, names: Sequence[str] = TESTED) -> str:
         """Changes when the named tables' content does, and not when views are added."""

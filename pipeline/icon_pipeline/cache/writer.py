@@ -172,6 +172,8 @@ def _carry_over(old: Cache, new: Cache) -> None:
     """Whatever the user has put into the folder, the earlier records, and one of the state that now ends."""
     ignored = {str(old.path): OWN_MEMBERS}
     shutil.copytree(old.path, new.path, True, lambda folder, _: ignored.get(str(folder), ()), dirs_exist_ok=True)
+    with suppress(IconError):  # no model can have learned from an incomplete cache
+        new.annotate(identity=old.identity)
     has_other_classes = (old.attributes["columns"], old.text_aligned) != (new.attributes["columns"], new.text_aligned)
     # A run was trained on both splits, or with `validation` on the training split alone.
     for read in (TESTED, TESTED[:1]):

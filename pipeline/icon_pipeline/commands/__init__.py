@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from icon_core.errors import IconError
+from icon_core.errors import HeldBack, IconError
 from icon_pipeline.commands import caches, flags, models, runs
 from icon_pipeline.commands.rendering import messages_on_stderr, note
 
@@ -61,7 +61,7 @@ def run(arguments: Sequence[str]) -> int:
             raise
         for line in f"Error: {message}".split("\n"):
             note(line)
-        return USER_ERROR
+        return runs.GATE_FAILED if isinstance(error, HeldBack) else USER_ERROR
     if status == INTERRUPTED:
         note("Interrupted. Repeat the command to go on.")
     return status

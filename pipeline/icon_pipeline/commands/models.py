@@ -57,7 +57,8 @@ def learn(
     out: ModelOut,
     dataset: Annotated[str | None, Option(help="New images: a folder, a manifest or an archive.")] = None,
     cache: Annotated[Path | None, flags.existing("cache", "New features: a cache's training split.")] = None,
-    sync: Annotated[bool, Option("--sync", help="Make each class of the cache hold exactly its images.")] = False,
+    sync: Annotated[bool, Option("--sync", help="Also withdraw the images that the cache has lost.")] = False,
+    force: Annotated[bool, Option("--force", help="Learn what would be held back, test images too.")] = False,
     name: Annotated[list[str] | None, Option(metavar="NAME...", help="Add classes by their names alone.")] = None,
     more_names: Annotated[list[str] | None, Argument(hidden=True, metavar="")] = None,
     classes: Annotated[str | None, Option(help=flags.CLASSES)] = None,
@@ -76,10 +77,10 @@ def learn(
         names = [*name, *(more_names or ())]
         result = learning.learn_names(model, device, names, out, reading["backbone_is_at"])
     else:
-        wanted = None if classes is None else read_class_list(classes)
-        result = learning.learn(model, device, LabelledSource(dataset, cache, **reading), out, wanted, tasks, sync)
-    warn_about(result, sync)
-    show(result, list(lines_about(result, sync)))
+        plan = learning.Plan(None if classes is None else read_class_list(classes), tasks, sync, force)
+        result = learning.learn(model, device, LabelledSource(dataset, cache, **reading), out, plan)
+    warn_about(result)
+    show(result, list(lines_about(result)))
 
 
 def edit(
@@ -88,12 +89,14 @@ def edit(
     out: ModelOut,
     rename: Renames = None,
     forget: Annotated[list[str] | None, Option(metavar="NAME", help="Drop a class. Repeatable.")] = None,
+    weights: flags.Weights = None,
+    backbone: flags.MovedBackbone = None,
 ) -> None:
     """Rename, join or forget classes."""
-    from icon_pipeline.operations import learning
+    from icon_pipeline.operations import editing
     from icon_pipeline.report.models import classes_in_words
 
-    result = learning.edit(model, rename or (), forget or (), out)
+    result = editing.edit(model, rename or (), forget or (), out, (weights, backbone))
     if forget:
         log.info("Forgetting does not erase what a class left in shared statistics, the network or a tuned backbone.")
     show(result, classes_in_words(result))
@@ -101,10 +104,10 @@ def edit(
 
 def merge(device: flags.Device, show: flags.Show, models: Models, out: ModelOut) -> None:
     """Join models into one that knows all their classes, without any images."""
-    from icon_pipeline.operations import learning
+    from icon_pipeline.operations import editing
     from icon_pipeline.report.models import classes_in_words
 
-    result = learning.merge(models, device, out)
+    result = editing.merge(models, device, out)
     show(result, classes_in_words(result))
 
 

@@ -3,90 +3,48 @@
 Its learner, names, texts, ledger and history change together, and only through its methods.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from itertools import zip_longest
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
+from itertools import compress, zip_longest
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from icon_core.classifier import Classifier
-from icon_core.errors import IconError, check_limit, some
+from icon_core.errors import IconError, check_limit
 from icon_core.feature_maps import FeatureMap
 from icon_core.learner import Learner, Settings, first_members, state_bytes
 from icon_core.methods import method_named
 from icon_core.methods.baselines.closed_form import with_named_classes
 from icon_core.methods.baselines.prompts import PromptLearner
+from icon_core.methods.icon.state import IconState
+from icon_core.objectives import nce_logits
 from icon_core.scenarios import Indices
 from icon_core.space import FeatureSpace
+from icon_core.statistics.shares import Additive, Summary, total
 from icon_pipeline.backbones.base import Backbone
 from icon_pipeline.backbones.loading import load_described_backbone, load_text_tower_of
 from icon_pipeline.backbones.texts import Prompter, spoken
 from icon_pipeline.backbones.vit import Update
 from icon_pipeline.cache.reader import Rows
-from icon_pipeline.data.labels import canonical, places_among
+from icon_pipeline.data.labels import canonical, places_among, plainly
 from icon_pipeline.description import EncoderDescription
-from icon_pipeline.digests import positions_of, row_digests
+from icon_pipeline.digests import batch_digest, positions_of
 from icon_pipeline.migrations import Arrays
-from icon_pipeline.model.records import ModelHeader, Stabilization, StoredStep, step_now
+from icon_pipeline.model.ledger import NONE, Ledger, Mask, Share
+from icon_pipeline.model.records import UNKNOWN, ModelHeader, Source, Stabilization, StoredStep, step_now
 from icon_pipeline.records import validated
 from icon_pipeline.tensor_files import prefixed, storable, under
 
+MOST_SHARES_OF_A_SOURCE = 16
 Whereabouts = tuple[Path | None, str | nn.Module | None]
 """A backbone's weights, and its SPEC or module, where they are not as on record."""
-
-
-@dataclass(frozen=True)
-class Ledger:
-    """Which images a model has learned, by a digest of each, and how many of each class."""
-
-    counts: list[int | None] = field(default_factory=list)  # None for a class that an older file has no count of
-    digests: Indices = field(default_factory=lambda: np.zeros(0, np.int64))
-    labels: Indices = field(default_factory=lambda: np.zeros(0, np.int64))
-    batches: tuple[str, ...] = ()  # see `migrations.batch_digest`
-
-    def with_rows(self, labels: Indices, classes: int, digests: Indices | None) -> "Ledger":
-        """Rows without digests are only counted."""
-        added = np.bincount(labels, minlength=classes).tolist()
-        counts = [None if old is None else old + more for old, more in zip_longest(self.counts, added, fillvalue=0)]
-        if digests is None:
-            return replace(self, counts=counts)
-        return Ledger(counts, np.append(self.digests, digests), np.append(self.labels, labels), self.batches)
-
-    def digests_of(self, rows: Rows) -> Indices:
-        """As it has them. Rows that it learned from a cache without digests are known by their features."""
-        digests = np.array(rows.digests)
-        unseen = np.flatnonzero(~np.isin(digests, self.digests))
-        by_features = row_digests(rows.features[unseen])
-        digests[unseen] = np.where(np.isin(by_features, self.digests), by_features, digests[unseen])
-        return digests
-
-    def learned_as(self, rows: Rows) -> Indices:
-        """Each image's class, or -1 if it was not learned."""
-        return np.append(self.labels, -1)[positions_of(self.digests_of(rows), self.digests)]
-
-    def unrecorded(self) -> list[int]:
-        """The classes that have images without a digest."""
-        recorded = np.bincount(self.labels, minlength=len(self.counts)).tolist()
-        return [label for label, count in enumerate(self.counts) if count != recorded[label]]
-
-    def followed_by(self, other: "Ledger") -> "Ledger":
-        labels = np.append(self.labels, other.labels + len(self.counts))
-        digests = np.append(self.digests, other.digests)
-        return Ledger(self.counts + other.counts, digests, labels, self.batches + other.batches)
-
-    def regrouped(self, places: Indices) -> "Ledger":
-        """Once a class is dropped, the batches are forgotten, or one of them could not be learned again."""
-        counts: list[int | None] = [0] * (places.max() + 1)
-        for place, count in zip(places.tolist(), self.counts, strict=True):
-            if place >= 0:
-                so_far = counts[place]
-                counts[place] = None if so_far is None or count is None else so_far + count
-        labels = places[self.labels]
-        return Ledger(counts, self.digests[labels >= 0], labels[labels >= 0], self.batches if places.min() >= 0 else ())
 
 
 class Model(Classifier):
@@ -100,6 +58,7 @@ class Model(Classifier):
         self.class_names: list[str] = []
         self.texts: Tensor | None = None  # one row for each class
         self.named: dict[str, Tensor] = {}  # the texts of classes that the learner has no image of
+        self.text_scale: tuple[float, float] | None = None  # for the novelty of those
         self.ledger = Ledger()
         self.history: tuple[StoredStep, ...] = ()
         self.stabilized: Stabilization | None = None
@@ -131,6 +90,16 @@ class Model(Classifier):
             return with_named_classes(features[:, :0], features, texts)
         return with_named_classes(super().scores(features), features, torch.cat([self.texts.to(texts), texts]))
 
+    def novelties(self, features: Tensor) -> Tensor | None:
+        """An image is also familiar if it is as near a named class's text as images are to their own class's."""
+        novelty = super().novelties(features)
+        if novelty is None or not (self.named and self.text_scale):
+            return novelty
+        texts = torch.stack(list(self.named.values())).to(self.device)
+        nearest = nce_logits(features[:, : texts.shape[1]].to(texts), texts, temperature=1).amax(1)
+        mean, deviation = self.text_scale
+        return novelty.minimum((1 + torch.erf((mean - nearest) / (deviation * 2**0.5))) / 2)
+
     def required_novelty(self, features: Tensor) -> Tensor:
         if (novelty := self.novelty(features)) is not None:
             return novelty
@@ -159,13 +128,6 @@ class Model(Classifier):
         self.feature_map = feature_map
         self.stabilized = summary
 
-    def expect(self, names: list[str], texts: Tensor | None, labels: Indices, digests: Indices | None) -> None:
-        """Takes all the classes and rows of a scenario, whose tasks are then given to `learn`."""
-        self.class_names = names
-        self.texts = texts if self.learner.uses_texts else None
-        self.ledger = Ledger().with_rows(labels, len(names), digests)
-        self.record(step_now("stabilize" if self.stabilized else "train", len(labels), names))
-
     def learn(self, features: Tensor, labels: Tensor, classes: int, texts: Tensor | None = None, **more: Any) -> None:
         """A method that learns prompts gets the text tower, and the names of the first `classes` classes."""
         if isinstance(self.learner, PromptLearner):
@@ -175,8 +137,66 @@ class Model(Classifier):
             prompter.names = [spoken(name) for name in self.class_names[:classes]]
         super().learn(features, labels, classes, texts, **more)
 
-    def learn_task(self, rows: Rows, chosen: Indices, classes: Sequence[int]) -> None:
-        """From the `chosen` rows, which are of `classes`. A class that it knows by name merges in."""
+    def _texts_of(self, new: list[str], rows: Rows) -> Tensor:
+        """A class that was named keeps the text that it has."""
+        width = self.learner.space.text_dimensions
+        texts = {canonical(name): text for name, text in self.named.items()}
+        if rows.texts is not None and rows.texts.shape[1] == width:
+            texts = dict(zip(map(canonical, rows.class_names), torch.from_numpy(rows.texts), strict=False)) | texts
+        if not texts.keys() >= set(map(canonical, new)):
+            raise IconError(f"This model needs a text embedding of {width} dimensions for each new class.")
+        return torch.stack([texts[canonical(name)] for name in new])
+
+    def require_aligned_texts(self) -> None:
+        if not (self.learner.uses_texts and self.space.text_aligned):
+            raise IconError(
+                "A class by its name alone needs texts in the same space as the images, as CLIP gives them, and a "
+                "method that uses them, such as icon. Give this model some images of the class."
+            )
+
+    def expect(self, names: list[str], texts: Tensor | None, images: Share, tested: Indices) -> None:
+        """Takes all the classes and images of a scenario, whose tasks are then given to `learn`."""
+        self.class_names = names
+        self.texts = texts if self.learner.uses_texts else None
+        self.ledger = Ledger(np.bincount(images.labels, minlength=len(names)).tolist(), (images,)).with_tested(tested)
+        self.record(step_now("stabilize" if self.stabilized else "train", len(images.labels), names))
+
+    def reserve(self, tested: Indices) -> None:
+        """These images are for testing."""
+        self.ledger = self.ledger.with_tested(tested)
+
+    def learn_batch(self, rows: Rows, tasks: Sequence[Sequence[int]], sources: Mapping[Source, Indices]) -> None:
+        """Learns the rows that `sources` lists, the classes of each task in turn. A class that it knows merges in."""
+        chosen = np.sort(np.concatenate([NONE, *sources.values()]))
+        shares = self.ledger.shares
+        # Rows from Python have no digests, and so nothing to be kept apart for.
+        continues = rows.digests is None and len(shares) == 1 and shares[0].source == UNKNOWN
+        if len(chosen) and not continues:
+            self._keep_shares_apart()
+        for task in tasks:
+            if len(own := chosen[np.isin(rows.labels[chosen], task)]):
+                self._learn_task(rows, own, [label for label in task if label in rows.labels[own]])
+        labels = places_among(rows.class_names, self.class_names)[rows.labels]
+        added = np.bincount(labels[chosen], minlength=len(self.class_names)).tolist()
+        counts = [
+            None if old is None else old + more for old, more in zip_longest(self.ledger.counts, added, fillvalue=0)
+        ]
+        self.ledger = replace(self.ledger, counts=counts)
+        if rows.digests is None:
+            names = [rows.class_names[label] for label in rows.labels]
+            batch = batch_digest(rows.features.astype(np.float16), names)
+            self.ledger = replace(self.ledger, batches=(*self.ledger.batches, batch))
+        if continues:
+            self.ledger = replace(self.ledger, shares=(shares[0]._replace(is_whole=False),))
+        serial = self.ledger.next_serial
+        for source, own in () if continues else sources.items():
+            recorded = (NONE, NONE) if rows.digests is None else (rows.digests[own], labels[own])
+            share = Share(source, serial, *recorded, is_whole=rows.digests is not None)
+            self._add_share(share, rows.features[own], labels[own], is_alone=not shares and len(sources) == 1)
+        self.reserve(NONE)
+        self._renew_text_scale()
+
+    def _learn_task(self, rows: Rows, chosen: Indices, classes: Sequence[int]) -> None:
         if self.learner.sees_future and self.class_names:
             raise IconError(f"{self.method} learns all tasks at once, so it cannot add to a model.")
         new = _new_among([rows.class_names[label] for label in classes], self.class_names)
@@ -192,35 +212,168 @@ class Model(Classifier):
         self.learn(features, torch.from_numpy(labels), len(self.class_names), self.texts, tuned_on=tuned_on)
         if not self.learner.checks_itself:
             self.top(features[:8])  # raises if the last step diverged
-        digests = None if rows.digests is None else rows.digests[chosen]
-        self.ledger = self.ledger.with_rows(labels, len(self.class_names), digests)
 
-    def _texts_of(self, new: list[str], rows: Rows) -> Tensor:
-        """A class that was named keeps the text that it has."""
-        width = self.learner.space.text_dimensions
-        texts = {canonical(name): text for name, text in self.named.items()}
-        if rows.texts is not None and rows.texts.shape[1] == width:
-            texts = dict(zip(map(canonical, rows.class_names), torch.from_numpy(rows.texts), strict=True)) | texts
-        if not texts.keys() >= set(map(canonical, new)):
-            raise IconError(f"This model needs a text embedding of {width} dimensions for each new class.")
-        return torch.stack([texts[canonical(name)] for name in new])
+    def _as_tensors(self, features: NDArray[Any], labels: Indices) -> tuple[Tensor, Tensor]:
+        return self.as_learned(torch.from_numpy(features)), torch.from_numpy(labels).to(self.device)
 
-    def require_aligned_texts(self) -> None:
-        if not (self.learner.uses_texts and self.space.text_aligned):
-            raise IconError(
-                "A class by its name alone needs texts in the same space as the images, as CLIP gives them, and a "
-                "method that uses them, such as icon. Give this model some images of the class."
-            )
+    def _keep_shares_apart(self) -> None:
+        """A model's only share is its learner's statistics, until another comes."""
+        shares = self.ledger.shares
+        if isinstance(self.learner, Additive) and len(shares) == 1 and shares[0].summary is None:
+            summary = Summary.of(torch.arange(len(self.class_names)), self.learner.statistics)
+            self.ledger = replace(self.ledger, shares=(shares[0]._replace(summary=summary),))
+
+    def _add_share(self, share: Share, features: NDArray[Any], labels: Indices, is_alone: bool) -> None:
+        """Once a source has many, its oldest two become one."""
+        learner = self.learner
+        with self.changing():
+            if isinstance(learner, Additive) and not is_alone:
+                share = share._replace(summary=Summary.of_rows(learner, *self._as_tensors(features, labels)))
+            shares = [*self.ledger.shares, share]
+            if (
+                len(alike := [at for at, one in enumerate(shares) if one.source == share.source])
+                > MOST_SHARES_OF_A_SOURCE
+            ):
+                newer = shares.pop(alike[1])
+                shares[alike[0]] = shares[alike[0]].joined(newer, learner, self.device)
+        self.ledger = replace(self.ledger, shares=tuple(shares))
+
+    def _set_shares(self, shares: Sequence[Share], counts: list[int | None]) -> None:
+        """An only share needs no summary of its own."""
+        shares = [shares[0]._replace(summary=None)] if len(shares) == 1 else shares
+        self.ledger = replace(self.ledger, shares=tuple(shares), counts=counts)
+
+    def adopt(self, source: Source, digests: Indices) -> None:
+        """A cache becomes the source of each share that no other cache is, if it has all of its images."""
+        shares = list(self.ledger.shares)
+        for at, share in enumerate(shares):
+            is_all_there = share.is_whole and np.isin(share.digests, digests).all()
+            if share.source.name == source.name or (is_all_there and not share.source.place):
+                shares[at] = share._replace(source=source)
+        self.ledger = replace(self.ledger, shares=tuple(shares))
+
+    def take_out(self, leaving: Mask, rows: Rows, unrecorded: Collection[int] = (), renews: bool = False) -> None:
+        """Takes out the ledger's `leaving` images, and those without a digest of the classes `unrecorded`.
+
+        An image whose feature is not among the `rows` can only go with all others of its class in its share, and those
+        must then be among the rows, to be learned again. A share whose images are all at hand goes whole, which leaves
+        no trace. With `renews`, so does one that still has traces of a forgotten class.
+        """
+        ledger = self.ledger
+        places = positions_of(ledger.digests, np.asarray(rows.digests))
+        self._keep_shares_apart()
+        kept = []
+        for share, out, at in zip(self.ledger.shares, *map(ledger.by_share, (leaving, places)), strict=True):
+            dropped = [*share.labels[out & (at < 0)].tolist(), *(() if share.is_whole else unrecorded)]
+            is_at_hand = (out | (at >= 0)).all() and (share.is_whole or set(unrecorded) >= ledger.unrecorded().keys())
+            if not (out.any() or dropped or (renews and is_at_hand and not share.is_exact)):
+                kept.append(share)
+            elif not is_at_hand:
+                moved = out & ~np.isin(share.labels, dropped)
+                rest = share.only(~out & ~np.isin(share.labels, dropped))
+                rest = rest._replace(serial=ledger.next_serial, is_exact=share.is_exact and not dropped)
+                gone = self._as_tensors(rows.features[at[moved]], share.labels[moved])
+                staying = [] if share.is_whole else list(ledger.unrecorded().keys() - set(unrecorded))
+                kept += self._with_classes(rest, [*rest.labels, *staying], *gone)
+        if len(kept) < len(ledger.shares) or leaving.any() or unrecorded:
+            self._keep_only(kept, unrecorded)
+        else:
+            self.ledger = ledger
+
+    def _with_classes(self, share: Share, classes: Sequence[int], *gone: Tensor) -> list[Share]:
+        """The share with its summary cut to these classes and less the rows that are `gone`, unless nothing is left."""
+        if not isinstance(self.learner, Additive) or not share.summary:
+            raise self._cannot_take_out()
+        if not (kept := torch.tensor(np.intersect1d(classes, share.summary.classes), dtype=torch.long)).numel():
+            return []
+        with self.changing():
+            return [share._replace(summary=share.summary.without(self.learner, kept, self.device, *gone))]
+
+    def _cannot_take_out(self) -> IconError:
+        return IconError(
+            f"{self.method} cannot take single images out, as icon, lda and ncm can. "
+            "Give it a cache of all its images, with --sync, and it begins afresh."
+        )
+
+    def _keep_only(self, shares: Sequence[Share], unrecorded: Collection[int] = ()) -> None:
+        """Its statistics become the sum of these. A class that is left with none waits as a named one."""
+        others = {label: count for label, count in self.ledger.unrecorded().items() if label not in unrecorded}
+        labels = np.concatenate([NONE, *(share.labels for share in shares)])
+        recorded = np.bincount(labels, minlength=len(self.class_names)).tolist()
+        counts = [None if (more := others.get(label, 0)) is None else n + more for label, n in enumerate(recorded)]
+        is_kept = torch.tensor([count != 0 and bool(shares) for count in counts])
+        if self.texts is not None:
+            self.named = self.named | dict(zip(compress(self.class_names, ~is_kept), self.texts[~is_kept], strict=True))
+        if not shares:
+            self.begin(self.learner.settings, self.learner.space)
+            self.class_names = []
+            self.texts = None
+            self.ledger = Ledger(tested=self.ledger.tested, edits=self.ledger.edits)
+            return
+        self.ledger = replace(self.ledger, shares=tuple(shares), counts=counts)
+        if not isinstance(self.learner, Additive):
+            raise self._cannot_take_out()
+        if not is_kept.all():
+            places = torch.where(is_kept, is_kept.cumsum(0) - 1, -1)
+            shares = [share.regrouped(places) for share in shares]
+            self.regroup(places)
+        self._restate(shares)
+        self._set_shares(shares, self.ledger.counts)
+
+    def _restate(self, shares: Sequence[Share]) -> None:
+        learner = self.learner
+        assert isinstance(learner, Additive)
+        summaries = [share.summary for share in shares if share.summary]
+        self._change(lambda: learner.restate(total(learner, summaries, self.device)[1]), "take images out")
+
+    def settle(self, earlier: Sequence[str], named: Collection[str]) -> None:
+        """After a correction: only the classes that were `named` stay so, and the others are in their `earlier` order.
+
+        Each output of an exported graph thus keeps its meaning.
+        """
+        self.named = {name: text for name, text in self.named.items() if name in named}
+        ranks = torch.from_numpy(places_among(self.class_names, earlier) % (len(earlier) + 1))  # new classes go last
+        if self.can_regroup and (ranks.diff() < 0).any():
+            self.regroup(ranks.argsort(stable=True).argsort())
+        self.catch_up()
+        self._renew_text_scale()
+
+    def _renew_text_scale(self) -> None:
+        if isinstance(self.learner, IconState) and self.named and self.class_names and self.learner.uses_texts:
+            self.text_scale = self.learner.text_scale()
 
     def add_named(self, texts: Mapping[str, Tensor]) -> list[str]:
         """Returns the names that were new."""
         new = _new_among(texts, self.all_names)
         check_limit("classes", self.class_count + len(new), "The model")
         self.named = self.named | {name: texts[name] for name in new}
+        self._renew_text_scale()
         return new
 
-    def rename(self, changes: Mapping[str, str | None]) -> None:
-        """None forgets a class, whose name then stays nowhere in the file. Classes of one name are joined."""
+    @property
+    def reads_texts(self) -> bool:
+        """Whether a text's meaning counts. To other methods it is only a target that they have been trained toward."""
+        return self.learner.uses_texts and type(self.learner).reword is not Learner.reword
+
+    def edit(self, changes: Mapping[str, str | None], texts: Mapping[str, Tensor]) -> None:
+        """None forgets a class, and classes of one name are joined. `texts` are for the names that it has none of."""
+        known = dict(zip(self.class_names, () if self.texts is None else self.texts, strict=False)) | self.named
+        texts = {**texts, **known}
+        classes = len(self.class_names)
+        self._rename(changes)
+        self.ledger = self.ledger.with_edits(changes)
+        self.named = {name: texts.get(name, text) for name, text in self.named.items()}
+        if self.reads_texts and self.texts is not None:
+            own = torch.stack([texts.get(name, text) for name, text in zip(self.class_names, self.texts, strict=True)])
+            if not torch.equal(own, self.texts):
+                self.texts = own
+                self._change(lambda: self.learner.reword(F.normalize(own.to(self.device).float())), "take new texts")
+                classes = 0
+        if len(self.class_names) != classes:
+            self.catch_up()
+        self._renew_text_scale()
+
+    def _rename(self, changes: Mapping[str, str | None]) -> None:
         named = {new: text for name, text in self.named.items() if (new := changes.get(name, name))}
         names = [changes.get(name, name) for name in self.class_names]
         kept = _new_among(filter(None, names), ())
@@ -234,8 +387,7 @@ class Model(Classifier):
             self.regroup(ranked.argsort())
             self.regroup(places[ranked])
         self.class_names = kept
-        self.named = {}
-        self.add_named(named)
+        self.named = {name: named[name] for name in _new_among(named, kept)}
         if not self.all_names:
             raise IconError("At least one class must stay.")
         if self.source and (adaptation := self.source.adaptation):
@@ -243,48 +395,62 @@ class Model(Classifier):
             self.source = self.source.with_adapted_classes(filter(None, adapted))
         self.history = tuple(step.with_names(changes) for step in self.history)
 
+    def names_for(self, given: Sequence[str], digests: Indices, labels: Indices) -> list[str]:
+        """What it calls a batch's classes, after its edits and in its own spelling. A forgotten one is empty."""
+        edited = self.ledger.edited(self.all_names, given, digests, labels)
+        spellings = {plainly(name): name for name in reversed(self.all_names)}
+        exact = {canonical(name): name for name in self.all_names}
+        names = (edited.get(name, name) for name in given)
+        return [exact.get(canonical(name)) or spellings.get(plainly(name), name) for name in names]
+
+    def _called_as_by(self, other: "Model") -> dict[str, str]:
+        """A merge brings a forgotten class back, and names that it has itself kept apart stay apart."""
+        names = other.names_for(self.all_names, self.ledger.digests, self.ledger.labels)
+        alike = Counter(map(plainly, self.all_names))
+        pairs = zip(self.all_names, names, strict=True)
+        return {old: new for old, new in pairs if new and new != old and alike[plainly(old)] == 1}
+
     def merge(self, other: "Model") -> None:
-        """Classes of one name become one class."""
+        """Classes of one name become one class, and an image that both have counts once. It uses `other` up."""
         if not (self.class_names and other.class_names):
             raise IconError("A model that has only named classes cannot be merged. Name them in the other.")
         check_limit("classes", len(self.class_names) + len(other.class_names), "The merged model")
-        self.append(other)
-        if self.texts is not None and other.texts is not None:
-            self.texts = torch.cat([self.texts, other.texts])
+        self.require_mergeable(other)
+        for one, by in ((other, self), (self, other)):
+            if changes := one._called_as_by(by):
+                one.edit(changes, dict(zip(by.class_names, () if by.texts is None else by.texts, strict=False)))
+        order = [*self.class_names, *other.class_names]
+        named = [*self.named, *other.named]
+        for model in (self, other):
+            model._keep_shares_apart()
+        kept = self.ledger.kept_in_a_merge(other.ledger, places_among(other.class_names, self.class_names))
+        for model, shares in zip((self, other), kept, strict=True):
+            if len(shares) < len(model.ledger.shares):
+                model._keep_only(shares)
+            else:
+                model.ledger = replace(model.ledger, shares=tuple(shares))
+            model._keep_shares_apart()
+        if not self.class_names:
+            self.learner = other.learner
+            self.tasks_learned = other.tasks_learned
+        elif other.class_names:
+            self.append(other)
+        theirs = [
+            share.moved(len(self.class_names), self.learner, other.learner, self.device)
+            for share in other.ledger.shares
+        ]
+        own = self.ledger
+        self.ledger = replace(
+            own, batches=own.batches + other.ledger.batches, edits={**other.ledger.edits, **own.edits}
+        )
+        self._set_shares([*own.shares, *theirs], own.counts + other.ledger.counts)
+        self.reserve(other.ledger.tested)
+        if other.texts is not None:
+            self.texts = other.texts if self.texts is None else torch.cat([self.texts, other.texts])
         self.class_names = self.class_names + other.class_names
         self.named = other.named | self.named
-        self.ledger = self.ledger.followed_by(other.ledger)
-        self.rename({})
-
-    def empty(self, names: Sequence[str], rows: Rows, at_hand: Sequence[str]) -> list[str]:
-        """Those classes wait as named ones, which keeps their texts. `rows` has all images of the classes `at_hand`.
-
-        A method that cannot drop a class begins again, if those are all that it has. Returns what was emptied.
-        """
-        lacking = _new_among(self.class_names, at_hand)
-        if lacking and not self.can_regroup:
-            raise IconError(f"{self.method} cannot learn single classes again, and is not given {some(lacking)}.")
-        names = list(names if self.can_regroup else self.class_names)
-        is_kept = torch.from_numpy(positions_of(self.class_names, names) < 0)
-        if self.texts is not None:
-            self.named = self.named | dict(zip(names, self.texts[~is_kept].cpu(), strict=True))
-        if not is_kept.any():
-            self.begin(self.learner.settings, self.learner.space)
-            self.class_names = []
-            self.texts = None
-            self.ledger = Ledger()
-            return names
-        self.regroup(torch.where(is_kept, is_kept.cumsum(0) - 1, -1))
-        if not lacking:
-            labels = places_among(rows.class_names, self.class_names)[rows.labels]
-            self.pool_again(torch.from_numpy(rows.features[labels >= 0]), torch.from_numpy(labels[labels >= 0]))
-        return names
-
-    def restore_order(self, earlier: Sequence[str]) -> None:
-        """So that each output of an exported graph keeps its meaning."""
-        ranks = torch.from_numpy(places_among(self.class_names, earlier) % (len(earlier) + 1))  # new classes go last
-        if self.can_regroup and (ranks.diff() < 0).any():
-            self.regroup(ranks.argsort(stable=True).argsort())
+        self._rename({})
+        self.settle(order, named)
 
     def regroup(self, places: Tensor) -> None:
         """A joined class has its first member's name and text."""
@@ -292,15 +458,31 @@ class Model(Classifier):
         first = first_members(places)
         self.class_names = [self.class_names[label] for label in first.tolist()]
         self.texts = None if self.texts is None else self.texts[first]
-        self.ledger = self.ledger.regrouped(places.numpy())
+        staying = (places >= 0).nonzero()[:, 0].tolist()
+        shares = []
+        for share in self.ledger.shares:
+            is_kept = np.isin(share.labels, staying)
+            loses = not is_kept.all() or (not share.is_whole and len(staying) < len(places))
+            share = share.only(is_kept)._replace(is_exact=share.is_exact and not loses)
+            shares += self._with_classes(share, staying) if loses and share.summary else [share]
+        counts: list[int | None] = [0] * len(first)
+        for label in staying:
+            both = counts[places[label]], self.ledger.counts[label]
+            counts[places[label]] = None if None in both else sum(filter(None, both))
+        shares = [share.regrouped(places) for share in shares if len(share.labels) or not share.is_whole]
+        if len(shares) < len(self.ledger.shares):  # which the pooled statistics can lose exactly
+            self._restate(shares)
+        self._set_shares(shares, counts)
+        if len(staying) < len(places):  # or such a batch could not be learned again
+            self.ledger = replace(self.ledger, batches=())
 
     def packed(self) -> tuple[ModelHeader, Arrays]:
-        derived = {"batches": self.ledger.batches, "class_counts": self.ledger.counts, "named_classes": [*self.named]}
-        header = ModelHeader.among(vars(self) | derived | {"settings": self.learner.settings.model_dump(mode="json")})
-        tensors = prefixed("state/", self.state()) | prefixed("update/", self.backbone_update)
-        tensors |= {"images/keys": torch.tensor(self.ledger.digests), "images/labels": torch.tensor(self.ledger.labels)}
+        of_ledger, tensors = self.ledger.packed()
+        derived = {"named_classes": [*self.named], "settings": self.learner.settings.model_dump(mode="json")}
+        tensors |= prefixed("state/", self.state()) | prefixed("update/", self.backbone_update)
         tensors |= {"named_texts": torch.stack(list(self.named.values()))} if self.named else {}
-        return header, tensors if self.texts is None else tensors | {"texts": self.texts}
+        tensors |= {} if self.texts is None else {"texts": self.texts}
+        return ModelHeader.among(vars(self) | of_ledger | derived), tensors
 
     @classmethod
     def unpacked(cls, header: ModelHeader, stored: Mapping[str, Any], device: torch.device) -> Self:
@@ -308,19 +490,16 @@ class Model(Classifier):
         settings = validated(method_named(header.method).defaults, header.settings)
         model = cls(header.method, settings, header.space, header.seed, device)
         model.take_features_of(header.source, under("update/", tensors))
-        model.label_type = header.label_type
-        model.feature_names = header.feature_names
         try:
             model.load_state(under("state/", tensors), header.tasks_learned)
         except KeyError as error:
             raise IconError(f"{header.method}'s code has changed since this was stored: {error.args[0]}.") from error
-        model.class_names = list(header.class_names)
+        for name in ("class_names", "label_type", "feature_names", "text_scale", "stabilized"):
+            setattr(model, name, getattr(header, name))
         model.texts = tensors.get("texts")
         model.named = dict(zip(header.named_classes, tensors.get("named_texts", ()), strict=True))
-        images = tensors["images/keys"].numpy(), tensors["images/labels"].numpy()
-        model.ledger = Ledger(list(header.class_counts), *images, tuple(header.batches))
+        model.ledger = Ledger.unpacked(header, tensors)
         model.history = tuple(header.history)
-        model.stabilized = header.stabilized
         return model
 
 

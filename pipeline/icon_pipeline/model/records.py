@@ -16,6 +16,25 @@ from icon_pipeline.tensor_files import read_arrays, stored_metadata
 CHECKPOINT = "checkpoint.safetensors"
 
 
+class Source(Frozen):
+    """Where images came from. Only a cache has a place, and only its images are withdrawn by a sync."""
+
+    name: str = ""  # a cache's identity
+    place: str = ""  # a digest of its path
+
+
+UNKNOWN = Source(name="unknown")
+"""Of an older model's images, and of rows that were given in Python."""
+
+
+class StoredShare(Frozen):
+    source: Source
+    serial: int
+    images: int  # that have a digest
+    is_whole: bool
+    is_exact: bool
+
+
 class Stabilization(Frozen):
     """What a feature map was fitted on, and the features' geometry without and with it."""
 
@@ -56,12 +75,15 @@ class ModelHeader(Frozen):
     tasks_learned: int
     class_names: list[str]
     source: EncoderDescription | None
-    batches: list[str]  # as in the ledger
+    batches: list[str]  # these three are the ledger's
+    shares: list[StoredShare]
+    edits: dict[str, str]
     stabilized: Stabilization | None
     label_type: str
     feature_names: list[str] | None
     class_counts: list[int | None]
     named_classes: list[str]  # known by their texts alone
+    text_scale: tuple[float, float] | None = None  # the mean and the deviation of an image's cosine to its class's text
     history: list[StoredStep]
 
 

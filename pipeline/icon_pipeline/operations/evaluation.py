@@ -16,7 +16,6 @@ from icon_core.errors import IconError
 from icon_core.learner import ROWS_SCORED_AT_ONCE
 from icon_core.scenarios import Indices
 from icon_pipeline.cache.reader import Cache, Rows
-from icon_pipeline.data.labels import canonical
 from icon_pipeline.digests import positions_of, row_digests
 from icon_pipeline.environment import log
 from icon_pipeline.model.model import Model
@@ -201,7 +200,7 @@ class Assessment(ByClass):
     accuracy: float
     mistakes: list[Mistake]  # the most confident first
     unknown_classes: list[str]  # to the model, so that their images count as wrong
-    learned_images: int  # which the model was trained on
+    already_learned: int  # images that were left out for that reason
     against: Against | None = None
     old_classes: OldClasses | None = None
     new_classes: NewClasses | None = None
@@ -219,8 +218,8 @@ class Answers(NamedTuple):
         if not len(rows.labels):
             raise IconError("There are no test rows to evaluate on. Give labelled images with --dataset.")
         known = model.all_names
-        spelling = {canonical(name): name for name in known}
-        names = [spelling.get(canonical(name), name) for name in rows.class_names]
+        own = model.names_for(rows.class_names, np.asarray(rows.digests), rows.labels)
+        names = [name or given for name, given in zip(own, rows.class_names, strict=True)]
         probabilities, best = (column[:, 0].tolist() for column in model.top(torch.from_numpy(rows.features)))
         return cls([names[label] for label in rows.labels], [known[label] for label in best], probabilities)
 
@@ -239,12 +238,13 @@ class Answers(NamedTuple):
 def assess(path: Path, against: Path | None, labelled: LabelledSource, device: torch.device) -> Assessment:
     model = load_model(path, device, labelled.backbone_is_at)
     older = load_model(against, device, labelled.backbone_is_at) if against else None
-    rows = labelled.to_test(model)
+    given = [(one, labelled.to_test(one)) for one in (model, older) if one]
+    (rows, *earlier), left_out = unseen_rows(*given)
     now = Answers.of(model, rows)
-    found = assessment(path, model, rows, now)
+    found = assessment(path, model, rows, now, left_out)
     if older is None:
         return found
-    then = Answers.of(older, labelled.to_test(older))
+    then = Answers.of(older, earlier[0])
     is_old = np.isin(then.labels, older.all_names)
     is_new = ~is_old & np.isin(now.labels, model.all_names)
     new = NewClasses(images=int(is_new.sum()), accuracy=100 * now.hits[is_new].mean()) if is_new.any() else None
@@ -257,7 +257,15 @@ def assess(path: Path, against: Path | None, labelled: LabelledSource, device: t
     return found.changed(old_classes=old)
 
 
-def assessment(path: Path, model: Model, rows: Rows, answers: Answers) -> Assessment:
+def unseen_rows(*given: tuple[Model, Rows]) -> tuple[list[Rows], int]:
+    """Each model's features of the same images, less those that any of them has learned, and how many those are."""
+    is_learned = np.any([model.ledger.has_learned(rows) for model, rows in given], axis=0)
+    if is_learned.any() and is_learned.all():
+        raise IconError("The model has learned all of these images, so they cannot test it. Give it others.")
+    return [rows.only(~is_learned) for _, rows in given], int(is_learned.sum())
+
+
+def assessment(path: Path, model: Model, rows: Rows, answers: Answers, left_out: int) -> Assessment:
     return Assessment(
         **dict(ByClass.of(model.all_names, answers.labels, answers.predicted)),
         model=str(path),
@@ -265,7 +273,7 @@ def assessment(path: Path, model: Model, rows: Rows, answers: Answers) -> Assess
         accuracy=100 * answers.hits.mean(),
         mistakes=answers.mistakes(rows.ids),
         unknown_classes=sorted(set(answers.labels) - set(model.all_names)),
-        learned_images=int((model.ledger.learned_as(rows) >= 0).sum()),
+        already_learned=left_out,
     )
 
 

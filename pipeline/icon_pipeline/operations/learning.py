@@ -1,52 +1,47 @@
-"""`icon learn`, `edit` and `merge`: an existing model gains images or classes, or is corrected."""
+"""`icon learn`: a model takes the difference between a batch and its ledger."""
 
-import os
-import shlex
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from pydantic import Field
 
-from icon_core.errors import IconError, plural, some, unknown
+from icon_core.errors import IconError, plural, some
 from icon_core.scenarios import Indices, task_sizes
-from icon_pipeline.cache.reader import Rows
-from icon_pipeline.data.folders import EXTENSIONS
-from icon_pipeline.data.labels import canonical, places_among, plainly
-from icon_pipeline.digests import positions_of
+from icon_pipeline.cache.reader import Cache, Rows
+from icon_pipeline.data.labels import places_among, plainly
+from icon_pipeline.digests import batch_digest, positions_of
 from icon_pipeline.environment import warn
 from icon_pipeline.io import Json
-from icon_pipeline.migrations import batch_digest
+from icon_pipeline.model.ledger import FORGOTTEN, source_of
 from icon_pipeline.model.model import Model, Whereabouts
-from icon_pipeline.model.records import step_now
+from icon_pipeline.model.records import UNKNOWN, Source, step_now
 from icon_pipeline.model.saving import writing_model
-from icon_pipeline.operations.prediction import LabelledSource, conflicts_with, texts_fit, texts_for
+from icon_pipeline.operations.checks import SuspectLabel, are_distinct, hold_back, suspect_labels
+from icon_pipeline.operations.prediction import LabelledSource, texts_for
 from icon_pipeline.options import find_classes
 from icon_pipeline.records import Frozen
 from icon_pipeline.runs.store import load_model
 
-Names = Sequence[str]
-CONFIDENT = 0.7  # a probability
-FAMILIAR = 0.75  # a novelty
-FEWEST_SUSPECTS = 3
-SUSPECT_SHARE = 1 / 3
+FEW_IMAGES = 5  # that a sync may withdraw though the model has no record of where they came from
+SHARE_LIKE_A_TEST_SPLIT = 0.05
+
+
+class Plan(NamedTuple):
+    classes: Sequence[str] | None = None  # by default all
+    tasks: int = 1
+    sync: bool = False
+    force: bool = False
 
 
 class Relabelled(Frozen):
     path: str
     label: str
     learned_as: str
-
-
-class SuspectLabel(Frozen):
-    """Images of one label that the model took for another class, before it learned them."""
-
-    label: str
-    images: int
-    taken_for: str
-    paths: list[str]  # of those that it took for that
 
 
 class Learned(Frozen):
@@ -56,10 +51,12 @@ class Learned(Frozen):
     added: dict[str, int] = Field(default_factory=dict)
     updated: dict[str, int] = Field(default_factory=dict)
     already_learned: bool
-    repeated: int = 0  # images that were learned before, and were passed over
-    relabelled: Sequence[Relabelled] = ()  # those of them that now have another label
-    outdated: dict[str, int] = Field(default_factory=dict)  # that the model had, and the cache has not
-    relearned: dict[str, int] = Field(default_factory=dict)  # by `--sync`
+    repeated: int = 0  # images that were learned before under the same label
+    relabelled: Sequence[Relabelled] = ()  # which have moved to their new label
+    withdrawn: dict[str, int] = Field(default_factory=dict)
+    outdated: dict[str, int] = Field(default_factory=dict)  # that `--sync` would withdraw
+    forgotten: Sequence[str] = ()  # classes that were passed over, since an edit has dropped them
+    test_images: int = 0  # that were passed over
     named: Sequence[str] = ()
     doubts: Sequence[SuspectLabel] = ()
     replaced: str | None  # where the model that was at `--out` is kept
@@ -67,70 +64,209 @@ class Learned(Frozen):
     state_bytes: int
 
 
-def warn_of_lookalikes(known: Iterable[str], new: Iterable[str], model: Path) -> None:
-    seen = {plainly(name): name for name in known}
-    for name in new:
-        if (other := seen.setdefault(plainly(name), name)) != name:
-            command = shlex.join(["icon", "edit", str(model), f"--rename={name}={other}", "--out", str(model)])
-            warn(f"{name!r} is a new class beside {other!r}. If they are one, join them: {command}")
-
-
-def learn(
-    path: Path, device: torch.device, labelled: LabelledSource, out: Path, wanted: Names | None, tasks: int, sync: bool
-) -> Learned:
+def learn(path: Path, device: torch.device, labelled: LabelledSource, out: Path, plan: Plan) -> Learned:
     """`out` is replaced in one step at the very end, so it may be the model's own `path`."""
-    if tasks < 1:
+    if plan.tasks < 1:
         raise IconError("--tasks must be 1 or more.")
-    if wanted is not None and not wanted:
+    if plan.classes is not None and not plan.classes:
         raise IconError("--classes names no class.")
-    if sync and not labelled.cache:
-        raise IconError("--sync makes a model's classes those of a cache. Run icon extract, and give its --cache.")
+    if plan.sync and not labelled.cache:
+        raise IconError("--sync withdraws what a cache has lost. Run icon extract, and give its --cache.")
     with writing_model(out, path) as save:
         model = load_model(path, device, labelled.backbone_is_at)
+        batch = Batch(model, labelled, plan)
+        doubts = suspect_labels(model, batch.rows, batch.fresh, batch.relabelled_classes())
+        if not plan.force:
+            batch.refuse_guesses(labelled)
+            hold_back(doubts)
+        found = batch.summary()
+        withdrawn = model.ledger.digests[batch.lacking & plan.sync]
+        batch.apply()
+        changed = [*found["added"], *found["updated"], *found["withdrawn"], *(one.label for one in found["relabelled"])]
+        images = len(batch.fresh) + len(found["relabelled"])
+        step = step_now("learn --sync" if plan.sync else "learn", images, dict.fromkeys(changed))
+        replaced = save(model, step, withdrawn)
+    sizes: Json = {"classes": model.class_count, "state_bytes": model.state_bytes}
+    return Learned(model=str(out), already_learned=not changed, doubts=doubts, replaced=replaced, **found, **sizes)
+
+
+class Batch:
+    """Labelled rows beside a model's ledger.
+
+    Attributes:
+        rows: With the digests and the class names that the model has for them.
+        given: The rows that say what an image is: one for each, of the wanted classes.
+        fresh: Those of them that are to be learned for the first time.
+        moved: Which of the ledger's images the batch gives another label.
+        lacking: Which of the ledger's images came from this cache, and are no longer in it.
+    """
+
+    def __init__(self, model: Model, labelled: LabelledSource, plan: Plan) -> None:
+        self.model = model
+        self.plan = plan
+        self.ledger = ledger = model.ledger
+        self.names = model.class_names
         rows = labelled.to_learn(model)
-        known = model.class_names
-        all_known = model.all_names
-        classes = find_classes(wanted, rows.class_names) if wanted else list(range(len(rows.class_names)))
+        self.digests = digests = ledger.digests_of(rows)
+        self.cache = Cache(labelled.cache) if labelled.cache else None
+        self.source = ledger.recognised(source_of(self.cache), digests) if self.cache else Source()
+        classes = find_classes(plan.classes, rows.class_names) if plan.classes else list(range(len(rows.class_names)))
         if empty := [rows.class_names[label] for label in np.setdiff1d(classes, rows.labels)]:
             raise IconError(f"There is nothing to learn {some(empty)} from. Leave such classes out with --classes.")
-        given = np.flatnonzero(np.isin(rows.labels, classes))
-        fresh, relabelled = _not_yet_learned(model, rows, given)
-        suspect = suspect_labels(model, rows, fresh)
-        outdated, spoilt, lacking = _difference(model, rows, given)
-        if not (sync or (labelled.cache and len(fresh) < len(given))):
-            outdated = {}  # a cache that shares no image with the model is a new batch, and withdraws nothing
-        unrecorded = [] if sync else [known[label] for label in model.ledger.unrecorded()]
-        emptied = model.empty(spoilt, rows, [rows.class_names[label] for label in classes]) if sync and spoilt else []
-        if sync:
-            fresh = lacking if model.class_names else given
-            places = places_among(rows.class_names, known)
-            classes.sort(key=lambda label: (places[label] < 0, places[label]))
-        gained = _learn_in_tasks(model, rows, fresh, classes, tasks)
-        model.restore_order(known)
-        replaced = save(model, step_now("learn --sync" if sync else "learn", len(fresh), gained))
+        self.classes = classes
+        self.rows = replace(rows, class_names=self._names_for(rows), digests=digests)
+        self.forgotten = [rows.class_names[label] for label in classes if not self.rows.class_names[label]]
+        self.labels = places_among(self.rows.class_names, model.class_names)[rows.labels]
+        self.held = ledger.learned_as(digests)
 
-    was_known = dict(zip(gained, places_among(gained, known) >= 0, strict=True))
-    was_emptied = dict(zip(gained, places_among(gained, emptied) >= 0, strict=True))
-    warn_of_lookalikes(all_known, [name for name in gained if not was_known[name]], out)
-    if twice := [name for name in unrecorded if name in gained]:
-        warn(
-            f"the model has no record of some images that it had learned as {some(twice)}, so any that were given "
-            "again now count twice. If so, and a cache has all of them, learn it with --sync."
+        # Of an image in two classes, the label that the model has goes first.
+        wanted = np.flatnonzero(np.isin(rows.labels, classes))
+        wanted = wanted[np.argsort((self.held < 0)[wanted] | (self.held != self.labels)[wanted], kind="stable")]
+        self.given = np.sort(wanted[np.unique(digests[wanted], return_index=True)[1]])
+        self.is_kept = np.array(self.rows.class_names, object)[rows.labels] != FORGOTTEN
+        stated = np.append(self.given, -1)[positions_of(ledger.digests, digests[self.given])]
+        pairs = set(zip(digests[wanted].tolist(), self.labels[wanted].tolist(), strict=True))
+        is_stated = [pair in pairs for pair in zip(ledger.digests.tolist(), ledger.labels.tolist(), strict=True)]
+        self.moved = (stated >= 0) & ~np.array(is_stated, bool)
+        self.moved_to = stated[self.moved]
+
+        # A cache that the model has learned from says itself which of its images are for testing.
+        is_known = bool(self.cache) and ledger.are_from(self.source).any()
+        is_new = (self.held < 0) & self.is_kept & (not self._is_a_known_batch(rows, wanted))
+        is_tested = np.isin(digests, ledger.tested) & (not (plan.force or is_known))
+        self.fresh = self.given[(is_new & ~is_tested)[self.given]]
+        self.tested = int((is_new & is_tested)[self.given].sum())
+
+        own_classes = np.unique(self.labels[wanted])
+        in_classes = np.isin(ledger.labels, own_classes)
+        is_missing = ~np.isin(ledger.digests, digests) & bool(self.cache)
+        self.guessed = is_missing & ledger.are_from(UNKNOWN) & in_classes & plan.sync
+        self.lacking = self.guessed | (is_missing & ledger.are_from(self.source) & (in_classes | (not plan.classes)))
+        self.unrecorded = {label: count for label, count in ledger.unrecorded().items() if label in own_classes}
+        if plan.sync and self.unrecorded:
+            self.fresh = self.given[((self.held < 0) & self.is_kept & ~is_tested)[self.given]]
+
+    def _names_for(self, rows: Rows) -> list[str]:
+        """A forgotten class comes back when it is asked for by name. Spellings that show to differ stay apart."""
+        names = self.model.names_for(rows.class_names, self.digests, rows.labels)
+        if self.plan.classes:
+            names = [name or given for name, given in zip(names, rows.class_names, strict=True)]
+        spellings: dict[str, list[int]] = {}
+        for label in sorted(range(len(names)), key=lambda label: rows.class_names[label] not in self.model.all_names):
+            if plainly(names[label]) == plainly(given := rows.class_names[label]):
+                distinct = spellings.setdefault(plainly(given), [])
+                own = rows.features[rows.labels == label]
+                same = [one for one in distinct if not are_distinct(own, rows.features[rows.labels == one])]
+                if same and given not in self.model.all_names:
+                    names[label] = names[same[0]]
+                else:
+                    names[label] = given if distinct else names[label]
+                    distinct.append(label)
+        return names
+
+    def _is_a_known_batch(self, rows: Rows, wanted: Indices) -> bool:
+        """Where its images have no digests."""
+        wanted = np.sort(wanted)
+        names = [rows.class_names[label] for label in rows.labels[wanted]]
+        return bool(self.ledger.batches) and batch_digest(rows.features[wanted], names) in self.ledger.batches
+
+    def _name_of(self, row: int) -> str:
+        return self.rows.class_names[int(self.rows.labels[row])]
+
+    def relabelled_classes(self) -> set[tuple[str, str]]:
+        """The new and the old name of each image that moves."""
+        moves = zip(self.moved_to, self.ledger.labels[self.moved], strict=True)
+        return {(self._name_of(row), self.names[label]) for row, label in moves}
+
+    def refuse_guesses(self, labelled: LabelledSource) -> None:
+        """An older model does not know where its images came from, nor which were set aside for testing."""
+        shared = int(np.isin(self.ledger.digests, self.digests).sum())
+        fresh = Counter(self.labels[self.fresh].tolist())
+        unrecorded = self.unrecorded if self.plan.sync else {}
+        lost = self.guessed.sum() + sum(max(0, (count or 0) - fresh[label]) for label, count in unrecorded.items())
+        if lost > FEW_IMAGES or (self.guessed.any() and not shared):
+            raise IconError(
+                f"--sync would withdraw {plural(lost, 'image')}, and the model has no record of where they came from.\n"
+                "To add this cache's images, drop --sync. If it has all that belongs in its classes, add --force."
+            )
+        is_its_folder = labelled.is_unsplit and 2 * shared > len(self.ledger.digests)
+        of_known_classes = fresh.total() - fresh[-1]
+        if (
+            is_its_folder
+            and self.ledger.are_from(UNKNOWN).any()
+            and of_known_classes > SHARE_LIKE_A_TEST_SPLIT * shared
+        ):
+            raise IconError(
+                f"The model was trained on part of {labelled.dataset}, and has no record of the images that were drawn "
+                "for testing.\nRepeat its icon extract and give --cache, or add --force to learn them too."
+            )
+
+    def summary(self) -> Json:
+        gained = Counter(map(self._name_of, self.fresh))
+        lacking = dict(Counter(self.names[label] for label in self.ledger.labels[self.lacking]))
+        moves = zip(self.moved_to, self.ledger.labels[self.moved], strict=True)
+        if not self.plan.sync and (
+            twice := [self.names[label] for label in self.unrecorded if gained[self.names[label]]]
+        ):
+            warn(
+                f"the model has no record of some images that it had learned as {some(twice)}, so any that were given "
+                "again now count twice. If so, and a cache has all of them, learn it with --sync."
+            )
+        return {
+            "added": {name: count for name, count in gained.items() if name not in self.names},
+            "updated": {name: count for name, count in gained.items() if name in self.names},
+            "repeated": int((self.is_kept[self.given]).sum()) - len(self.fresh) - self.tested - len(set(self.moved_to)),
+            "relabelled": [
+                Relabelled(
+                    path=self.rows.ids[row], label=self._name_of(row) or "(forgotten)", learned_as=self.names[label]
+                )
+                for row, label in moves
+            ],
+            "withdrawn": lacking if self.plan.sync else {},
+            "outdated": {} if self.plan.sync else lacking,
+            "forgotten": self.forgotten,
+            "test_images": self.tested,
+        }
+
+    def apply(self) -> None:
+        """What must be taken out with the leaving images is learned again, under its own label and source."""
+        model = self.model
+        sync = self.plan.sync
+        named = list(model.named)
+        if self.cache:
+            model.reserve(self.cache.test_digests())
+            model.adopt(self.source, self.digests)
+        before = model.ledger
+        sources = {digest: share.source for share in before.shares for digest in share.digests.tolist()}
+        model.take_out(
+            self.moved | (self.lacking & sync), self.rows, list(self.unrecorded) if sync else (), renews=sync
         )
-    return Learned(
-        model=str(out),
-        added={name: count for name, count in gained.items() if not was_known[name]},
-        updated={name: count for name, count in gained.items() if was_known[name] and not was_emptied[name]},
-        relearned={name: count for name, count in gained.items() if was_emptied[name]},
-        already_learned=not len(fresh),
-        repeated=len(given) - len(fresh),
-        relabelled=relabelled,
-        outdated=outdated,
-        doubts=suspect,
-        replaced=replaced,
-        classes=model.class_count,
-        state_bytes=model.state_bytes,
-    )
+        is_corrected = model.ledger is not before
+
+        _, firsts = np.unique(self.digests, return_index=True)
+        others = firsts[(self.held[firsts] >= 0) & ~np.isin(self.digests[firsts], self.digests[self.given])]
+        labels = self.rows.labels.copy()
+        labels[others] = len(self.rows.class_names) + self.held[others]
+        rows = replace(self.rows, labels=labels, class_names=[*self.rows.class_names, *self.names])
+        known = self.given[((self.held >= 0) & self.is_kept)[self.given]]
+        again = np.concatenate([known, others])
+        again = again[~np.isin(self.digests[again], model.ledger.digests)]
+        by_source: dict[Source, list[int]] = {}
+        for row in sorted([*self.fresh, *again]):
+            source = sources.get(int(self.digests[row]), self.source)
+            by_source.setdefault(source if source.place else self.source, []).append(row)
+        tasks = np.split(self.classes, np.cumsum(task_sizes(len(self.classes), self.plan.tasks))[:-1])
+        tasks[0] = np.append(np.unique(labels[others]), tasks[0])
+        if is_corrected:  # a method that cannot reorder its classes gets them in their earlier order
+            places = places_among(rows.class_names, self.names) % (len(self.names) + 1)
+            tasks = [task[np.argsort(places[task], kind="stable")] for task in tasks]
+        model.learn_batch(
+            rows, [task.tolist() for task in tasks], {key: np.array(own) for key, own in by_source.items()}
+        )
+        if not model.class_names and is_corrected:
+            raise IconError("This would leave the model with no image.")
+        if is_corrected:
+            model.settle(self.names, named)
 
 
 def learn_names(source: Path, device: torch.device, names: list[str], out: Path, at: Whereabouts) -> Learned:
@@ -141,155 +277,10 @@ def learn_names(source: Path, device: torch.device, names: list[str], out: Path,
         model.require_aligned_texts()
         if not (model.source and model.source.backbone):
             raise IconError("This model's backbone is not on record to embed a name. Give icon import its --backbone.")
-        known = model.all_names
+        spellings = {plainly(name): name for name in (*reversed(names), *reversed(model.all_names))}
+        names = [name if name in model.all_names else spellings[plainly(name)] for name in names]
         texts = torch.from_numpy(texts_for(model, model.load_backbone(), names))
         named = model.add_named(dict(zip(names, texts, strict=True)))
         replaced = save(model, step_now("learn --name", classes=named))
-    warn_of_lookalikes(known, named, out)
     sizes: Json = {"classes": model.class_count, "state_bytes": model.state_bytes}
     return Learned(model=str(out), named=named, already_learned=not named, replaced=replaced, **sizes)
-
-
-def _learn_in_tasks(model: Model, rows: Rows, chosen: Indices, classes: Sequence[int], tasks: int) -> dict[str, int]:
-    """Returns how many images each class has gained, if any."""
-    recorded = len(model.ledger.labels)
-    labels = rows.labels[chosen]
-    for task in np.split(classes, np.cumsum(task_sizes(len(classes), tasks))[:-1]):
-        if present := task[np.isin(task, labels)].tolist():
-            model.learn_task(rows, chosen[np.isin(labels, present)], present)
-    gained = np.bincount(model.ledger.labels[recorded:]).tolist()
-    return {name: count for name, count in zip(model.class_names, gained, strict=False) if count}
-
-
-def _not_yet_learned(model: Model, rows: Rows, given: Indices) -> tuple[Indices, list[Relabelled]]:
-    """Those of the `given` rows that are no image of the model's and no copy of an earlier one."""
-    names = [rows.class_names[label] for label in rows.labels[given]]
-    if model.ledger.batches and batch_digest(rows.features[given], names) in model.ledger.batches:
-        return given[:0], []
-    digests = np.asarray(rows.digests)[given]
-    firsts = positions_of(digests, digests)
-    labels = model.ledger.learned_as(rows)[given]
-    earlier = [model.class_names[label] if label >= 0 else names[at] for label, at in zip(labels, firsts, strict=True)]
-    relabelled = [
-        Relabelled(path=rows.ids[row], label=name, learned_as=learned_as)
-        for row, name, learned_as in zip(given, names, earlier, strict=True)
-        if canonical(name) != canonical(learned_as)
-    ]
-    return given[(labels < 0) & (firsts == np.arange(len(given)))], relabelled
-
-
-def _difference(model: Model, rows: Rows, given: Indices) -> tuple[dict[str, int], list[str], Indices]:
-    """Between the model's classes and the same among the `given` rows. An image is compared together with its label.
-
-    Returns how many images each class holds that it is not given; those classes, and any whose images are not all on
-    record; and the rows that the model lacks once they are emptied.
-    """
-    ledger = model.ledger
-    labels = places_among(rows.class_names, model.class_names)[rows.labels[given]]
-    pairs = list(zip(ledger.digests_of(rows)[given].tolist(), labels.tolist(), strict=True))
-    held = set(zip(ledger.digests.tolist(), ledger.labels.tolist(), strict=True))
-    gone = Counter(label for _, label in held - set(pairs))
-    spoilt = sorted(set(labels.tolist()) & {*gone, *ledger.unrecorded()})
-    lacking = given[np.isin(labels, spoilt) | np.array([pair not in held for pair in pairs], bool)]
-    names = model.class_names
-    return {names[label]: gone[label] for label in spoilt if gone[label]}, [names[label] for label in spoilt], lacking
-
-
-def suspect_labels(model: Model, rows: Rows, chosen: Indices) -> list[SuspectLabel]:
-    """Any new class is taken for some known one, so its images count only where they also look familiar."""
-    if len(chosen) < FEWEST_SUSPECTS or not model.class_names:
-        return []
-    features = torch.from_numpy(rows.features[chosen])
-    labels = rows.labels[chosen]
-    own = places_among(rows.class_names, model.all_names)[labels]
-    probabilities, best = (column[:, 0].numpy() for column in model.top(features))
-    is_other = (best != own) & (best < len(model.class_names))
-    if model.learner.calibrated:
-        is_other &= probabilities >= CONFIDENT
-    if (is_new := (own < 0) | (own >= len(model.class_names))).any():
-        novelty = model.novelty(features)
-        is_other &= ~is_new if novelty is None else ~is_new | (novelty.numpy() <= FAMILIAR)
-    sizes = np.bincount(labels)
-    pairs, counts = np.unique(np.stack([labels, best], 1)[is_other], axis=0, return_counts=True)
-    return [
-        SuspectLabel(
-            label=rows.class_names[label],
-            images=int(sizes[label]),
-            taken_for=model.class_names[other],
-            paths=rows.ids[chosen[is_other & (labels == label) & (best == other)]].tolist(),
-        )
-        for label, other in pairs[counts >= np.maximum(FEWEST_SUSPECTS, SUSPECT_SHARE * sizes[pairs[:, 0]])].tolist()
-    ]
-
-
-class Changed(Frozen):
-    model: str
-    classes: int
-    class_counts: dict[str, int | None]
-    replaced: str | None
-
-
-def edit(source: Path, renames: Sequence[str], forget: Sequence[str], out: Path) -> Changed:
-    """Each rename is OLD=NEW. All names are the model's as it was, so two classes can swap theirs."""
-    if not renames and not forget:
-        raise IconError("Give --rename OLD=NEW or --forget NAME.")
-    with writing_model(out, source) as save:
-        model = load_model(source)
-        known = {canonical(name): name for name in model.all_names}
-        changes: dict[str, str | None] = {}
-        for old, new in [*(_split_rename(text, known) for text in renames), *((name, None) for name in forget)]:
-            if canonical(old) not in known:
-                raise _no_such_class(old, model)
-            if changes.setdefault(known[canonical(old)], new) != new:
-                raise IconError(f"The class {old!r} is changed twice.")
-        model.rename(changes)
-        return _changed(model, out, save(model, step_now("edit", classes=changes).with_names(changes)))
-
-
-def merge(sources: Sequence[Path], device: torch.device, out: Path) -> Changed:
-    if len(sources) < 2:
-        raise IconError("Name at least two models to merge.")
-    with writing_model(out, sources[0]) as save:
-        model = load_model(sources[0], device)
-        brought = Counter[str]()
-        for source in sources[1:]:
-            other = load_model(source, device)
-            known = model.class_names
-            _require_same_features(model, other, f"{sources[0]} and {source}")
-            if twice := int(np.isin(other.ledger.digests, model.ledger.digests).sum()):
-                warn(f"the merged model counts {plural(twice, 'image')} of {source} twice.")
-            model.merge(other)
-            brought.update({name: count or 0 for name, count in other.class_counts.items()})
-            warn_of_lookalikes(known, model.class_names[len(known) :], out)
-        return _changed(model, out, save(model, step_now("merge", brought.total(), brought)))
-
-
-def _no_such_class(name: str, model: Model) -> IconError:
-    if name.lower().endswith(EXTENSIONS) or os.path.isfile(name):  # noqa: PTH113, since it never raises
-        return IconError(
-            f"{name} is an image, and icon edit changes whole classes. To withdraw or relabel one image, delete or "
-            "move its file, repeat icon extract, and run icon learn MODEL --cache CACHE --sync."
-        )
-    return unknown("class", name, model.all_names)
-
-
-def _split_rename(text: str, known: Mapping[str, str]) -> tuple[str, str]:
-    """A name may hold an equals sign itself."""
-    splits = [(text[:at], text[at + 1 :]) for at, sign in enumerate(text) if sign == "=" and text[at + 1 :].strip()]
-    if not splits:
-        raise IconError(f"--rename takes OLD=NEW, and got {text!r}.")
-    return next((split for split in splits if canonical(split[0]) in known), splits[0])
-
-
-def _require_same_features(model: Model, other: Model, both: str) -> None:
-    changed = conflicts_with(model, other.source)
-    if model.feature_names != other.feature_names:
-        changed.append("the names of their columns")
-    if model.learner.uses_texts and other.source and not texts_fit(model, other.source.text):
-        changed.append("their text encoders")
-    if changed:
-        raise IconError(f"{both} were made on different features ({'; '.join(changed)}), so they cannot be merged.")
-
-
-def _changed(model: Model, out: Path, replaced: str | None) -> Changed:
-    return Changed(model=str(out), classes=model.class_count, class_counts=model.class_counts, replaced=replaced)

@@ -137,6 +137,11 @@ class LabelledSource:
             self._tested = model.source, self._encoded(table, model, encoder_of(model))
         return self._tested[1]
 
+    @property
+    def is_unsplit(self) -> bool:
+        """Whether it is a dataset of which `icon extract` would draw a test split."""
+        return bool(self.dataset) and "test" not in self._table.splits
+
     @cached_property
     def _table(self) -> ImageTable:
         table = load_dataset(self.dataset, self.options.changed(test_share=0))
@@ -198,7 +203,7 @@ def predict(
     report_unreadable(names, encoded.left_out, strict or len(encoded.left_out) == len(names))
     if not model.learner.calibrated:
         log.info(f"The probabilities of {model.method} are not calibrated.")
-    if reject and model.named:
+    if reject and model.named and not model.text_scale:
         log.info("Novelty knows only the learned classes, so --reject also marks images of those that are only named.")
     return predictions(model, encoded, names, top_k, reject)
 

@@ -1,25 +1,23 @@
 """What a model predicted, learned or scored, in words and tables."""
 
 import shlex
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from icon_core.errors import plural, some
 from icon_pipeline.environment import log, warn
+from icon_pipeline.operations.editing import Changed
 from icon_pipeline.operations.evaluation import Against, Assessment, ByClass, Evaluation, Mistake
 from icon_pipeline.operations.exporting import Exported
-from icon_pipeline.operations.learning import Changed, Learned
+from icon_pipeline.operations.learning import Learned
 from icon_pipeline.operations.prediction import Answer, CheckedPrediction, Prediction
 from icon_pipeline.report import summaries
+from icon_pipeline.report.summaries import counted
 from icon_pipeline.report.tables import Block, Table, as_csv, number, size
 
 ROWS_SHOWN = 10
 WORST_SHOWN = 5
-TRACES = (
-    "A withdrawn image can still leave a trace: in the network, the pooled covariance, a tuned backbone and the kept "
-    "earlier models. To be rid of it, run icon train on the cache, extract afresh first if the backbone was tuned, "
-    "and delete the earlier models and runs."
-)
 
 
 def classes_table(found: ByClass, against: Against | None = None, most: int | None = None) -> Table:
@@ -69,8 +67,8 @@ def caveats_of(found: Assessment) -> list[str]:
     lines = []
     if found.unknown_classes:
         lines.append(f"The model does not know {some(found.unknown_classes)}, whose images count as wrong.")
-    if found.learned_images:
-        lines.append(f"The model has learned {found.learned_images:,} of these images, which flatters it.")
+    if found.already_learned:
+        lines.append(f"Left out {plural(found.already_learned, 'image')} that the model has learned.")
     return lines
 
 
@@ -111,7 +109,7 @@ def _is_unknown(entry: Prediction) -> bool | None:
     return entry.unknown if isinstance(entry, CheckedPrediction) else None
 
 
-def warn_about(result: Learned, synced: bool) -> None:
+def warn_about(result: Learned) -> None:
     for found in result.doubts:
         warn(
             f"the model took {len(found.paths):,} of the {found.images:,} new images of {found.label} for "
@@ -119,34 +117,28 @@ def warn_about(result: Learned, synced: bool) -> None:
         )
     if result.doubts and result.replaced:
         log.warning(f"To undo this: {shlex.join(['cp', result.replaced, result.model])}")
-    if result.outdated and not synced:
+    if result.outdated:
         log.warning(
-            f"The model holds {plural(sum(result.outdated.values()), 'image')} that the cache has relabelled or lacks: "
-            f"{summaries.counted(result.outdated)}. If it has all that belongs in those classes, --sync corrects them."
+            f"The cache has lost images that the model holds: {counted(result.outdated)}. --sync withdraws them."
         )
 
 
-def lines_about(result: Learned, synced: bool) -> Iterator[str]:
+def lines_about(result: Learned) -> Iterator[str]:
     if result.repeated:
         rest = ", so nothing was added" if result.already_learned else ""
         yield f"{plural(result.repeated, 'image', 'was/were')} learned before{rest}."
-    elif result.already_learned:
+    if result.test_images:
+        yield f"Passed over {plural(result.test_images, 'test image')}. --force learns them, and spoils later tests."
+    if result.forgotten:
+        yield f"Passed over {some(result.forgotten)}, which an edit has dropped. --classes brings a class back."
+    if result.already_learned and not (result.repeated or result.test_images or result.forgotten):
         yield "The model knew those names, so nothing was added."
-    if staying := [one for one in result.relabelled if not synced or one.learned_as not in result.relearned]:
-        images = some(f"{one.path} ({one.learned_as}, now {one.label})" for one in staying)
-        yield f"{plural(len(staying), 'image', 'stays/stay')} under an earlier label{' too' * synced}: {images}."
-        if synced:
-            yield "--sync leaves alone a class that the cache lacks. icon edit --forget drops one."
-        else:
-            yield "To change that, give a cache of all their classes' images, with --sync."
-    withdrawn = result.outdated if synced else {}
-    parts = {"Added": result.added, "Updated": result.updated, "Withdrawn": withdrawn}
-    parts["Learned again"] = result.relearned
-    yield from (f"{title}: {summaries.counted(counts)}." for title, counts in parts.items() if counts)
+    if moves := Counter(f"{one.learned_as} to {one.label}" for one in result.relabelled):
+        yield f"Moved: {counted(dict(moves))}."
+    parts = {"Added": result.added, "Updated": result.updated, "Withdrawn": result.withdrawn}
+    yield from (f"{title}: {counted(counts)}." for title, counts in parts.items() if counts)
     if result.named:
         yield f"Named: {some(result.named, 20)}."
-    if withdrawn:
-        yield TRACES
     yield f"{result.model} knows {plural(result.classes, 'class')}."
 
 

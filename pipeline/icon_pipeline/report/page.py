@@ -22,7 +22,15 @@ from icon_pipeline.cache.reader import Rows
 from icon_pipeline.data.images import thumbnail
 from icon_pipeline.environment import log
 from icon_pipeline.io import Json, write_file
-from icon_pipeline.operations.evaluation import Answers, Assessment, ByClass, assessment, evaluate_run, tested_rows
+from icon_pipeline.operations.evaluation import (
+    Answers,
+    Assessment,
+    ByClass,
+    assessment,
+    evaluate_run,
+    tested_rows,
+    unseen_rows,
+)
 from icon_pipeline.operations.prediction import rows_in
 from icon_pipeline.records import Frozen
 from icon_pipeline.report import experiments, figures, models, summaries
@@ -224,10 +232,10 @@ def _latent_rows(subjects: Sequence[Subject]) -> dict[str, figures.Clouds]:
 
 def tested_model(path: Path, cache: Path, device: torch.device) -> TestedModel:
     model = load_model(path, device)
-    rows = rows_in(cache, "test", model)
+    (rows,), left_out = unseen_rows((model, rows_in(cache, "test", model)))
     answers = Answers.of(model, rows)
     findings = Findings.of(model.all_names, answers, rows, np.arange(len(rows.labels)), SHOWN_ALONE)
-    return TestedModel(summary_of(path), assessment(path, model, rows, answers), findings)
+    return TestedModel(summary_of(path), assessment(path, model, rows, answers, left_out), findings)
 
 
 def _findings_of(run: Run, cache: Path | None, most: int) -> Findings:

@@ -111,7 +111,7 @@ class Reviewed:
         self.class_names += compress(model.all_names, places_among(model.all_names, self.class_names) < 0)
         rows = Rows(features, self.labels, self.numbers, self.class_names, np.array(self.ids), self.digests)
         classes = torch.from_numpy(places_among(model.all_names, self.class_names))
-        return Known(model, classes, torch.from_numpy(model.ledger.learned_as(rows) >= 0))
+        return Known(model, classes, torch.from_numpy(model.ledger.has_learned(rows)))
 
     def _sketches(self, order: torch.Tensor) -> torch.Tensor:
         return torch.from_numpy(sketches(self.paths, order.tolist()))

@@ -21,6 +21,7 @@ from icon_pipeline.cache.reader import Cache
 from icon_pipeline.devices import device_name
 from icon_pipeline.environment import log, progress
 from icon_pipeline.io import sole_writer
+from icon_pipeline.model.ledger import Share, source_of
 from icon_pipeline.model.model import Model
 from icon_pipeline.model.records import Stabilization
 from icon_pipeline.runs.config import CachedBenchmark, Config, ScenarioConfig, feature_space, load_benchmark
@@ -92,7 +93,8 @@ class Trainer:
             model.stabilize(fitted.feature_map, fitted.summary)
         rows = np.concatenate(benchmark.scenario.train_rows)
         labels = benchmark.train_labels[rows].cpu().numpy()
-        model.expect(benchmark.class_names, benchmark.texts, labels, np.asarray(benchmark.train.digests)[rows])
+        images = Share(source_of(self.cache), 1, np.asarray(benchmark.train.digests)[rows], labels)
+        model.expect(benchmark.class_names, benchmark.texts, images, self.cache.test_digests())
         return model
 
     def _learn(self, run: Run, model: Model, history: History, benchmark: CachedBenchmark, steps: int) -> None:
