@@ -8,6 +8,7 @@ import tempfile
 from functools import partial
 from itertools import product
 from pathlib import Path
+from typing import Any
 
 import h5py
 import numpy as np
@@ -88,7 +89,7 @@ def growth(data, random, folder):
 if __name__ == "__main__":
     with h5py.File(sys.argv[1]) as file:
         arrays = {key: file[key][:] for key in KEYS}
-    shifts = [partial(other_domains, open_cache(path)) for path in sys.argv[2:]]
+    shifts: list[Any] = [partial(other_domains, open_cache(path)) for path in sys.argv[2:]]
     for part in (growth, *shifts, partial(corrections, tasks=1), partial(corrections, tasks=10)):
         figures: dict[str, list[float]] = {}
         for seed in SEEDS:

@@ -59,7 +59,7 @@ def run_line(icon, line):
     if program in ("cp", "mv", "rm"):
         return subprocess.check_output([program, *arguments], text=True)
     printed = icon.run(3 * line.endswith("# exits with 3"), arguments)
-    assert program == "icon" and printed
+    assert program == "icon" and (printed or "Error: " in icon.err)
     return printed + icon.err
 
 

@@ -1,133 +1,36 @@
-"""A classifier that knows its classes' names and how its features are made.
-
-Its learner, names, texts, ledger and history change together, and only through its methods.
-"""
+"""How a model learns, is corrected, edited and merged. Its learner, names, texts and ledger change together."""
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import compress, zip_longest
-from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
-from torch import Tensor, nn
+from torch import Tensor
 
-from icon_core.classifier import Classifier
 from icon_core.errors import IconError, check_limit
-from icon_core.feature_maps import FeatureMap
-from icon_core.learner import Learner, Settings, first_members, state_bytes
-from icon_core.methods import method_named
-from icon_core.methods.baselines.closed_form import with_named_classes
+from icon_core.learner import Learner, first_members
 from icon_core.methods.baselines.prompts import PromptLearner
 from icon_core.methods.icon.state import IconState
-from icon_core.objectives import nce_logits
 from icon_core.scenarios import Indices
-from icon_core.space import FeatureSpace
 from icon_core.statistics.shares import Additive, Summary, total
-from icon_pipeline.backbones.base import Backbone
-from icon_pipeline.backbones.loading import load_described_backbone, load_text_tower_of
+from icon_pipeline.backbones.loading import load_text_tower_of
 from icon_pipeline.backbones.texts import Prompter, spoken
-from icon_pipeline.backbones.vit import Update
 from icon_pipeline.cache.reader import Rows
 from icon_pipeline.data.labels import canonical, places_among, plainly
-from icon_pipeline.description import EncoderDescription
 from icon_pipeline.digests import batch_digest, positions_of
-from icon_pipeline.migrations import Arrays
 from icon_pipeline.model.ledger import NONE, Ledger, Mask, Share
-from icon_pipeline.model.records import UNKNOWN, ModelHeader, Source, Stabilization, StoredStep, step_now
-from icon_pipeline.records import validated
-from icon_pipeline.tensor_files import prefixed, storable, under
+from icon_pipeline.model.records import UNKNOWN, Source, step_now
+from icon_pipeline.model.state import ModelState
 
 MOST_SHARES_OF_A_SOURCE = 16
-Whereabouts = tuple[Path | None, str | nn.Module | None]
-"""A backbone's weights, and its SPEC or module, where they are not as on record."""
 
 
-class Model(Classifier):
-    def __init__(self, method: str, settings: Settings, space: FeatureSpace, seed: int, device: torch.device) -> None:
-        super().__init__(method, settings, space, seed, device)
-        self.source: EncoderDescription | None = None
-        self.backbone_update: Update = {}
-        self.backbone_is_at: Whereabouts = (None, None)
-        self.label_type = "str"  # this and the next are of what `IconClassifier` was given
-        self.feature_names: list[str] | None = None
-        self.class_names: list[str] = []
-        self.texts: Tensor | None = None  # one row for each class
-        self.named: dict[str, Tensor] = {}  # the texts of classes that the learner has no image of
-        self.text_scale: tuple[float, float] | None = None  # for the novelty of those
-        self.ledger = Ledger()
-        self.history: tuple[StoredStep, ...] = ()
-        self.stabilized: Stabilization | None = None
-
-    @property
-    def all_names(self) -> list[str]:
-        """The learned classes, and then the named ones."""
-        return [*self.class_names, *self.named]
-
-    @property
-    def class_count(self) -> int:
-        return len(self.class_names) + len(self.named)
-
-    @property
-    def class_counts(self) -> dict[str, int | None]:
-        return dict(zip(self.class_names, self.ledger.counts, strict=True)) | dict.fromkeys(self.named, 0)
-
-    @property
-    def state_bytes(self) -> int:
-        return state_bytes(self.state())
-
-    def scores(self, features: Tensor) -> Tensor:
-        """One for each of `all_names`."""
-        if not (self.named and self.space.text_aligned):
-            return super().scores(features)
-        features = features.to(self.device).float()
-        texts = torch.stack(list(self.named.values())).to(self.device)
-        if self.texts is None:
-            return with_named_classes(features[:, :0], features, texts)
-        return with_named_classes(super().scores(features), features, torch.cat([self.texts.to(texts), texts]))
-
-    def novelties(self, features: Tensor) -> Tensor | None:
-        """An image is also familiar if it is as near a named class's text as images are to their own class's."""
-        novelty = super().novelties(features)
-        if novelty is None or not (self.named and self.text_scale):
-            return novelty
-        texts = torch.stack(list(self.named.values())).to(self.device)
-        nearest = nce_logits(features[:, : texts.shape[1]].to(texts), texts, temperature=1).amax(1)
-        mean, deviation = self.text_scale
-        return novelty.minimum((1 + torch.erf((mean - nearest) / (deviation * 2**0.5))) / 2)
-
-    def required_novelty(self, features: Tensor) -> Tensor:
-        if (novelty := self.novelty(features)) is not None:
-            return novelty
-        if type(self.learner).novelty is Learner.novelty:
-            raise IconError(f"{self.method} gives no novelty, so it can reject nothing. The method icon does.")
-        raise IconError(
-            "This model has scored no held-out image, so it has no scale for novelty. It gets one when it learns more "
-            "images of a known class, or two of a new one, with fit_head_weights on."
-        )
-
-    def record(self, step: StoredStep) -> None:
-        self.history += (step,)
-
-    def take_features_of(self, source: EncoderDescription | None, update: Update) -> None:
-        self.source = source
-        self.backbone_update = update
-
-    def load_backbone(self) -> Backbone:
-        """It then remembers where that is."""
-        source = self.source or EncoderDescription(backbone=None, precision="imported")
-        backbone = load_described_backbone(source, self.backbone_update, *self.backbone_is_at)
-        self.source = source.moved_to(backbone.spec, backbone.weights)
-        return backbone
-
-    def stabilize(self, feature_map: FeatureMap, summary: Stabilization) -> None:
-        self.feature_map = feature_map
-        self.stabilized = summary
-
+class Model(ModelState):
     def learn(self, features: Tensor, labels: Tensor, classes: int, texts: Tensor | None = None, **more: Any) -> None:
         """A method that learns prompts gets the text tower, and the names of the first `classes` classes."""
         if isinstance(self.learner, PromptLearner):
@@ -146,13 +49,6 @@ class Model(Classifier):
         if not texts.keys() >= set(map(canonical, new)):
             raise IconError(f"This model needs a text embedding of {width} dimensions for each new class.")
         return torch.stack([texts[canonical(name)] for name in new])
-
-    def require_aligned_texts(self) -> None:
-        if not (self.learner.uses_texts and self.space.text_aligned):
-            raise IconError(
-                "A class by its name alone needs texts in the same space as the images, as CLIP gives them, and a "
-                "method that uses them, such as icon. Give this model some images of the class."
-            )
 
     def expect(self, names: list[str], texts: Tensor | None, images: Share, tested: Indices) -> None:
         """Takes all the classes and images of a scenario, whose tasks are then given to `learn`."""
@@ -475,32 +371,6 @@ class Model(Classifier):
         self._set_shares(shares, counts)
         if len(staying) < len(places):  # or such a batch could not be learned again
             self.ledger = replace(self.ledger, batches=())
-
-    def packed(self) -> tuple[ModelHeader, Arrays]:
-        of_ledger, tensors = self.ledger.packed()
-        derived = {"named_classes": [*self.named], "settings": self.learner.settings.model_dump(mode="json")}
-        tensors |= prefixed("state/", self.state()) | prefixed("update/", self.backbone_update)
-        tensors |= {"named_texts": torch.stack(list(self.named.values()))} if self.named else {}
-        tensors |= {} if self.texts is None else {"texts": self.texts}
-        return ModelHeader.among(vars(self) | of_ledger | derived), tensors
-
-    @classmethod
-    def unpacked(cls, header: ModelHeader, stored: Mapping[str, Any], device: torch.device) -> Self:
-        tensors = storable(stored, copies=True)
-        settings = validated(method_named(header.method).defaults, header.settings)
-        model = cls(header.method, settings, header.space, header.seed, device)
-        model.take_features_of(header.source, under("update/", tensors))
-        try:
-            model.load_state(under("state/", tensors), header.tasks_learned)
-        except KeyError as error:
-            raise IconError(f"{header.method}'s code has changed since this was stored: {error.args[0]}.") from error
-        for name in ("class_names", "label_type", "feature_names", "text_scale", "stabilized"):
-            setattr(model, name, getattr(header, name))
-        model.texts = tensors.get("texts")
-        model.named = dict(zip(header.named_classes, tensors.get("named_texts", ()), strict=True))
-        model.ledger = Ledger.unpacked(header, tensors)
-        model.history = tuple(header.history)
-        return model
 
 
 def _new_among(names: Iterable[str], known: Iterable[str]) -> list[str]:

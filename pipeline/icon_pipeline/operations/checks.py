@@ -28,6 +28,7 @@ SUSPECT_SHARE = 1 / 3
 FEWEST_LEARNED = 5
 FAR_BEYOND_CHANCE = 1.5
 NEARER = 0.2
+NEARER_BY_ALL_VOTES = 0.3
 LEAST_VOTES = 0.2
 DISTINCT_ACCURACY = 0.8
 
@@ -93,7 +94,8 @@ def _class_instead(model: Model, features: Tensor, own: int, votes: Floats) -> i
         noise = points.var(0).sum() * (1 / len(points) + 1 / counts.clamp_min(1))
         distances = (model.learner.means(counts) - points.mean(0)).square().sum(1) - noise
     other = int(distances.argmin())
-    is_far = distances[own] > FAR_BEYOND_CHANCE * noise[own] and distances[other] < NEARER * distances[own]
+    nearer = max(NEARER, NEARER_BY_ALL_VOTES * votes[other])
+    is_far = distances[own] > FAR_BEYOND_CHANCE * noise[own] and distances[other] < nearer * distances[own]
     return other if is_far and votes[other] > max(votes[own], LEAST_VOTES) else None
 
 

@@ -14,9 +14,10 @@ from icon_pipeline.data.folders import EXTENSIONS
 from icon_pipeline.data.labels import canonical, plainly
 from icon_pipeline.environment import log
 from icon_pipeline.model.ledger import Overlap
-from icon_pipeline.model.model import Model, Whereabouts
+from icon_pipeline.model.model import Model
 from icon_pipeline.model.records import step_now
 from icon_pipeline.model.saving import writing_model
+from icon_pipeline.model.state import Whereabouts
 from icon_pipeline.operations.prediction import conflicts_with, texts_fit, texts_for
 from icon_pipeline.records import Frozen
 from icon_pipeline.runs.store import load_model

@@ -12,9 +12,10 @@ from icon_pipeline.data.table import UNLABELLED
 from icon_pipeline.encode.pixels import decode_readable
 from icon_pipeline.environment import log, require
 from icon_pipeline.io import Json, sole_writer, write_file
-from icon_pipeline.model.model import Model, Whereabouts
+from icon_pipeline.model.model import Model
 from icon_pipeline.model.records import step_now
 from icon_pipeline.model.saving import writing_model
+from icon_pipeline.model.state import Whereabouts
 from icon_pipeline.operations.prediction import cache_for
 from icon_pipeline.records import Frozen
 from icon_pipeline.runs.folder import run_or_model

@@ -18,9 +18,10 @@ from icon_pipeline.digests import batch_digest, positions_of
 from icon_pipeline.environment import warn
 from icon_pipeline.io import Json
 from icon_pipeline.model.ledger import FORGOTTEN, source_of
-from icon_pipeline.model.model import Model, Whereabouts
+from icon_pipeline.model.model import Model
 from icon_pipeline.model.records import UNKNOWN, Source, step_now
 from icon_pipeline.model.saving import writing_model
+from icon_pipeline.model.state import Whereabouts
 from icon_pipeline.operations.checks import SuspectLabel, are_distinct, hold_back, suspect_labels
 from icon_pipeline.operations.prediction import LabelledSource, texts_for
 from icon_pipeline.options import find_classes

@@ -25,7 +25,8 @@ from icon_pipeline.digests import positions_of
 from icon_pipeline.encode.encoder import Encoded, Encoder, Images, batched, report_unreadable
 from icon_pipeline.environment import log, progress, warn
 from icon_pipeline.io import as_text
-from icon_pipeline.model.model import Model, Whereabouts
+from icon_pipeline.model.model import Model
+from icon_pipeline.model.state import Whereabouts
 from icon_pipeline.options import ReadingOptions
 from icon_pipeline.records import Frozen
 from icon_pipeline.runs.config import require_classes

@@ -22,8 +22,9 @@ from icon_pipeline.digests import digest
 from icon_pipeline.environment import warn
 from icon_pipeline.io import is_vacant, relative_to, require_present, write_file, write_json
 from icon_pipeline.migrations import RUN
-from icon_pipeline.model.model import Model, Whereabouts
+from icon_pipeline.model.model import Model
 from icon_pipeline.model.records import read_model
+from icon_pipeline.model.state import Whereabouts
 from icon_pipeline.options import plugin_digest
 from icon_pipeline.runs.config import Config, scenario_in, splits_read
 from icon_pipeline.runs.folder import LATEST, History, MapRecipe, MethodCode, Recipe, RunFolder, RunHeader, run_or_model
