@@ -169,8 +169,10 @@ def lifecycle(draw):
         100 * (growing.novelty(draw.tested(range(100))[0]) > 0.95).mean(),
     )
     first._model.append(run(range(50, 100))._model)
+    first._model.catch_up()
     yield "50 and 50 classes, merged", last(first._model, 100)
     whole.regroup(torch.arange(100).masked_fill(torch.arange(100) >= 90, -1))
+    whole.catch_up()
     yield "90 classes, ten never learned", last(never, 90)
     yield "90 classes, ten dropped", last(whole, 90)
 

@@ -81,7 +81,10 @@ class Classifier(torch.nn.Module):
         self.tasks_learned += 1
 
     def regroup(self, places: Tensor) -> None:
-        """Class c becomes class `places[c]`. Classes of one place are joined, and those of -1 are dropped."""
+        """Class c becomes class `places[c]`. Classes of one place are joined, and those of -1 are dropped.
+
+        `catch_up` must follow.
+        """
         used = places[places >= 0].unique()
         if not len(used) or len(used) != used[-1] + 1:
             raise IconError("At least one class must stay, and the new places must run from 0 without a gap.")

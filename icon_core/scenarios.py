@@ -136,6 +136,17 @@ def hold_out_together(strata: Indices, groups: Indices, share: float, seed: int)
     return held
 
 
+def joined_sets(*columns: NDArray[Any]) -> Indices:
+    """For each row, the first of those that it is linked to by sharing a value in any column, directly or not."""
+    from scipy.sparse import coo_array, csgraph
+
+    rows = np.arange(len(columns[0]))
+    firsts = [np.take(*np.unique(column, return_index=True, return_inverse=True)[1:]) for column in columns]
+    ends = np.tile(rows, len(columns)), np.concatenate(firsts)
+    _, sets = csgraph.connected_components(coo_array((np.ones(len(ends[0])), ends), shape=(len(rows),) * 2))
+    return np.take(*np.unique(sets, return_index=True, return_inverse=True)[1:])
+
+
 def long_tailed(scenario: Scenario, labels: Indices, ratio: float, shuffled: bool, random: Random) -> Scenario:
     """Class sizes decay exponentially, from the largest class's to `ratio` of that (Liu et al., 2022)."""
     order = scenario.class_order

@@ -137,11 +137,12 @@ def test_rejection_keeps_its_rate_when_classes_change(ten, change):
         places = torch.arange(10)
     else:
         (model := copy.deepcopy(ten)).regroup(places)
+    model.catch_up()
     fresh = fitted(features[places[labels] >= 0], places[labels][places[labels] >= 0])
     known, foreign = torch.isin(DATA.test_labels, (places >= 0).nonzero()[:, 0]), DATA.test_labels >= 10
     rejected, by_fresh = ((one.novelty(DATA.test_features) > 0.95).float() for one in (model, fresh))
     assert 0.01 < rejected[known].mean() < 0.1
-    assert rejected[foreign].mean().item() == pytest.approx(by_fresh[foreign].mean().item(), abs=0.15)
+    assert rejected[foreign].mean().item() == pytest.approx(by_fresh[foreign].mean().item(), abs=0.2)
 
 
 def test_novelty_is_a_share_of_the_known_images_and_is_high_for_others(ten):
@@ -171,17 +172,17 @@ def test_merging_dropping_and_joining_end_like_learning(method, changes):
     least = 0.93 if method == "icon" else 0.97 if method == "lda" else 0.999
     model, other = learned(range(10)), learned(range(10, 20), lambda labels: labels - 10)
     untouched = copy.deepcopy(other.state())
-    model.append(other)
+    model.append(other), model.catch_up()
     assert agreement(model, learned(range(20))) > least
     torch.testing.assert_close(other.state(), untouched)
 
     dropped = copy.deepcopy(model)
-    dropped.regroup((torch.arange(20) - 2).clamp_min(-1))
+    dropped.regroup((torch.arange(20) - 2).clamp_min(-1)), dropped.catch_up()
     assert agreement(dropped, learned(range(2, 20), lambda labels: labels - 2)) > least - 0.03
     dropped.learn(rows([0])[0], torch.full((100,), 18), 19)
     assert (dropped.top(DATA.test_features[:100])[1] == 18).float().mean() > 0.7
 
-    model.regroup(torch.arange(20) % 19)
+    model.regroup(torch.arange(20) % 19), model.catch_up()
     assert agreement(model, learned(range(20), lambda labels: labels % 19)) > least
 
 

@@ -82,6 +82,7 @@ class Icon(IconState):
     def catch_up(self) -> None:
         """The network learns the rows that it has not seen from samples of them, and goes over the others again."""
         self.score_as_today()
+        self._restore_novelty()
         self.coarse_weights.refit()
         self._refit_fine_weights()
         counts = self.mixtures.moments.counts
@@ -108,7 +109,7 @@ class Icon(IconState):
             raise Diverged("icon gave scores that are not numbers. Lower lr.")
 
     def _weigh_coarse_heads(self, raw: Tensor, task: Task) -> None:
-        learned = int(self.mixtures.moments.counts.sum()) + len(task.labels)
+        learned = self.rows_learned + len(task.labels)
         has_rows = len(self.coarse_weights.filled) >= ROWS_CROSS_SCORED and len(task.labels) >= ROWS_FOR_ONE_FOLD
         is_wide = self.space.own_dimensions > WIDEST_FOR_ALL_FOLDS
         for fold, moments in folds(task, self.mixtures.moments, one_is_enough=has_rows or is_wide):

@@ -1,8 +1,11 @@
 """How unlike the known classes a row is, as a rank among held-out rows of those classes."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from icon_core.learner import ROWS_SCORED_AT_ONCE
@@ -21,8 +24,6 @@ MOST_NOISE = 3.0
 BISECTIONS = 7
 ROWS_BISECTED = 512
 NEIGHBOURS = 5  # on either side, among the samples that are as familiar as a held-out row
-Sampler = Callable[[float], Tensor]
-"""From an amount of noise to features."""
 
 
 def familiarity(likelihoods: Tensor) -> Tensor:
@@ -34,6 +35,19 @@ def familiarities_of(rows: Tensor, head: Head) -> Tensor:
     return torch.cat([familiarity(head(batch)) for batch in rows.split(ROWS_SCORED_AT_ONCE)])
 
 
+class StandIns(NamedTuple):
+    """Made-up features that are as familiar as a learner's held-out rows were, which are not kept."""
+
+    features: Tensor
+    labels: Tensor
+    held_out: int  # how many those were
+    learned: int
+
+    def regrouped(self, places: Tensor) -> "StandIns":
+        labels = places[self.labels]
+        return self._replace(features=self.features[labels >= 0], labels=labels[labels >= 0])
+
+
 class Novelty(nn.Module):
     def __init__(self) -> None:
         super().__init__()
@@ -42,59 +56,49 @@ class Novelty(nn.Module):
         self.learned: Tensor = nn.Buffer(torch.zeros(0, dtype=torch.long))
 
     def deposit(self, likelihoods: Tensor, learned: int) -> None:
+        self._keep(torch.cat([self.familiarities, familiarity(likelihoods)]), self.learned, learned)
+
+    def _keep(self, familiarities: Tensor, ages: Tensor, learned: int) -> None:
         """Familiarity shifts as the learner grows, so what it said at well under its size is dropped."""
-        ages = torch.cat([self.learned, self.learned.new_full((len(likelihoods),), learned)])
+        ages = F.pad(ages, (0, len(familiarities) - len(ages)), value=learned)
         count = min(max(FEWEST_ROWS, int((ages > 0.7 * learned).sum())), MOST_ROWS)
-        self.familiarities = torch.cat([self.familiarities, familiarity(likelihoods)])[-count:].clone()
+        self.familiarities = familiarities[-count:].clone()
         self.learned = ages[-count:].clone()
 
-    def replace(self, rows: Tensor, head: Head, learned: int) -> None:
-        """The scale becomes that of these features."""
-        self.familiarities = familiarities_of(rows[torch.randperm(len(rows), device=rows.device)[:MOST_ROWS]], head)
-        self.learned = self.learned.new_full(self.familiarities.shape, learned)
+    def stand_ins(self, mixtures: ClassMixtures, input_map: InputMap | JoinedMap, head: Head) -> StandIns:
+        """Plain samples will not do: they are more alike, and more familiar, than real images.
+
+        The added noise is the same in all directions, since real images also lie where no training row has.
+        """
+        moments = mixtures.moments
+        rows, labels = next(mixtures.batches(moments.counts.nonzero()[:, 0], MOST_ROWS))
+        middle = moments.means.mean(0)
+        means = moments.means[labels]
+        vividness = 1 + VIVIDNESS_STD * torch.randn_like(rows[:, :1])
+        spread = (SPREAD_STD * torch.randn_like(vividness)).exp()
+        plain = input_map.inverse(middle + vividness * (means - middle) + spread * (rows - means))
+        noise = input_map.inverse(spread * moments.variance**0.5 * torch.randn_like(rows)) - input_map.centre
+        low = 0.0
+        high = MOST_NOISE
+        for _ in range(BISECTIONS):
+            samples = plain + (amount := (low + high) / 2) * noise
+            is_too_familiar = familiarities_of(samples[:ROWS_BISECTED], head).median() > self.familiarities.median()
+            low, high = (amount, high) if is_too_familiar else (low, amount)
+        found, order = familiarities_of(samples, head).sort()
+        turns = torch.randperm(MOST_ROWS, device=found.device) % len(self.familiarities)
+        nearest = torch.searchsorted(found, self.familiarities[turns])
+        nearest += torch.randint_like(nearest, -NEIGHBOURS, NEIGHBOURS + 1)
+        chosen = order[nearest.clamp(0, len(found) - 1)]
+        return StandIns(samples[chosen], labels[chosen], len(self.familiarities), int(moments.counts.sum()))
+
+    def restore(self, stand_ins: Sequence[StandIns], head: Head, learned: int) -> None:
+        """They go before any rows that have been held out since. Merged learners' count by the rows of each."""
+        before = sum(one.learned for one in stand_ins)
+        count = min(sum(one.held_out for one in stand_ins), MOST_ROWS)
+        rows = torch.cat([one.features[: math.ceil(count * one.learned / before)] for one in stand_ins])
+        found = familiarities_of(rows[torch.randperm(len(rows), device=rows.device)], head)
+        ages = F.pad(self.learned, (len(found), 0), value=before if len(self.learned) else learned)
+        self._keep(torch.cat([found, self.familiarities]), ages, learned)
 
     def forward(self, likelihoods: Tensor) -> Tensor:
         return (self.familiarities > familiarity(likelihoods)[:, None]).float().mean(1)
-
-
-def sampler(mixtures: ClassMixtures, input_map: InputMap | JoinedMap, classes: Tensor) -> Sampler:
-    """The noise is the same in all directions, since real images also lie where no training row has."""
-    rows, labels = next(mixtures.batches(classes, MOST_ROWS))
-    middle = mixtures.moments.means.mean(0)
-    means = mixtures.moments.means[labels]
-    vividness = 1 + VIVIDNESS_STD * torch.randn_like(rows[:, :1])
-    spread = (SPREAD_STD * torch.randn_like(vividness)).exp()
-    varied = middle + vividness * (means - middle) + spread * (rows - means)
-    noise = spread * mixtures.moments.variance**0.5 * torch.randn_like(rows)
-    features = input_map.inverse(varied)
-    noise = input_map.inverse(noise) - input_map.centre
-    return lambda amount: features + amount * noise
-
-
-def made_up_rows(known: Sampler, wanted: Sampler, head: Head, held_out: Tensor) -> Tensor:
-    """Features of the `wanted` classes that `head` finds as familiar as it would find their held-out rows.
-
-    They renew the scale once classes are joined, dropped or merged, since the held-out rows are not kept. Plain samples
-    will not do: they are more alike, and more familiar, than real images.
-
-    `held_out` has the familiarities that it gave to held-out rows of the `known` classes, and the result as many.
-    """
-    if not len(held_out):
-        return wanted(0)[:0]
-    held_out = held_out.sort().values
-    low = 0.0
-    high = MOST_NOISE
-    for _ in range(BISECTIONS):
-        amount = (low + high) / 2
-        is_too_familiar = familiarities_of(known(amount)[:ROWS_BISECTED], head).median() > held_out.median()
-        low, high = (amount, high) if is_too_familiar else (low, amount)
-    of_known = familiarities_of(known(amount), head).sort().values
-    samples = wanted(amount)
-    found, order = familiarities_of(samples, head).sort()
-
-    # A sample's rank among the known classes' samples says which held-out row it is to be like.
-    evenly = found[torch.linspace(0, len(found) - 1, len(held_out), device=found.device).long()]
-    ranks = torch.searchsorted(of_known, evenly).clamp_max(len(of_known) - 1)
-    nearest = torch.searchsorted(found, held_out[ranks * len(held_out) // len(of_known)])
-    nearest += torch.randint_like(nearest, -NEIGHBOURS, NEIGHBOURS + 1)
-    return samples[order[nearest.clamp(0, len(found) - 1)]]

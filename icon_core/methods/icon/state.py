@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Literal, Self
 
 import torch
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from icon_core.learner import ROWS_SCORED_AT_ONCE, State, first_members, grown
 from icon_core.methods.icon.head_weights import COARSE_PRIORS, FINE_PRIORS, INNER, HeadWeights, Scores, with_inner
 from icon_core.methods.icon.heads import ByPart, MixtureHeads, TwoCovariances
-from icon_core.methods.icon.novelty import Novelty, Sampler, made_up_rows, sampler
+from icon_core.methods.icon.novelty import Novelty, StandIns
 from icon_core.methods.icon.paper import FlowLearner, IconNetwork, LatentDim, NetworkSettings
 from icon_core.methods.memory import Memory
 from icon_core.objectives import CLIP_TEMPERATURE, group_sums, nce_logits
@@ -94,6 +94,11 @@ class IconState(FlowLearner, Additive):
         fine_priors = with_inner(FINE_PRIORS, share=0)
         self.fine_weights = HeadWeights({name: prior for name, prior in fine_priors.items() if in_use[name]})
         self.novelty_scale = Novelty()
+        self._stand_ins: list[StandIns] = []  # between a change of its classes and `catch_up`
+
+    @property
+    def rows_learned(self) -> int:
+        return int(self.mixtures.moments.counts.sum())
 
     @property
     def trained_rows(self) -> Tensor:
@@ -135,19 +140,13 @@ class IconState(FlowLearner, Additive):
         return super().latents(features, partial) if self.settings.nce_head else None
 
     def likelihoods(self, features: Tensor) -> Tensor:
-        return self._likelihoods_by(self.coarse_head, features)
-
-    def _likelihoods_by(self, head: ByPart, features: Tensor) -> Tensor:
-        return head.of_own_part(self.input_map(features))["two_covariances"]
+        return self.coarse_head.of_own_part(self.input_map(features))["two_covariances"]
 
     def regroup(self, places: Tensor) -> None:
         """The network knows a joined class by its first member, and is trusted only for that one's rows."""
         first = first_members(places)
-        like_held_out = None
         if len(first) < len(places):  # a new order alone leaves every familiarity as it is
-            known = self._sampler(torch.arange(len(places)))
-            kept = self._sampler((places >= 0).nonzero()[:, 0])
-            like_held_out = made_up_rows(known, kept, self.likelihoods, self.novelty_scale.familiarities)
+            self._lift_novelty()
         with self._rescoring_joined(places):
             if self.settings.nce_head and len(self.rehearsed):
                 vectors = grown(self.network.head.class_vectors.detach(), len(places))
@@ -159,8 +158,7 @@ class IconState(FlowLearner, Additive):
             self.drop_heads()
         for part in (self.memory, self.coarse_weights, self.fine_weights):
             part.regroup(places)
-        if like_held_out is not None:
-            self._rescale_novelty(like_held_out)
+        self._stand_ins = [one.regrouped(places) for one in self._stand_ins]
 
     @contextmanager
     def _rescoring_joined(self, places: Tensor) -> Iterator[None]:
@@ -206,9 +204,7 @@ class IconState(FlowLearner, Additive):
     def restate(self, statistics: ClassMixtures) -> None:
         """The network begins again on a class that has lost many rows, since their labels may have been wrong."""
         everything = torch.arange(len(statistics.sizes))
-        wanted = sampler(statistics, self.input_map, everything.to(self.rehearsed.device))
-        held_out = self.novelty_scale.familiarities
-        like_held_out = made_up_rows(self._sampler(everything), wanted, self.likelihoods, held_out)
+        self._lift_novelty()
         kept = statistics.moments.counts / self.mixtures.moments.counts
         is_spoilt = kept < 1 - SHARE_THAT_MAY_WAIT
         self.rehearsed = self.trained_rows.minimum(statistics.moments.counts) * ~is_spoilt
@@ -219,7 +215,6 @@ class IconState(FlowLearner, Additive):
         self.mixtures = statistics
         self.drop_heads()
         self._distrust(is_spoilt)
-        self._rescale_novelty(like_held_out)
 
     def _distrust(self, is_chosen: Tensor) -> None:
         """Drops the held-out rows of these classes."""
@@ -231,7 +226,9 @@ class IconState(FlowLearner, Additive):
         """The other's classes come as rows that wait for the network."""
         known = len(self.mixtures.sizes)
         theirs = copy.deepcopy(other.mixtures)
-        own_head = partial(self._likelihoods_by, self.coarse_head)
+        self._lift_novelty()
+        for one in other._held_out():
+            self._stand_ins.append(one._replace(labels=one.labels + known, learned=other.rows_learned))
         matrix, offset = other.input_map.to_space_of(self.input_map)
         theirs.move(matrix, offset)
         self.mixtures.append(theirs)
@@ -240,16 +237,22 @@ class IconState(FlowLearner, Additive):
         self.coarse_weights.append(other.coarse_weights, known)
         self.fine_weights.append(other.fine_weights, known)
         self.drop_heads()
-        own, added = map(self._sampler, torch.arange(len(self.mixtures.sizes)).tensor_split([known]))
-        of_own = made_up_rows(own, own, own_head, self.novelty_scale.familiarities)
-        of_added = made_up_rows(added, added, other.likelihoods, other.novelty_scale.familiarities)
-        self._rescale_novelty(torch.cat([of_own, of_added]))
 
-    def _sampler(self, classes: Tensor) -> Sampler:
-        return sampler(self.mixtures, self.input_map, classes.to(self.rehearsed.device))
+    def _held_out(self) -> list[StandIns]:
+        if self._stand_ins or not len(self.novelty_scale.familiarities):
+            return self._stand_ins
+        return [self.novelty_scale.stand_ins(self.mixtures, self.input_map, self.likelihoods)]
 
-    def _rescale_novelty(self, like_held_out: Tensor) -> None:
-        self.novelty_scale.replace(like_held_out, self.likelihoods, int(self.mixtures.moments.counts.sum()))
+    def _lift_novelty(self) -> None:
+        """Once for all the changes that come before `catch_up`, or their errors would add up."""
+        if not self._stand_ins:
+            self._stand_ins = self._held_out()
+            self.novelty_scale = Novelty().to(self.rehearsed.device)
+
+    def _restore_novelty(self) -> None:
+        if self._stand_ins:
+            self.novelty_scale.restore(self._stand_ins, self.likelihoods, self.rows_learned)
+        self._stand_ins = []
 
     def logits(self, raw: Tensor, trusted_rows: Tensor) -> Tensor:
         """From features (rows, dimensions) to logits (rows, classes).
