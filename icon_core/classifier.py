@@ -204,7 +204,8 @@ class Benchmark:
     test_features: Tensor
     test_labels: Tensor
     texts: Tensor | None
-    tuned_on: Tensor | None = field(default=None, kw_only=True)  # of the training rows
+    tuned_on: Tensor | None = field(default=None, kw_only=True)  # this and the next are of the training rows
+    groups: Tensor | None = field(default=None, kw_only=True)
 
     def tested_rows(self, step: int) -> Indices:
         """The test rows of the tasks up to `step`, in task order."""
@@ -275,8 +276,9 @@ def run_tasks(classifier: Classifier, benchmark: Benchmark, first_step: int = 0,
         if step == 0 or not classifier.learner.sees_future:
             features = benchmark.train_features[rows]
             labels = benchmark.train_labels[rows]
-            tuned_on = None if benchmark.tuned_on is None else benchmark.tuned_on[rows]
-            classifier.learn(features, labels, classes, benchmark.texts, tuned_on=tuned_on, **more)
+            columns = {"tuned_on": benchmark.tuned_on, "groups": benchmark.groups}
+            own = {name: values[rows] for name, values in columns.items() if values is not None}
+            classifier.learn(features, labels, classes, benchmark.texts, **own, **more)
         if classifier.device.type == "cuda":
             torch.cuda.synchronize(classifier.device)
         seconds = time.perf_counter() - start

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -53,6 +53,7 @@ class Task:
         shared: In a sweep, a dict in which trials may keep work that they have in common. Otherwise None.
         tuned_on: Bool, (rows,), or None: the rows that `--adapt` fitted the backbone on. They are easier than new
             images, so choose no setting by how they score.
+        groups: Int64, (rows,), or None: equal for a patient's images, or for copies. Hold them out together.
 
     Example:
         >>> import torch
@@ -69,6 +70,12 @@ class Task:
     record: Recorder = lambda entry: None
     shared: SharedWork | None = None
     tuned_on: Tensor | None = None
+    groups: Tensor | None = None
+
+    def only(self, rows: Tensor) -> "Task":
+        """With those rows alone."""
+        columns = {name: getattr(self, name) for name in ("features", "labels", "tuned_on", "groups")}
+        return replace(self, **{name: values[rows] for name, values in columns.items() if values is not None})
 
 
 class Learner(nn.Module):
@@ -207,9 +214,11 @@ def plain_torch(device: torch.device) -> Iterator[None]:
 
 @contextmanager
 def seeded(*seeds: int) -> Iterator[None]:
-    """Seeds PyTorch for a block and then gives the caller's random state back."""
-    with torch.random.fork_rng(devices=range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)):
-        torch.manual_seed(int(np.random.SeedSequence(seeds).generate_state(1)[0]))
+    """Seeds PyTorch for a block, and gives the caller's random state back. GPUs that are not in use are left alone."""
+    gpus = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
+    with torch.random.fork_rng(devices=range(len(gpus))):
+        for generator in (torch.default_generator, *gpus):
+            generator.manual_seed(int(np.random.SeedSequence(seeds).generate_state(1)[0]))
         yield
 
 

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from icon_core.errors import IconError, plural
 
 Indices = NDArray[np.int64]
+Mask = NDArray[np.bool_]
 DEFAULT_SEED = 1993
 DEFAULT_TASKS = 10
 Random = np.random.Generator
@@ -103,14 +104,18 @@ def ranks_within_class(labels: Indices, priorities: NDArray[Any] | None = None) 
     return ranks
 
 
-def hold_out(groups: Indices, share: float, seed: int, barred: NDArray[np.bool_] | None = None) -> NDArray[np.bool_]:
-    """Marks `share` of each group's rows: at least one where there are two, and never all of them.
+def hold_out(
+    strata: Indices, share: float, seed: int, barred: Mask | None = None, groups: Indices | None = None
+) -> Mask:
+    """Marks `share` of each stratum's rows: at least one where there are two, and never all of them.
 
-    No `barred` row is marked, even if the others are too few.
+    No `barred` row is marked, even if the others are too few. Rows of one of the `groups` are marked together.
     """
-    held = np.zeros(len(groups), dtype=bool)
-    order = np.argsort(groups, kind="stable")
-    labels, starts = np.unique(groups[order], return_index=True)
+    if groups is not None:
+        return hold_out_together(strata, groups, share * np.bincount(strata), seed, barred)
+    held = np.zeros(len(strata), dtype=bool)
+    order = np.argsort(strata, kind="stable")
+    labels, starts = np.unique(strata[order], return_index=True)
     for label, rows in zip(labels, np.split(order, starts[1:]), strict=False):
         count = min(max(1, round(share * len(rows))), len(rows) - 1) if share else 0
         drawn = np.random.default_rng([seed, label]).permutation(rows)
@@ -118,33 +123,42 @@ def hold_out(groups: Indices, share: float, seed: int, barred: NDArray[np.bool_]
     return held
 
 
-def hold_out_together(strata: Indices, groups: Indices, share: float, seed: int) -> NDArray[np.bool_]:
-    """Marks whole groups, so that each stratum has about `share` of its rows marked, and never all of them."""
+def hold_out_together(strata: Indices, groups: Indices, wanted: NDArray[Any], seed: int, barred: Mask | None) -> Mask:
+    """Marks whole groups, so that each stratum has about the `wanted` number of rows marked, and never all of them."""
     sizes = np.bincount(strata)
     held = np.zeros(len(strata), dtype=bool)
     marked = np.zeros_like(sizes)
-    members = np.split(np.argsort(groups, kind="stable"), np.bincount(groups).cumsum()[:-1])
-    for group in np.random.default_rng(seed).permutation(len(members)) if share else ():
+    members = np.split(np.argsort(groups, kind="stable"), np.unique(groups, return_counts=True)[1].cumsum()[:-1])
+    for group in np.random.default_rng(seed).permutation(len(members)):
         own, counts = np.unique(strata[members[group]], return_counts=True)
         before = marked[own]
         after = marked[own] + counts
-        wanted = share * sizes[own]
-        helps = not before.all() or np.abs(after - wanted).sum() < np.abs(before - wanted).sum()
-        if helps and (after < sizes[own]).all():
+        is_first = wanted[own][before == 0].any()
+        helps = is_first or np.abs(after - wanted[own]).sum() < np.abs(before - wanted[own]).sum()
+        if helps and (after < sizes[own]).all() and (barred is None or not barred[members[group]].any()):
             marked[own] = after
             held[members[group]] = True
     return held
 
 
-def joined_sets(*columns: NDArray[Any]) -> Indices:
-    """For each row, the first of those that it is linked to by sharing a value in any column, directly or not."""
+def linked(count: int, first: Indices, second: Indices) -> Indices:
+    """For each of `count` rows, the first one that these pairs link it to, directly or through others."""
     from scipy.sparse import coo_array, csgraph
 
+    _, sets = csgraph.connected_components(coo_array((np.ones(len(first)), (first, second)), shape=(count, count)))
+    return _firsts(sets)
+
+
+def joined_sets(*columns: NDArray[Any]) -> Indices:
+    """Rows are linked by a value that they share in any column. An empty text or a zero links none."""
     rows = np.arange(len(columns[0]))
-    firsts = [np.take(*np.unique(column, return_index=True, return_inverse=True)[1:]) for column in columns]
-    ends = np.tile(rows, len(columns)), np.concatenate(firsts)
-    _, sets = csgraph.connected_components(coo_array((np.ones(len(ends[0])), ends), shape=(len(rows),) * 2))
-    return np.take(*np.unique(sets, return_index=True, return_inverse=True)[1:])
+    firsts = [np.where(column.astype(bool), _firsts(column), rows) for column in columns]
+    return linked(len(rows), np.tile(rows, len(columns)), np.concatenate(firsts))
+
+
+def _firsts(values: NDArray[Any]) -> Indices:
+    _, firsts, places = np.unique(values, return_index=True, return_inverse=True)
+    return firsts[places]
 
 
 def long_tailed(scenario: Scenario, labels: Indices, ratio: float, shuffled: bool, random: Random) -> Scenario:
@@ -168,9 +182,7 @@ def few_shot(scenario: Scenario, labels: Indices, shots: int, random: Random) ->
     return replace(scenario, train_rows=[base, *(rows[_ranks(labels[rows], random) < shots] for rows in later)])
 
 
-def blurred(
-    scenario: Scenario, labels: Indices, share: float, random: Random, pinned: NDArray[np.bool_] | None = None
-) -> Scenario:
+def blurred(scenario: Scenario, labels: Indices, share: float, random: Random, pinned: Mask | None = None) -> Scenario:
     """Each task deals `share` of every class's rows out to the other tasks, evenly (Bang et al., 2021).
 
     A `pinned` row stays where it is.
@@ -191,6 +203,6 @@ def blurred(
     return replace(mixed, main_classes=main)
 
 
-def _ranks(labels: Indices, random: Random, last: NDArray[np.bool_] | bool = False) -> Indices:
+def _ranks(labels: Indices, random: Random, last: Mask | bool = False) -> Indices:
     """Each row's place in a random order of its class."""
     return ranks_within_class(labels, random.random(len(labels)) + last)

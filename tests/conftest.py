@@ -227,7 +227,9 @@ class Handler(http.server.BaseHTTPRequestHandler):
             server.closing.wait(30)
             return None
         if server.status or self.path not in server.files:
-            self.send_error(server.status or 404)
+            self.send_response(server.status or 404)
+            self.send_header("X-Error-Code", server.error_code if server.status else "EntryNotFound")
+            self.end_headers()
             return None
         self.send_response(200)
         self.send_header("Content-Length", str(len(server.files[self.path])))
@@ -248,7 +250,7 @@ def server(monkeypatch, tmp_path):
     """On loopback. It also stands in for the hub."""
     server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     server.files, server.requests, server.closing = {}, [], threading.Event()
-    server.status, server.silent = None, False
+    server.status, server.error_code, server.silent = None, "", False
     server.url = f"http://127.0.0.1:{server.server_port}"
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.setattr(constants, "ENDPOINT", server.url)

@@ -26,6 +26,7 @@ COMMANDS = {
     "extract": "extract --dataset photos --backbone {clip} --chunk-size 4 --batch-size 2 --views 1 --out {out}",
     "fast": "extract --dataset photos --backbone {clip} --fast --image-size 16 --batch-size 2 --out {out}",
     "grow": "extract --dataset photos --backbone {clip} --chunk-size 4 --batch-size 2 --out {out}",
+    "correct": "extract --corrections fix.csv --out {out}",
     "import": "import many.npz --out {out}",
     "train": "train --cache blobs.zarr --tasks 6 --set head_width=64 --set min_steps=2 --out {out}",
     "sweep": "sweep --cache blobs.zarr --method lda --search shrinkage=0.01:1 --trials 8 --jobs 1 --out {out}",
@@ -55,10 +56,10 @@ def prepare():
 
 
 def outcome(name, out):
-    if name in ("extract", "fast", "grow", "import"):
+    if name in ("extract", "fast", "grow", "correct", "import"):
         cache = open_cache(out)
         assert cache.describe(verify=True)["damaged"] == []
-        return cache.fingerprint(["train", "test", *cache.views()])
+        return cache.fingerprint([*cache.tables, *cache.views()]), cache.corrections
     if name == "sweep":
         return (out / "sweep.json").read_text().replace(str(out), "")
     state = load_model(out, samples.CPU).state()
@@ -101,13 +102,14 @@ def survive_kills(name, clip, trials):
     """Goes on until `trials` signals, SIGKILL and SIGINT in turn, have each hit a running command."""
 
     def arguments(out):
-        if name == "grow" and not Path(out).exists() and not any(Path().glob(f".{out}.*")):
+        if name in ("grow", "correct") and not Path(out).exists() and not any(Path().glob(f".{out}.*")):
             shutil.copytree("smaller.zarr", out)
         return [word.format(clip=clip, out=out) for word in COMMANDS[name].split()]
 
-    if name == "grow":
+    if name in ("grow", "correct"):
+        Path("fix.csv").write_text("path,label,leave_out\nred/000.png,blue,\nred/001.png,,yes")
         samples.write_classes(Path("fewer"), 7)
-        begin = COMMANDS[name].replace("photos", "fewer").format(clip=clip, out="smaller.zarr")
+        begin = COMMANDS["grow"].replace("photos", "fewer").format(clip=clip, out="smaller.zarr")
         assert finish(launch(begin.split())) == 0
     process = launch(arguments(f"{name}-calm"))
     start = time.monotonic()

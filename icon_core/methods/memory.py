@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from icon_core.scenarios import ranks_within_class
+from icon_core.learner import Task
+from icon_core.scenarios import hold_out_together, ranks_within_class
 
 
 def ranks_by(priorities: Tensor, labels: Tensor) -> Tensor:
@@ -11,11 +12,23 @@ def ranks_by(priorities: Tensor, labels: Tensor) -> Tensor:
     return torch.from_numpy(ranks_within_class(labels.cpu().numpy(), priorities.cpu().numpy())).to(labels.device)
 
 
-def hold_out_rows(labels: Tensor, quota: Tensor, tuned_on: Tensor | None) -> Tensor:
-    """Marks `quota[c]` random rows of each class c, or fewer if the backbone was tuned on too many."""
-    barred = torch.zeros_like(labels, dtype=torch.bool) if tuned_on is None else tuned_on
+def hold_out_rows(task: Task, quota: Tensor) -> Tensor:
+    """Marks about `quota[c]` random rows of each class c: in whole groups, and none that the backbone was tuned on."""
+    labels = task.labels
+    barred = torch.zeros_like(labels, dtype=torch.bool) if task.tuned_on is None else task.tuned_on
+    if task.groups is not None:
+        strata, groups, wanted, kept = (one.cpu().numpy() for one in (labels, task.groups, quota, barred))
+        held = hold_out_together(strata, groups, wanted, int(torch.randint(2**31, ())), kept)
+        return torch.from_numpy(held).to(labels.device)
     ranks = ranks_by(torch.rand(len(labels), device=labels.device) + barred, labels)
     return (ranks < quota[labels]) & ~barred
+
+
+def dealt_folds(labels: Tensor, groups: Tensor, folds: int) -> Tensor:
+    """Each row's fold. A group has one, and each class's groups are dealt evenly."""
+    _, groups = groups.unique(return_inverse=True)
+    of_group = labels.new_zeros(int(groups.max()) + 1).scatter_reduce(0, groups, labels, "amax")
+    return ((ranks_by(torch.rand(len(of_group), device=labels.device), of_group) + of_group) % folds)[groups]
 
 
 class Memory(nn.Module):

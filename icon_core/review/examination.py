@@ -13,7 +13,7 @@ from icon_core.methods.icon.head_weights import COARSE_PRIORS, Prior, Scores
 from icon_core.methods.icon.heads import TwoCovariances
 from icon_core.methods.icon.novelty import familiarity
 from icon_core.methods.icon.state import IconSettings, IconState
-from icon_core.methods.memory import ranks_by
+from icon_core.methods.memory import dealt_folds
 from icon_core.objectives import CLIP_TEMPERATURE, group_sums, nce_logits
 from icon_core.review.neighbours import Sketcher, UnlabelledPool, Whitener, class_spread, copy_groups, nearest
 from icon_core.review.wrong_labels import LabelIssues, Rivalries
@@ -178,9 +178,7 @@ class Folds:
         self.classes = classes
         self.input_map = InputMap(unit.shape[1])
         self.input_map.fit(F.pad(unit[:: -(-len(unit) // ROWS_ADDED_AT_ONCE)], (0, 0, 0, 1)), rotate=False)
-        _, groups = copies.unique(return_inverse=True)
-        of_group = labels.new_zeros(int(groups.max()) + 1).scatter_reduce(0, groups, labels, "amax")
-        self.folds = ((ranks_by(torch.rand(len(of_group)), of_group) + of_group) % FOLDS)[groups]
+        self.folds = dealt_folds(labels, copies, FOLDS)
 
     def scorer(self, moments: ShrunkMoments | None = None) -> Callable[[Tensor], Scores]:
         """From unit rows to the default method's coarse scores, by default by the moments of all rows."""

@@ -10,7 +10,7 @@ from icon_pipeline.records import Frozen, differences
 
 # These give nearly the same features, or say only where the weights are and how they came about.
 MAY_MIX = {"precision", "text", "spec", "weights_file", "teaching", "adaptation", "probe_output"}
-READING = {"white", "colour_profiles", "reduces_jpegs"}
+READING = {"black", "white", "ground", "colour_profiles", "reduces_jpegs"}
 PROBE_TOLERANCE = 0.01  # far above another processor's rounding
 
 
@@ -21,7 +21,9 @@ class Preprocessing(Frozen):
     std: tuple[float, ...]
     resize: Literal["shortest", "squash", "pad"] = "shortest"
     cropped_from: int | None = None  # what the short side is resized to, if more than `size`
-    white: float | None = None  # in all images of more than 8 bits. With None, each gets its own scale
+    black: float | None = None  # this and the next in all images of more than 8 bits. With None, each has its own
+    white: float | None = None
+    ground: str | None = None  # the colour behind what is transparent. White, if no such image has been seen
     colour_profiles: bool = True
     reduces_jpegs: bool = False  # whether large ones are decoded at a half, a quarter or an eighth of their size
 

@@ -29,6 +29,7 @@ HUB_ATTEMPTS = 3
 HUB_TIMEOUT_SECONDS = 10.0
 HUB_PAUSE_SECONDS = 2.0
 EXTRAS = {
+    "dicom": ["pydicom"],
     "heic": ["pillow_heif"],
     "hf": ["transformers"],
     "onnx": ["onnx", "onnxruntime", "onnxscript"],
@@ -141,6 +142,12 @@ def why_unreachable(repo: str, files: Sequence[str], **where: Any) -> str | None
             return None
         except errors.OfflineModeIsEnabled:
             return f"{repo} has not been downloaded, and HF_HUB_OFFLINE is set"
+        except errors.GatedRepoError:
+            raise IconError(
+                f"{repo} is gated. Accept its terms at https://huggingface.co/{repo}, and then run `hf auth login`."
+            ) from None
+        except errors.RevisionNotFoundError:
+            raise IconError(f"{repo} has no revision {where.get('revision')!r}.") from None
         except errors.HfHubHTTPError as error:
             cause = f"{host} answers {error.response.status_code} {error.response.reason_phrase} for {repo}"
             if error.response.status_code in (401, 403, 404):

@@ -1,24 +1,33 @@
 """Files: written whole, by one command at a time and never over what is not ours, and read as people save them."""
 
+import ast
+import csv
 import glob
 import io
 import json
 import os
 import re
 import shutil
-from collections.abc import Iterator
+import sys
+import time
+import weakref
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
 from icon_core.errors import IconError
+from icon_pipeline.environment import explained
 
 Json = dict[str, Any]
 
 LFS_POINTER_HEAD = b"version https://git-lfs"
 LFS_POINTER = "a Git LFS pointer, and not the file itself: run git lfs pull in its repository"
+SECONDS_FOR_A_REPLACEMENT = 5
+WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods")
 MOST_BYTES_KEPT = 2 * 10**9
 
 
@@ -29,8 +38,21 @@ def absent(kind: str, path: Path) -> IconError:
 
 def require_present(kind: str, *paths: Path | None) -> None:
     for path in paths:
-        if path is not None and not path.exists():
+        if path is not None and not is_present(path):
             raise absent(kind, path)
+
+
+def is_present(path: Path) -> bool:
+    """A folder is missing for a moment while it is replaced. If its writer was killed just then, it is put back."""
+    deadline = time.monotonic() + SECONDS_FOR_A_REPLACEMENT
+    while not path.exists() and time.monotonic() < deadline:
+        real = Path(os.path.realpath(path))
+        if not real.with_name(f".{real.name}.icon-old").exists():
+            break
+        with suppress(IconError, OSError), sole_writer(path):
+            continue
+        time.sleep(0.01)
+    return path.exists()
 
 
 def refuse_pointer(path: Path) -> None:
@@ -52,16 +74,61 @@ def relative_to(folder: Path, path: Path | None) -> str | None:
 
 
 def read_text(path: Path) -> str:
-    """In UTF-8, Windows-1252 or, with its byte-order mark, UTF-16. Every line ending becomes \\n."""
+    """In UTF-8, Windows-1252 or, with its byte-order mark, UTF-16. Every line ending becomes \\n.
+
+    Of a workbook it is the first sheet that has any cells, with tabs between them.
+    """
     from bs4.dammit import UnicodeDammit
 
     if not path.is_file():
         raise absent("file", path)
     refuse_pointer(path)
+    if path.suffix.lower() in WORKBOOKS:
+        return _sheet_as_text(path)
     text = UnicodeDammit(path.read_bytes(), user_encodings=["utf-8", "windows-1252"]).unicode_markup or ""
     if "\0" in text:
         raise IconError(f"{path} is not a text file. Save it as UTF-8 text.")
     return io.StringIO(text, newline=None).read().rstrip("\x1a")
+
+
+def _sheet_as_text(path: Path) -> str:
+    from python_calamine import CalamineWorkbook
+
+    with explained(f"read {path}", "Save it as CSV."), CalamineWorkbook.from_path(path) as book:
+        sheets = (book.get_sheet_by_name(name).to_python(skip_empty_area=False) for name in book.sheet_names)
+        rows = next(filter(None, sheets), [])
+    writer = csv.writer(text := io.StringIO(), delimiter="\t", lineterminator="\n")
+    for row in rows:
+        # A sheet holds 15 digits of a number, so a longer one is shown as rounded.
+        writer.writerow(f"{cell:.15G}" if isinstance(cell, float) else cell for cell in row)
+    return text.getvalue()
+
+
+def read_structure(path: Path) -> Any:
+    """The lists and dicts in a file of JSON, Python or YAML. None for any other file."""
+    import yaml
+
+    text = re.sub(r"\A(\s*#.*\n)*\s*(\w+\s*=\s*(?=[\[({]))?", "", read_text(path))
+    parsers: list[Callable[[str], Any]] = [json.loads, ast.literal_eval] if text.startswith(tuple("[({")) else []
+    if path.suffix.lower() in (".yaml", ".yml") or text.startswith(("- ", "---\n", "names:")):
+        parsers.append(partial(yaml.load, Loader=yaml.BaseLoader))  # to which no and 010 are text
+    for parse in parsers:
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, yaml.YAMLError):
+            if isinstance(found := parse(text), list | tuple | dict) and found:
+                return found
+    if path.suffix.lower() in (".json", ".yaml", ".yml", ".py") or re.match(r"""[\[{]\s*(\d+\s*:\s*)?["']""", text):
+        raise IconError(f"{path} has no list or map that can be read. Check its brackets and quotes.")
+    return None
+
+
+def read_list(path: Path) -> list[str]:
+    """Of texts: one on each line, or a list in JSON, Python or YAML."""
+    if (found := read_structure(path)) is None:
+        return read_lines(path)
+    items = next(iter(found.values())) if isinstance(found, dict) and len(found) == 1 else found
+    if not isinstance(items, list | tuple) or not all(isinstance(item, str | int) for item in items):
+        raise IconError(f"{path} must hold one list of texts.")
+    return list(map(str, items))
 
 
 def read_lines(path: Path) -> list[str]:
@@ -70,11 +137,11 @@ def read_lines(path: Path) -> list[str]:
     return [line[1:-1].replace('""', '"') if re.fullmatch(r'"([^"]|"")+"', line) else line for line in lines]
 
 
-def read_json(path: Path) -> Json:
+def read_json(path: Path, called: Path | None = None) -> Json:
     try:
         return dict(json.loads(path.read_bytes()))
     except (ValueError, TypeError) as error:
-        raise IconError(f"{path} is damaged: {error}.") from error
+        raise IconError(f"{called or path} is damaged: {error}.") from error
 
 
 def write_json(path: Path, content: object) -> None:
@@ -99,6 +166,16 @@ def hidden_beside(path: Path, ending: str) -> Path:
     """Beside what a link leads to, so that the link stays one."""
     path = resolved(path)
     return path.with_name(f".{path.name}.{ending}")
+
+
+@contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """An error in writing an open file does not say which."""
+    try:
+        yield
+    except OSError as error:
+        error.filename = error.filename or str(path)
+        raise
 
 
 @contextmanager
@@ -149,9 +226,61 @@ def replace_folder(path: Path, new: Path) -> None:
 
 def _end_replacement(path: Path) -> None:
     old = hidden_beside(path, "icon-old")
-    if old.exists() and not path.exists():
-        old.rename(path)
-    shutil.rmtree(old, ignore_errors=True)
+    if old.exists():
+        old.rename(hidden_beside(path, f"icon-read-{old.stat().st_ino}") if path.exists() else path)
+    _delete_unread(path)
+
+
+def _delete_unread(path: Path) -> None:
+    """The folders that `path` has replaced, but for those that a `Pin` holds."""
+    for old in path.parent.glob(f".{glob.escape(path.name)}.icon-read-*"):
+        with suppress(BlockingIOError, FileNotFoundError):
+            handle = _locked(old, exclusive=True)
+            shutil.rmtree(old, ignore_errors=True)
+            _unlock(handle)
+
+
+def _locked(folder: Path, exclusive: bool) -> int | None:
+    """A handle, where the system can open a folder."""
+    if sys.platform == "win32":
+        return None
+    import fcntl
+
+    handle = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB if exclusive else fcntl.LOCK_SH)
+    except BlockingIOError:
+        os.close(handle)
+        raise
+    except OSError:
+        pass  # a file system without locks
+    return handle
+
+
+def _unlock(handle: int | None, replaced: Path | None = None) -> None:
+    if handle is not None:
+        os.close(handle)
+    if replaced:
+        _delete_unread(replaced)
+
+
+class Pin:
+    """Keeps a folder readable as it is now, even if another takes its place, for as long as the pin lives."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = self.place = path
+        while is_present(path) and path.is_dir():
+            with suppress(FileNotFoundError):
+                if (handle := _locked(path, exclusive=False)) is None:
+                    return
+                weakref.finalize(self, _unlock, handle, path.resolve())
+                if os.path.samestat(status := os.fstat(handle), path.stat()):
+                    ways = Path(f"/proc/self/fd/{handle}"), Path(f"/.vol/{status.st_dev}/{status.st_ino}")  # and macOS
+                    self.place = next((way for way in ways if way.is_dir()), path)
+                    return
+
+    def __reduce__(self) -> tuple[type, tuple[Path]]:
+        return Pin, (self.path,)
 
 
 @contextmanager

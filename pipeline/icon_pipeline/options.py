@@ -15,7 +15,7 @@ from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from icon_core.errors import IconError, unknown
 from icon_pipeline.environment import warn
-from icon_pipeline.io import absent, read_lines, read_text
+from icon_pipeline.io import absent, read_list, read_text
 from icon_pipeline.records import Checked, Frozen, validated
 
 DEFAULT_BACKBONE = "open_clip:ViT-B-16-quickgelu/openai"
@@ -44,6 +44,7 @@ class ReadingOptions(Frozen):
     layout: Annotated[str, Flag("What names the classes: the top folders, the leaves, tables, or auto.")] = "auto"
     column: Annotated[Texts, Flag("A table's column, as label=NAME or group=NAME. Repeatable.", None, list[str])] = ()
     class_names: Annotated[Path | None, Flag("A file with a name for each label: in order, or beside it.")] = None
+    keep_label: Annotated[Texts, Flag("A label such as NA or 2-Jan that is a class. Repeatable.", None, list[str])] = ()
     unlabelled: Annotated[Path | None, Flag("A folder of images without labels, for icon review.")] = None
     domains: Annotated[bool, Flag("Read <domain>/<class>/ folders, each domain as a task.")] = False
     class_list: Annotated[str, Flag("For imagenet100: first100, pycil or cmc.")] = "first100"
@@ -52,7 +53,7 @@ class ReadingOptions(Frozen):
     seed: Annotated[int, NotNegative, Flag("Seeds that split, the views, --fast and --adapt.")] = 0
     strict: Annotated[bool, Flag("Stop at an unreadable image instead of leaving it out.")] = False
 
-    @field_validator("column", "prompts", "shifts", "adapt_classes", mode="before", check_fields=False)
+    @field_validator("column", "keep_label", "prompts", "shifts", "adapt_classes", mode="before", check_fields=False)
     @classmethod
     def _as_list(cls, given: object, field: Any) -> object:
         """One text stands for a list, as it does on the command line."""
@@ -83,7 +84,7 @@ class ExtractOptions(ReadingOptions):
     backbone: Annotated[str, Flag("open_clip:NAME/TAG, timm:NAME or hf:REPO. By default CLIP.")] = DEFAULT_BACKBONE
     weights: Annotated[Path | None, Flag("A local file with the backbone's weights.")] = None
     image_size: Annotated[int | None, Positive, Flag("The side in pixels, if not the backbone's own.")] = None
-    fit: Annotated[Fit | None, Flag("crop, pad or squash, to a square. By default the backbone's.", None, str)] = None
+    fit: Annotated[Fit | None, Flag("crop, pad or squash, to a square. By default what suits.", None, str)] = None
     text_encoder: Annotated[str | None, Flag("A SPEC or none. By default the backbone's text tower.")] = None
     prompts: Texts = ()  # from both --prompt and --prompts
 
@@ -164,7 +165,7 @@ def split_list(text: str) -> list[str]:
 
 def read_class_list(text: str) -> list[str]:
     """Names separated by commas, or a file with one on each line."""
-    return read_lines(Path(text)) if text.lower().endswith(".txt") else split_list(text)
+    return read_list(Path(text)) if text.lower().endswith((".txt", ".json", ".yaml", ".yml")) else split_list(text)
 
 
 def find_classes(wanted: Iterable[str], names: list[str]) -> list[int]:
@@ -187,7 +188,7 @@ def find_classes(wanted: Iterable[str], names: list[str]) -> list[int]:
 
 
 def read_prompts(path: Path) -> list[str]:
-    if not (templates := read_lines(path)):
+    if not (templates := read_list(path)):
         warn(f"{path} is empty, so it adds no prompt. Without any, the default one is used.")
     return templates
 

@@ -39,14 +39,14 @@ def test_no_later_or_test_image_reaches_the_update(icon, extract, photos, flags)
 
     first = update("first")
     assert first and update("seeded", "--seed", 1) != first
-    for path in photos.glob("*/*/*"):
+    for seed, path in enumerate(photos.glob("*/*/*")):
         if path.parts[1] == "test" or path.parent.name not in FIRST:
-            picture((0, 0, 0)).save(path)
+            picture((0, 0, 0), 500 + seed).save(path)
     (photos / "train/green").rename(photos / "train/grey")
     (photos / "test/green").rename(photos / "test/grey")
     assert update("replaced") == first
-    for path in (photos / "train" / FIRST[0]).iterdir():
-        picture((0, 0, 0)).save(path)
+    for seed, path in enumerate((photos / "train" / FIRST[0]).iterdir()):
+        picture((0, 0, 0), 700 + seed).save(path)
     assert update("changed") != first
 
 

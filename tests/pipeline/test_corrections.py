@@ -1,8 +1,10 @@
+import resource
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image, PngImagePlugin
 
 from icon_pipeline import open_cache
 from icon_pipeline.data.corrections import digest_in_words
@@ -54,7 +56,7 @@ def test_they_are_applied_by_content_and_remembered(icon, extract, photos, cache
     )
     Path("fix.csv").write_text(Path("fix.csv").read_text().replace("train/red/000.png", "since/renamed.png"))
     changes = correct()["changes"]
-    assert (changes["relabelled"], changes["removed"], changes["classes_added"]) == (3, 1, ["pink"])
+    assert (changes["relabelled"], changes["set_aside"], changes["classes_added"]) == (3, 1, ["pink"])
     expected = cached | {"train/red/000.png": ("train", "blue"), "test/red/000.png": ("test", "green")}
     expected |= {"../pile/x/000.png": ("train", "pink")}
     del expected["train/red/001.png"]
@@ -94,6 +96,11 @@ def test_a_row_that_matches_nothing_is_named(icon, photos, cached, correct):
     [
         ("path,label\ngone.png,blue", "No row of fix.csv matches"),
         ("a,b\n1,2", "no header"),
+        ("path,label\n000.png,blue", "could be any of"),
+        ("path,label\ntrain/red/000.png,2", "'2' is no class"),
+        ("path,label\ntrain/red/000.png,yelow", "very like 'yellow'"),
+        ("path,label\ntrain/red/000.png,2-Jan", "a date"),
+        pytest.param("path,label\ntrain/red/000.png," + "x" * 100_000, "100,000 characters", id="long"),
         ("path,label,leave_out\ntrain/red/000.png,,perhaps", "line 2: leave_out"),
         ("path,label\ntrain/red/000.png,blue\ntrain/red/000.png,green", "line 3: train/red/000.png has another"),
     ],
@@ -153,3 +160,91 @@ def test_imported_features(icon, make_cache):
     np.testing.assert_array_equal(train.features[-1], data["train/features"][0].astype("f2"))
     Path("fix.csv").write_text("path,label\ntrain/1,new")
     assert "imported texts" in icon.fails(*ALONE)
+
+
+def fix(*lines):
+    Path("fix.csv").write_text("\n".join(lines))
+
+
+@pytest.mark.parametrize(
+    ("lines", "label"),
+    [
+        (["path,label", "train/red/000.png,#N/A"], "red"),
+        (["path,label,corrected_label", "train/red/000.png,red,blue", "train/red/001.png,green,"], "blue"),
+        (["Filename,Class", "C:\\data\\photos\\train\\red\\000.png,blue"], "blue"),
+        (["path,label,new_class", "train/red/000.png,2,yes"], "2"),
+    ],
+)
+def test_other_ways_to_write_one(icon, cached, lines, label):
+    fix(*lines), icon(*ALONE)
+    assert labels() == cached | {"train/red/000.png": ("train", label)}
+
+
+def test_a_date_is_the_one_class_that_fits(icon, extract, photos):
+    write_classes(photos / "train", 1, {"1-2": (0, 0, 0), "3-5": (9, 9, 9)}, seed=80)
+    icon(*extract), fix("path,label", "train/red/000.png,2-Jan"), icon(*ALONE)
+    assert labels()["train/red/000.png"][1] == "1-2"
+
+
+def test_it_says_what_changed_and_applying_twice_is_no_error(icon, cached):
+    write(("train/red/000.png", "blue"), ("train/red/001.png", ""))
+    said = icon(*ALONE)
+    assert "1 relabelled, 1 set aside" in said and "blue (9 images)" in said and "Wrote" not in said
+    assert "already had" in icon(*ALONE)
+    write(("train/red/001.png", "red")), icon(*ALONE)
+    assert labels() == cached | {"train/red/000.png": ("train", "blue")}
+
+
+def test_they_outlast_names_a_renamed_folder_and_new_metadata(icon, extract, photos):
+    def corrected():
+        return [[label for name, (_, label) in labels().items() if name.endswith(f"/{row}.png")] for row in "abc"]
+
+    for row, name in enumerate("abc"):
+        (photos / f"train/red/00{row}.png").rename(photos / f"train/red/{name}.png")
+    icon(*extract), write(("train/red/a.png", "blue"), ("train/red/b.png", "")), icon(*ALONE)
+    Path("names.txt").write_text("red,ruby\nblue,navy\ngreen,green\nyellow,yellow")
+    icon(*extract, "--class-names", "names.txt"), icon(*extract)
+    assert corrected() == [["navy"], [], ["ruby"]]
+    (rating := PngImagePlugin.PngInfo()).add_text("Rating", "5")
+    for path in photos.glob("train/red/[ab].png"):
+        Image.open(path).copy().save(path, pnginfo=rating)
+    for split in ("train", "test"):
+        (photos / split / "blue").rename(photos / split / "azure")
+    icon(*extract), fix("path,label", "train/red/c.png,navy"), icon(*ALONE)
+    assert corrected() == [["azure"], [], ["azure"]]
+    assert open_cache("photos.zarr").class_names == ["azure", "green", "ruby", "yellow"]
+
+
+def test_a_relabelled_image_keeps_its_views(icon, extract, correct):
+    icon(*extract, "--views", 1)
+    before = open_cache("photos.zarr").load("views/train-augment")
+    write(("train/red/000.png", "blue")), correct()
+    after = open_cache("photos.zarr").load("views/train-augment")
+    assert np.array_equal(after.features, before.features) and (after.labels != before.labels).sum() == 1
+
+
+def test_one_that_could_not_be_written_is_applied_when_repeated(icon, cached):
+    write(("train/red/000.png", ""))
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (500, limits[1]))
+    try:
+        refusal = icon.fails(*ALONE)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert "too large" in refusal and "photos.zarr" in refusal and labels() == cached
+    icon(*ALONE)
+    assert labels().keys() == cached.keys() - {"train/red/000.png"}
+
+
+def test_a_reader_keeps_the_cache_that_it_opened(icon, cached):
+    reader = open_cache("photos.zarr")
+    write(("train/red/000.png", "pink"), ("train/red/001.png", "")), icon(*ALONE)
+    assert (len(reader.load("train").labels), len(reader.class_names)) == (32, 4)
+    assert reader.describe(verify=True)["damaged"] == [] and len(open_cache("photos.zarr").class_names) == 5
+    del reader
+    assert not list(Path().glob(".photos.zarr.*"))
+
+
+def test_a_reader_finds_a_cache_whose_writer_was_killed_between_its_renames(icon, cached):
+    Path("photos.zarr").rename(".photos.zarr.icon-old")
+    assert icon.json("info", "photos.zarr")["complete"] and labels() == cached

@@ -29,7 +29,11 @@ def test_val_serves_as_the_test_split(photos):
     dataset = read_dataset("photos")
     assert dataset.classes == ["blue", "green", "red", "yellow"]
     assert (dataset.split("test").ids[0], dataset.split("test").labels[0]) == ("val/green/000.png", "green")
-    assert list(dataset.first(2).ids[:3]) == ["train/blue/000.png", "train/blue/001.png", "train/green/000.png"]
+    assert list(dataset.ids[dataset.are_first(2)][:3]) == [
+        "train/blue/000.png",
+        "train/blue/001.png",
+        "train/green/000.png",
+    ]
 
 
 def test_a_seeded_split_is_made_even_when_a_class_is_called_train():
@@ -91,8 +95,8 @@ def test_a_manifest_reads_the_same_however_it_was_saved(label, delimiter, encodi
         ("path,label\n1.png,cat\n,dog", "line 3: the path is empty"),
         ("path,label\n1.png,cat,black", "line 2: more cells"),
         ('path,label\n1.png,"cat\n2.png,dog\n', "open quote"),
-        ("path,label\n1.png,cat\n2.png,Cat", "line 3: .* only in case"),
-        ("path,label,split\n1.png,cat,train\n./1.png,cat,test", "already listed on line 2"),
+        ("path,label\n1.png,cat\n4.00638E+12,dog", "line 3: a spreadsheet"),
+        (f"path,label\n1.png,{'x' * 1001}", "line 2: the label has 1,001 characters"),
         ("path,label,split\n1.png,cat,tarin", "line 2: the split is 'tarin'"),
         ("path,label\n9.png,cat", "None of the files"),
     ],

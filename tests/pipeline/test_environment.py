@@ -1,11 +1,13 @@
 """A stranger's machine: no hub, a GPU that cannot be used, no compiler."""
 
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from safetensors.torch import load_file
 
 import icon_pipeline
 from icon_core.errors import IconError
@@ -69,7 +71,29 @@ def test_the_device_and_the_precision_are_named(icon, extract):
 
 
 def test_the_library_logs_and_warns_and_prints_nothing(photos, clip, capsys, caplog):
-    shutil.copy("photos/train/red/003.png", "photos/test/red/again.png")
-    with caplog.at_level("INFO", "icon"), pytest.warns(UserWarning, match="is a copy of training images"):
+    shutil.copy("photos/train/red/003.png", "photos/test/blue/again.png")
+    with caplog.at_level("INFO", "icon"), pytest.warns(UserWarning, match="in more than one class"):
         icon_pipeline.extract(photos, backbone=clip)
     assert capsys.readouterr() == ("", "") and "32 train, 13 test" in caplog.text
+
+
+def test_a_gated_model_is_said_to_be_so(icon, photos, server):
+    server.status, server.error_code = 401, "GatedRepo"
+    message = icon.fails("extract", "--dataset", photos, "--backbone", "hf:some/model")
+    assert "some/model is gated" in message and "hf auth login" in message
+
+
+def test_a_revision_with_only_a_bin_is_loaded_and_nothing_else_is_asked(icon, photos, server, siglip, monkeypatch):
+    conversions = []
+    monkeypatch.setattr("transformers.modeling_utils.auto_conversion", lambda *given, **_: conversions.append(given))
+    monkeypatch.delenv("DISABLE_SAFETENSORS_CONVERSION", raising=False)
+    shutil.copytree(siglip.removeprefix("hf:"), folder := Path("repo"))
+    torch.save(load_file(folder / "model.safetensors"), folder / "pytorch_model.bin")
+    (folder / "model.safetensors").unlink()
+    for revision in ("v2", "main"):
+        server.files = {f"/some/model/resolve/{revision}/{file.name}": file.read_bytes() for file in folder.iterdir()}
+        spec = "hf:some/model" + "@v2" * (revision == "v2")
+        flags = "--backbone", spec, "--text-encoder", "none", "--out", revision
+        assert icon.json("extract", "--dataset", photos, *flags)["rows_written"] == 44
+        shutil.rmtree("hub")
+    assert not conversions

@@ -88,7 +88,7 @@ def test_it_says_what_changed_and_encodes_only_what_is_new(icon, extract, photos
     (photos / "train/green/001.png").rename(photos / "train/green/first.png")
     (photos / "train/green/002.png").rename(photos / "train/blue/was-green.png")
     summary = icon.json(*extract)
-    counts = {"added": 3, "removed": 1, "edited": 1, "renamed": 1, "relabelled": 1}
+    counts = {"added": 3, "removed": 1, "edited": 1, "renamed": 1, "relabelled": 1, "set_aside": 0, "brought_back": 0}
     assert (summary["rows_written"], summary["changes"]) == (
         4,
         counts | {"classes_added": ["pink"], "classes_removed": []},

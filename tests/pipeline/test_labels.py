@@ -58,14 +58,16 @@ def test_ordinary_names_get_none(recwarn):
     assert not recwarn.list
 
 
-def test_one_file_in_two_classes_is_named(icon, extract, make_cache):
+def test_one_file_in_two_classes_is_left_out_and_named(icon, extract, make_cache):
     shutil.copy("photos/train/red/002.png", "photos/train/green/copy.png")
     icon(*extract)
-    assert "under both labels: train/red/002.png = train/green/copy.png" in icon.err
+    assert "train/green/copy.png (green) = train/red/002.png (red)" in icon.err
+    assert icon.json("info", "photos.zarr")["class_counts"] == dict.fromkeys(COLOURS, 8) | {"red": 7}
+    assert [Path(path).name for path in icon.json("review", "photos.zarr")["duplicates"][0]] == ["copy.png", "002.png"]
     arrays = blobs()
     arrays["train/features"][50] = arrays["train/features"][3]
     make_cache(arrays)
-    assert "train/50 = train/3" in icon.err
+    assert "train/3 (0) = train/50 (1)" in icon.err
 
 
 @pytest.mark.parametrize("missing", ["", "-1", "-1.0"])
@@ -85,8 +87,16 @@ def test_minus_one_is_a_class_beside_plus_one_and_no_label_beside_zero():
     assert read_dataset("data").classes == ["0", "1"]
 
 
-@pytest.mark.parametrize("word", ["NA", "nan", "#N/A", "Unlabeled", "_unsorted", "no-label", "-1"])
-def test_a_word_for_no_label_stays_a_class_with_a_warning(icon, word):
+@pytest.mark.parametrize("word", ["NA", "nan", "#N/A", "null", "None", "Unlabeled", "_unsorted", "no-label", "?"])
+def test_a_word_for_no_label_is_none_unless_it_is_kept(word):
+    file = manifest(lambda name, place: name if place else word)
+    dataset = read_dataset(file)
+    assert (dataset.classes, len(dataset.split("unlabelled"))) == (sorted(COLOURS), 4)
+    assert word in read_dataset(file, keep_label=word).classes
+
+
+@pytest.mark.parametrize("word", ["none", "missing", "-1"])
+def test_a_word_that_is_often_a_class_stays_one_with_a_warning(icon, word):
     icon.fails("extract", "--dataset", manifest(lambda name, place: name if place else word), "--backbone", "no:such")
     assert f"Warning: {word!r} will be learned as a class" in icon.err and "5: " in icon.err
 
@@ -158,7 +168,7 @@ def test_git_lfs_pointers_are_named_wherever_a_file_is_read(icon, photos, clip):
         "w.pt",
         "clip/open_clip_model.safetensors",
     ]:
-        Path(name).parent.mkdir(parents=True, exist_ok=True), Path(name).write_text(POINTER)
+        Path(name).parent.mkdir(parents=True, exist_ok=True), Path(name).write_text(POINTER + name)
     for command in (
         *(f"extract --backbone {clip} --dataset {name}" for name in ("a", "m.csv", "m.parquet", "m.zip")),
         "import f.h5",

@@ -170,12 +170,6 @@ def test_what_was_understood_comes_before_the_backbone_is_loaded(icon, photos):
     ]
 
 
-def test_copies_of_training_images_are_counted(icon, extract):
-    shutil.copy("photos/train/red/003.png", "photos/test/red/again.png")
-    assert icon.json(*extract)["test_copies"] == 1
-    assert "1 test image is a copy" in icon.err and "test/red/again.png" in icon.err
-
-
 def test_learn_says_what_it_understood(icon, model):
     write_classes(Path("more/a"), 2, {"pink": (250, 120, 200)}), write_classes(Path("more/b"), 2, {"grey": (99,) * 3})
     learned = icon.json("learn", model, "--dataset", "more", "--layout", "leaves", "--out", "more.icon")

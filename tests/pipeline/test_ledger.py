@@ -51,7 +51,7 @@ def test_any_steps_end_like_a_fresh_model(method, chosen):
 
 
 def counts_of(path):
-    return load_model(path)._model.class_counts
+    return IconClassifier.load(path)._model.class_counts
 
 
 def batch(folder, count, seed=70, **classes):

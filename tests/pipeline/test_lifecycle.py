@@ -96,7 +96,7 @@ def test_merging(icon, extract, method):
 def test_evaluating_a_model_against_an_older_one(icon, model):
     icon("learn", model, "--dataset", write_classes(Path("new"), 4, PINK), "--out", "newer.icon")
     checks = write_classes(Path("checks"), 2, PINK | {"red": COLOURS["red"]}, seed=300)
-    picture(COLOURS["blue"], 5).save(checks / "red/blue.png")
+    picture(COLOURS["blue"], 555).save(checks / "red/blue.png")
     shutil.copy("photos/train/red/000.png", checks / "red/known.png")
     found = icon.json("evaluate", "newer.icon", "--dataset", checks, "--against", model)
     assert (found["accuracy"], found["already_learned"]) == (80, 1)
@@ -123,7 +123,7 @@ def test_a_run_and_its_model_agree_class_by_class(icon, make_cache):
 
 
 def test_the_report_shows_mistaken_images_and_no_empty_figure(icon, extract, photos):
-    picture(COLOURS["blue"], 5).save(photos / "test/red/<b>.png")
+    picture(COLOURS["blue"], 555).save(photos / "test/red/<b>.png")
     icon(*extract)
     icon("train", "--cache", "photos.zarr", "--tasks", 1)
     icon("report")

@@ -75,8 +75,7 @@ def test_a_corrupt_image_is_left_out(photos, clip, open_dataset):
 def test_columns_of_splits_and_groups_are_followed(photos):
     assert contents_of(read(on_the_hub("train", split=["train", "test"] * 16))) == (RIGHT, 16, 16)
     patients = on_the_hub("train", patient_id=[row // 4 for row in range(32)])
-    assert "group=patient_id" in read(patients).origin.warnings[0]
-    dataset = read(patients, group="patient_id")
+    dataset = read(patients)
     assert all(dataset.split("test").groups) and not set(dataset.split("test").groups) & set(
         dataset.split("train").groups
     )

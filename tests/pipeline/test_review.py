@@ -1,115 +1,11 @@
-import csv
-import shutil
 from pathlib import Path
 
 import numpy as np
-import pytest
 from PIL import Image
-from playwright.sync_api import expect, sync_playwright
 
 from icon_core.review import neighbours
 from icon_pipeline import open_cache
-from samples import AWKWARD_NAMES, COLOURS, blobs, picture, write_classes
-
-BROWSER = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
-OFFLINE = "--disable-quic --no-first-run --disable-background-networking --disable-component-update --disable-sync"
-NEW_CLASS = '=1+1 <img src=x onerror="document.title=1">, rosé'
-
-
-@pytest.fixture
-def page():
-    if not BROWSER:
-        pytest.skip("no Chromium on the PATH")
-    with (
-        sync_playwright() as playwright,
-        playwright.chromium.launch(executable_path=BROWSER, args=OFFLINE.split()) as browser,
-    ):
-        page, faults = browser.new_page(), []
-        page.on("pageerror", lambda error: faults.append(error))
-        page.on(
-            "request", lambda request: request.url.startswith(("file:", "data:", "blob:")) or faults.append(request.url)
-        )
-        yield page
-    assert faults == []
-
-
-def saved(page):
-    with page.expect_download() as download:
-        page.get_by_role("button", name="Save corrections").click()
-    download.value.save_as(download.value.suggested_filename)
-    with Path("corrections.csv").open(encoding="utf-8-sig", newline="") as file:
-        return list(csv.DictReader(file))
-
-
-def name_it(page, name):
-    page.get_by_role("combobox").fill(name)
-    page.keyboard.press("Enter")
-    expect(page.get_by_role("dialog")).to_be_hidden()
-
-
-def test_the_loop_closes_in_a_browser(icon, extract, photos, page):
-    write_classes(photos / "train", 30), write_classes(photos / "test", 10, seed=100)
-    write_classes(Path("checks"), 5, {NEW_CLASS: (250, 120, 200)}, seed=500)
-    shutil.copytree(photos / "test", "checks", dirs_exist_ok=True)
-    write_classes(Path("pile"), 8, {"a": (250, 120, 200), "b": COLOURS["green"]}, seed=700)
-    for row in range(6):
-        (photos / f"train/red/{row:03}.png").rename(photos / f"train/blue/<b>{row}.png")
-    icon(*extract, "--unlabelled", "pile")
-    icon("train", "--cache", "photos.zarr", "--tasks", 1, "--out", "run")
-    found = icon.json("review", "photos.zarr", "--pick", 3)
-    assert {Path(one["path"]).name for one in found["suspects"]} == {f"<b>{row}.png" for row in range(6)}
-
-    page.goto(Path("review.html").resolve().as_uri())
-    suspects = page.locator("#suspects .item")
-    expect(suspects.first.locator("img[src^='data:image/jpeg']")).to_have_count(7)  # itself, and three of either class
-    suspects.first.get_by_role("button", name="Accept").click()
-    for key in "jaaxkuc":
-        page.keyboard.press(key)
-    name_it(page, "RED")
-    expect(page.get_by_role("status")).to_have_text("4 decided")
-    page.keyboard.press("a"), page.keyboard.press("x")
-    page.get_by_role("button", name="Label all…").first.click()
-    name_it(page, NEW_CLASS)
-    decided = f"{6 + len(found['groups'][0])} decided"
-    expect(page.get_by_role("status")).to_have_text(decided)
-    page.reload()
-    expect(page.get_by_role("status")).to_have_text(decided)
-    expect(page.locator("#groups .decision").first).to_have_text(f"Now {NEW_CLASS}")
-    assert page.locator("main b, img[src=x]").count() == 0
-
-    rows = saved(page)
-    assert [(row["label"], row["leave_out"]) for row in rows[:7]] == [
-        *[("red", "")] * 5,
-        ("", "yes"),
-        (f"'{NEW_CLASS}", ""),
-    ]
-    assert icon.json(*page.locator("main code").first.inner_text().split()[1:])["rows_written"] == 0
-    icon("learn", "run", "--cache", "photos.zarr", "--sync", "--out", "model")
-    counts = icon.json("info", "model")["class_counts"]
-    assert (counts["red"], counts["blue"], counts[NEW_CLASS]) == (29, 30, len(found["groups"][0]))
-    checked = icon.json("evaluate", "model", "--dataset", "checks", "--against", "run", "--max-drop", 0)
-    assert checked["accuracy"] == 100 > checked["against"]["accuracy"]
-    assert icon.json("review", "photos.zarr")["suspects"] == []
-    page.reload()
-    expect(page.get_by_role("status")).to_have_text("0 decided")
-
-
-def test_imported_features_get_a_table_and_a_kept_label_is_not_asked_again(icon, make_cache, page):
-    data = blobs() | {"class_names": [*AWKWARD_NAMES[:5], "</script>"]}
-    data["train/labels"][[0, 200]] = 3
-    found = icon.json("review", make_cache(data))["suspects"]
-    assert {(one["row"], one["path"], one["label"], one["suggested"]) for one in found} == {
-        (0, None, "=1+1", "<b>x</b>"),
-        (200, None, "=1+1", "</script>"),
-    }
-    page.goto(Path("review.html").resolve().as_uri())
-    for name in ("<b>x</b>", "</script>"):
-        expect(page.get_by_role("cell", name=name)).to_be_visible()
-    for key in "jsa":
-        page.keyboard.press(key)
-    assert page.locator("img").count() == 0 and saved(page)[0]["label"] == "'=1+1"
-    assert icon.json("extract", "--corrections", "corrections.csv", "--out", "blobs.zarr")["changes"]["relabelled"] == 1
-    assert icon.json("review", "blobs.zarr")["suspects"] == []
+from samples import COLOURS, blobs, picture, write_classes
 
 
 def test_duplicates_across_labels_come_first_and_then_those_across_splits(icon, make_cache):

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from icon_core.errors import IconError
-from icon_core.scenarios import hold_out_together
+from icon_core.scenarios import hold_out
 from icon_pipeline import open_cache
 from samples import COLOURS, RIGHT, contents_of, picture, read_dataset, write_classes, write_flat
 
@@ -100,8 +100,7 @@ def test_a_patient_stays_on_one_side_also_as_the_dataset_grows(icon, clip):
         return [name.split("_")[0] for name in open_cache("m.zarr").table(split).column("source_id").tolist()]
 
     write_patients(2)
-    assert "--column group=patient_id" in read_dataset("m.csv").origin.warnings[0]
-    assert not read_dataset("m.csv", columns={"group": "none"}).origin.warnings
+    assert all(read_dataset("m.csv").groups) and not any(read_dataset("m.csv", columns={"group": "none"}).groups)
     extract = "extract", "--dataset", "m.csv", "--backbone", clip, "--out", "m.zarr"
     icon(*extract, "--column", "group=patient_id")
     tested = patients("test")
@@ -120,5 +119,5 @@ def test_a_patient_stays_on_one_side_also_as_the_dataset_grows(icon, clip):
 @given(st.lists(st.tuples(st.integers(0, 3), st.integers(0, 9)), min_size=1, max_size=60), st.floats(0, 0.9))
 def test_groups_stay_whole_and_every_class_keeps_a_training_row(pairs, share):
     labels, groups = np.array(pairs).T
-    held = hold_out_together(labels, groups, share, 0)
+    held = hold_out(labels, share, 0, groups=groups)
     assert not set(groups[held]) & set(groups[~held]) and set(labels[~held]) == set(labels)

@@ -8,11 +8,13 @@ import pytest
 import transformers
 
 import icon_pipeline
+from icon_core import IconError
 from icon_pipeline import open_cache
 from icon_pipeline.backbones import texts
 from icon_pipeline.cache.groups import Group
 from icon_pipeline.encode.encoder import Encoder
 from icon_pipeline.migrations import CACHE
+from icon_pipeline.options import read_prompts
 from samples import COLOURS, blobs, contents_of, flip_a_bit, picture, read_dataset, write_classes
 
 IDS = dict(zip(["n90000002", "n90000010", "n90000011", "n90000020"], COLOURS.values(), strict=True))
@@ -101,7 +103,7 @@ def test_class_names_rename_a_cache_and_serve_learn_and_evaluate(icon, extract, 
     assert "n90000002 → red fox" in icon.err and "Warning" not in icon.err
     icon("train", "--cache", "fresh.zarr", "--method", "ncm", "--out", "named")
     assert icon.json("learn", "named", "--dataset", "more", *named, "--out", "m.icon")["added"] == {}
-    assert icon.json("evaluate", "m.icon", "--dataset", "more", *named)["accuracy"] == 100
+    assert icon.json("evaluate", "named", "--dataset", "more", *named)["accuracy"] == 100
 
     icon(*extract)
     icon("train", "--cache", "photos.zarr", "--method", "ncm", "--out", "run")
@@ -126,8 +128,20 @@ def test_class_names_rename_a_cache_and_serve_learn_and_evaluate(icon, extract, 
         ("a red z", "cat\nred fox\ndog"),
         ("a b c", "c,dog\nb,red fox\na,cat"),
         ("0 1 2", "cat\nred fox\ndog"),
-        ("1 2 10", "cat\nred fox\ndog"),
+        ("01 02 10", "cat\nred fox\ndog"),
         ("001 002 010", "id,name\n10,dog\n1,cat\n2,red fox"),
+        ("0 1 2", '["cat", "red fox", "dog"]'),
+        ("0 1 2", '{\n\t"2": ["n3", "dog"],\n\t"0": ["n1", "cat"],\n\t"1": ["n2", "red fox"]\n}'),
+        ("n1 n2 n3", '{"2": ["n3", "dog"], "0": ["n1", "cat"], "1": ["n2", "red fox"]}'),
+        ("0 1 2", '{"dog": 2, "cat": 0, "red fox": 1}'),
+        ("0 1 2", '{"model": "x", "id2label": {"0": "cat", "1": "red fox", "2": "dog"}}'),
+        ("1 2 3", '[{"name": "dog", "id": 3}, {"name": "cat", "id": 1}, {"id": 2, "name": "red fox", "super": "x"}]'),
+        ("0 1 2", "# mine\nNAMES = {0: 'cat',\n 1: 'red fox',\n 2: 'dog',\n}"),
+        ("0 1 2", "('cat', 'red fox', 'dog')"),
+        ("0 1 2", "- cat\n- red fox\n- dog"),
+        ("0 1 2", "names:\n  0: cat\n  1: red fox\n  2: dog\nnc: 3"),
+        ("0 1 2", "dog: 2\ncat: 0\nred fox: 1"),
+        ("1 2 3", "background\ncat\nred fox\ndog"),
         ("0 2 3", "cat\nowl\nred fox\ndog"),
     ],
 )
@@ -193,3 +207,29 @@ def test_texts_that_were_written_wrongly_are_corrected_once(icon, extract, cased
     assert not np.allclose(wrong, texts_of("fresh.zarr"), atol=1e-3)
     np.testing.assert_allclose(texts_of("photos.zarr"), texts_of("fresh.zarr"), atol=1e-6)
     assert not icon.json(*extract)["texts_replaced"]
+
+
+@pytest.mark.parametrize(
+    ("labels", "content", "cause"),
+    [
+        ("1 2 10", "cat\nred fox\ndog", "order of 1, 2, 10 or of 1, 10, 2"),
+        ("1 2 3", "cat\nred fox\ndog\nowl", "1 may be 'cat' or 'red fox'"),
+        ("1 2 3", '["cat", "red fox", "dog", "owl"]', "1 may be 'cat' or 'red fox'"),
+        ("0 1 2", "id,name,remark\n0,,a\n1,,b\n2,,c", "line 2: the column 'name' is empty"),
+        ("0 1 2", '{"0": "cat", "1": "dog", "7": "owl"}', "no name for 2"),
+        ("0 1 2", '["cat", "dog",\n"owl"', "brackets"),
+    ],
+)
+def test_names_in_doubt_are_refused(labels, content, cause):
+    write_classes(Path("ids"), 2, dict(zip(labels.split(), COLOURS.values(), strict=False)))
+    Path("names.txt").write_text(content)
+    with pytest.raises(IconError, match=cause):
+        read_dataset("ids", class_names=Path("names.txt"))
+
+
+@pytest.mark.parametrize(
+    "content", ['["a {}.", "{}"]', '{"templates": ["a {}.", "{}"]}', "prompts = [\n'a {}.',\n'{}',\n]", "a {}.\n{}"]
+)
+def test_prompts_as_a_list(content):
+    Path("prompts.txt").write_text(content)
+    assert read_prompts(Path("prompts.txt")) == ["a {}.", "{}"]

@@ -207,14 +207,15 @@ def test_one_row_for_each_image(icon, model):
 
 
 def test_a_models_report(icon, model, extract, photos):
-    picture(COLOURS["blue"], 5).save(photos / "test/red/<b>.png")
+    picture(COLOURS["blue"], 555).save(photos / "test/red/<b>.png")
     icon(*extract)
     assert "--cache" in icon.fails("report", model)
     for source in (model, "run"):  # whose own cache has changed
         icon("report", source, "--cache", "photos.zarr")
         page = Path("report.html").read_text()
         parts = (
-            "Accuracy</dt><dd>92.31",
+            "It labels 92.3% of 13 test images correctly. The weakest class is red",
+            "Accuracy</dt><dd>92.31%",
             "Mean recall</dt><dd>93.75",
             "Confusion matrix",
             "image/jpeg",

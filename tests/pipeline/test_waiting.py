@@ -18,7 +18,7 @@ from icon_pipeline import open_cache
 from icon_pipeline.backbones.loading import image_tower, load_backbone
 from icon_pipeline.encode import resolving
 from icon_pipeline.encode.encoder import Encoder
-from icon_pipeline.model import model as models
+from icon_pipeline.model import state as models
 
 
 @pytest.mark.parametrize("kind", ["clip", "siglip", "test_vit", "test_vit3"])

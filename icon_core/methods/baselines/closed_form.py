@@ -163,7 +163,7 @@ class Lda(Additive):
         labels = task.labels
         if self.settings.shrinkage is None:
             quota = (labels.bincount() * min(HELD_OUT_SHARE, HELD_OUT_ROWS / len(labels)) + 0.3).long()
-            if (held := hold_out_rows(labels, quota, task.tuned_on)).any():
+            if (held := hold_out_rows(task, quota)).any():
                 without = copy.deepcopy(self.moments)
                 without.add(features[~held], labels[~held], task.classes)
                 self.hits = self.hits + _hits(without, features[held], labels[held])
@@ -301,7 +301,11 @@ class Ranpac(Learner):
         """The authors' rule, the least squared error on a fifth of the task, solved in the small dual form."""
         rows = torch.randperm(len(task.labels), device=task.labels.device)[:ROWS_FOR_TUNING]
         fit = len(rows) * 4 // 5
-        if task.tuned_on is not None:
+        if task.groups is not None:
+            held = hold_out_rows(task.only(rows), task.labels[rows].bincount() / 5)
+            rows = rows[held.argsort(stable=True)]
+            fit = int((~held).sum())
+        elif task.tuned_on is not None:
             rows = rows[task.tuned_on[rows].argsort(descending=True, stable=True)]
             fit = max(fit, int(task.tuned_on[rows].sum()))
         if fit in (0, len(rows)):

@@ -14,7 +14,7 @@ from icon_core.learner import Task, assign_state, grown, scoring_batches, seeded
 from icon_core.methods.icon.head_weights import BANK_ROWS, FINE_PRIORS, INNER, Prior, with_inner
 from icon_core.methods.icon.paper import Batch, NetworkSettings
 from icon_core.methods.icon.state import SHARE_THAT_MAY_WAIT, IconSettings, IconState, with_stand_in
-from icon_core.methods.memory import hold_out_rows, ranks_by
+from icon_core.methods.memory import dealt_folds, hold_out_rows, ranks_by
 from icon_core.objectives import group_sums
 from icon_core.statistics.moments import ShrunkMoments
 
@@ -100,10 +100,10 @@ class Icon(IconState):
         """A few rows are held out of the network's training, to weigh the fine heads."""
         waiting = self.waiting_rows
         held = held_out(task) & self.settings.fit_head_weights
-        self._add_statistics(some_rows(mapped, ~held), seed, "kept")
-        self.rehearse(some_rows(mapped, ~held), waiting)
-        self._weigh_fine_heads(some_rows(task, held))
-        self._add_statistics(some_rows(mapped, held), seed, "held")
+        self._add_statistics(mapped.only(~held), seed, "kept")
+        self.rehearse(mapped.only(~held), waiting)
+        self._weigh_fine_heads(task.only(held))
+        self._add_statistics(mapped.only(held), seed, "held")
         self.rehearsed = self.mixtures.moments.counts.clone()
         if not self.score(task.features[:8]).isfinite().all():
             raise Diverged("icon gave scores that are not numbers. Lower lr.")
@@ -255,11 +255,6 @@ def _first_of_each_set(distances: Tensor, near: float) -> Tensor:
     return firsts
 
 
-def some_rows(task: Task, chosen: Tensor) -> Task:
-    tuned_on = None if task.tuned_on is None else task.tuned_on[chosen]
-    return replace(task, features=task.features[chosen], labels=task.labels[chosen], tuned_on=tuned_on)
-
-
 def without_near_duplicates(task: Task, leaders: Tensor) -> Task:
     """Rows of one leader are one observation. They become one row, in the direction of their mean."""
     leaders, sets = leaders.unique(return_inverse=True)
@@ -267,30 +262,31 @@ def without_near_duplicates(task: Task, leaders: Tensor) -> Task:
         return task
     tuned_on = None if task.tuned_on is None else sets[task.tuned_on].bincount(minlength=len(leaders)) > 0
     sums = group_sums(F.normalize(task.features), sets, len(leaders))
-    return replace(task, features=sums, labels=task.labels[leaders], tuned_on=tuned_on)
+    return replace(task.only(leaders), features=sums, tuned_on=tuned_on)
 
 
 def held_out(task: Task) -> Tensor:
     """An equal few rows of each class: about a fifth at most, and one of three."""
     counts = task.labels.bincount()
     most = min(HELD_OUT_A_CLASS, max(1, BANK_ROWS // int(counts.count_nonzero())))
-    return hold_out_rows(task.labels, ((counts + 2) // FOLDS).clamp_max(most), task.tuned_on)
+    return hold_out_rows(task, ((counts + 2) // FOLDS).clamp_max(most))
 
 
 def folds(task: Task, earlier: ShrunkMoments, one_is_enough: bool) -> Iterator[tuple[Tensor, ShrunkMoments]]:
     """Rows to score, with moments that have all earlier rows and the task's other folds.
 
-    Any row will do whose class has another, so a known class's single new row is scored too.
+    Any row will do whose class has one in another fold, so a known class's single new row is scored too.
     """
     labels = task.labels
     ranks = ranks_by(torch.rand(len(labels), device=labels.device), labels)
-    scorable = (grown(earlier.counts, task.classes) + labels.bincount(minlength=task.classes))[labels] > 1
-    if task.tuned_on is not None:
-        scorable &= ~task.tuned_on
+    dealt = ranks % FOLDS if task.groups is None else dealt_folds(labels, task.groups, FOLDS)
+    counts = grown(earlier.counts, task.classes) + labels.bincount(minlength=task.classes)
     by_rank = ranks.argsort(stable=True)
     wanted = ROWS_CROSS_SCORED
     for fold in range(1 if one_is_enough else FOLDS):
-        left_out = scorable & (ranks % FOLDS == fold)
+        left_out = (dealt == fold) & (counts > labels[dealt == fold].bincount(minlength=task.classes))[labels]
+        if task.tuned_on is not None:
+            left_out &= ~task.tuned_on
         if len(rows := by_rank[left_out[by_rank]][:wanted]):
             others = earlier
             if not left_out.all():

@@ -4,15 +4,13 @@ import os
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from PIL import Image
-from torch import Tensor, nn
+from torch import nn
 
 from icon_core.errors import IconError
 from icon_pipeline.backbones.loading import module_backbone, read_preprocessing
 from icon_pipeline.cache import extraction
 from icon_pipeline.cache.reader import Cache
-from icon_pipeline.data.objects import as_raw_image
+from icon_pipeline.data.objects import as_raw_images
 from icon_pipeline.devices import choose_device
 from icon_pipeline.encode.encoder import report_unreadable
 from icon_pipeline.io import as_text
@@ -114,16 +112,14 @@ class Predictor:
         """The entries of `icon predict --json`, one for each image. `path` is None for an image in memory.
 
         Args:
-            images: One image or a list of them: paths, the bytes of files, PIL images, or arrays (height, width,
-                channels) of 0 to 255. A tensor may have its channels first, and floats may run from 0 to 1.
+            images: One image or a list of them: paths, open files or their bytes, PIL images, or RGB arrays
+                (height, width, channels) of 0 to 255. OpenCV reads BGR, so reverse its channels.
+                A tensor may have its channels first, and floats may run from 0 to 1.
             top_k: Labels for each image.
             reject: Marks images as `unknown`, at the cost of this share of the known classes' images.
         """
         check_options(self._model, top_k, reject)
-        is_one = isinstance(images, str | bytes | os.PathLike | Image.Image)
-        is_one |= isinstance(images, np.ndarray | Tensor) and images.ndim in (2, 3)
-        raw = [as_raw_image(image) for image in ([images] if is_one else images)]
-        if not raw:
+        if not (raw := as_raw_images(images)):
             return []
         paths = [as_text(image) if isinstance(image, str) else None for image in raw]
         names = [path or f"image {index}" for index, path in enumerate(paths)]

@@ -177,7 +177,8 @@ def activation_of(network: nn.Module, among: Sequence[str]) -> str:
 
 def require_from_hub(spec: str, repo: str, files: Sequence[str], otherwise: str) -> None:
     """`files` are the names that the weights may have, and `otherwise` says how to supply them by hand."""
-    if cause := why_unreachable(repo, files):
+    repo, _, revision = repo.partition("@")
+    if cause := why_unreachable(repo, files, revision=revision or None):
         advice = f"Set HF_ENDPOINT to a mirror, or {otherwise}."
         if "openai" in repo:
             advice += f" The nearest other backbone is --backbone {NEAREST_TO_CLIP}."

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -71,15 +72,18 @@ def hf_text_tower(name: str) -> base.TextTower:
 
 def _opened(loader: Any, name: str, *needs: Sequence[str], **options: Any) -> Any:
     """Each of `needs` is the names that one file may have. With all of them here, the hub is not asked."""
+    os.environ["DISABLE_SAFETENSORS_CONVERSION"] = "1"  # or a thread asks another host to convert a .bin
     is_here = Path(name).is_dir()
+    repo, _, revision = (name, "", "") if is_here else name.partition("@")
     if not is_here:
         if Path(name).is_absolute() or name.startswith("."):
             raise IconError(f"There is no folder at {name}. If it has moved, name it with --backbone hf:FOLDER.")
-        by_hand = f"run `hf download {name} --local-dir FOLDER` elsewhere and give --backbone hf:FOLDER"
+        by_hand = f"run `hf download {repo} --local-dir FOLDER` elsewhere and give --backbone hf:FOLDER"
         for files in needs:
             base.require_from_hub(f"hf:{name}", name, [*files, *(f"{file}.index.json" for file in files)], by_hand)
-        is_here = all(is_downloaded(name, files) for files in needs)
-    return loader.from_pretrained(name, trust_remote_code=False, local_files_only=is_here, **options)
+        is_here = all(is_downloaded(repo, files, revision=revision or None) for files in needs)
+    options["revision"] = revision or "main"
+    return loader.from_pretrained(repo, trust_remote_code=False, local_files_only=is_here, **options)
 
 
 def _pretrained(name: str, weights: Path | None) -> tuple[Any, int | None]:

@@ -1,10 +1,10 @@
 """`icon extract`: from a dataset to a finished cache."""
 
+import functools
 import shutil
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -12,15 +12,18 @@ import torch
 from numpy.typing import NDArray
 
 from icon_core.errors import IconError, plural, some
+from icon_core.scenarios import Indices
 from icon_pipeline.backbones.base import Backbone
 from icon_pipeline.backbones.loading import load_backbone, load_described_backbone
 from icon_pipeline.backbones.texts import embed_classes, text_settings
 from icon_pipeline.backbones.vit import Update
 from icon_pipeline.cache.reader import Cache, CacheHeader, DrawnSplit
 from icon_pipeline.cache.updating import Changes, revise, stored_reasons, view_plans
-from icon_pipeline.cache.writer import CachePlan, existing_cache, refuse_changes, root_columns, write_cache
+from icon_pipeline.cache.writer import existing_cache, refuse_changes, root_columns, write_cache
+from icon_pipeline.data.copies import with_copies_found
+from icon_pipeline.data.labels import joined_spellings
 from icon_pipeline.data.name_files import names_for
-from icon_pipeline.data.sources import announce, dataset_name, load_dataset, warn_of_copies, warn_of_unseen_parts
+from icon_pipeline.data.sources import announce, announce_aside, dataset_name, load_dataset, warn_of_unseen_parts
 from icon_pipeline.data.table import Cells, ImageTable
 from icon_pipeline.description import Preprocessing
 from icon_pipeline.devices import choose_device
@@ -36,7 +39,7 @@ from icon_pipeline.migrations import miswritten_texts
 from icon_pipeline.options import ExtractOptions, checked_options, find_classes
 from icon_pipeline.records import differences
 
-REMEMBERED = {"layout", "column", "domains", "class_list", "per_class", "test_share", "seed", "fit"}
+REMEMBERED = {"layout", "column", "keep_label", "domains", "class_list", "per_class", "test_share", "seed", "fit"}
 SHARE_LEFT_AT_THE_START = 0.9
 SECONDS_TIMED = 10
 LONG_SECONDS = 600
@@ -48,7 +51,7 @@ class Extracted:
     cache: Cache
     rows_written: int  # that had to be encoded
     changes: Changes | None  # of the dataset, since the cache was last brought up to date
-    test_copies: int  # test images that are training images too
+    corrections_changed: bool
     texts_replaced: bool
 
 
@@ -86,7 +89,7 @@ class Extractor:
         """`chunks` hold `rows` images of the `table`, or views of them."""
         if self.options.ray:
             described = self.header.settings
-            build = partial(replace(self, _backbone=None, _encoder=None).encoder, rows=rows)
+            build = functools.partial(replace(self, _backbone=None, _encoder=None).encoder, rows=rows)
             return stream_on_ray(chunks, build, self.header.dimensions, described.is_int8, self.options, advance)
         encoder = self.encoder(self.options.device, rows)
         if encoder.device.type == "cpu":
@@ -119,11 +122,11 @@ def extract_features(
     device_and_precision(options)  # refuses before anything is downloaded
     out = out or Path("data") / f"{dataset_name(source, options)}.zarr"
     with sole_writer(out):
-        cache = existing_cache(out) if has_dataset else Cache(out)
+        cache = existing_cache(out) if has_dataset else Cache(out, is_held=True)
         if cache:
             options = _with_remembered(options, cache, has_dataset)
-        dataset, provenance = _read(source, options, out, cache) if has_dataset else (None, {})
-        revision = revise(cache, dataset, options.corrections, options.per_class)
+        dataset, provenance = _read(source, options, out, cache, module) if has_dataset else (None, {})
+        revision = revise(cache, dataset, options)
         views = view_plans(cache, revision, options if has_dataset else None)
         if cache:
             extractor = Extractor.of(cache, options, module)
@@ -135,14 +138,14 @@ def extract_features(
             texts_replaced = False
         table = revision.table
         if has_dataset:
-            warn_of_unseen_parts(table, extractor.preprocessing.resize == "shortest" and not options.fit)
-        copies = warn_of_copies(table, "image")
+            warn_of_unseen_parts(table)
+        announce_aside(table)
+        corrections_changed = revision.corrections != (cache.corrections if cache else {})
 
         reasons = stored_reasons(cache) if cache else {}
-        plan = CachePlan(
-            revision.header(extractor.header).changed(**provenance),
+        plan = revision.plan(
+            extractor.header.changed(**provenance),
             root_columns(table.classes, texts, extractor.update),
-            revision.corrections,
             revision.plans({} if has_dataset else reasons) | views,
             cache.table("train").chunk_rows if cache else options.chunk_size,
             options.strict,
@@ -150,11 +153,11 @@ def extract_features(
         # What stopped an image may have passed, as a lack of memory or of a decoder does.
         left_out = table.images[np.isin(revision.places, list(reasons)) & has_dataset]
         retries = len(left_out) > 0 and bool(options.strict or decode_readable(left_out, extractor.preprocessing))
-        written = write_cache(out, plan, partial(extractor.encode, table), replaces=retries)
+        written = write_cache(out, plan, functools.partial(extractor.encode, table), replaces=retries)
         shutil.rmtree(hidden_beside(out, "icon-tuning"), ignore_errors=True)
         if written:
             _warn_of_equal_features(Cache(out))
-    return Extracted(Cache(out), written, revision.changes, copies, texts_replaced)
+    return Extracted(Cache(out), written, revision.changes, corrections_changed, texts_replaced)
 
 
 def _with_remembered(options: ExtractOptions, cache: Cache, has_dataset: bool) -> ExtractOptions:
@@ -183,9 +186,13 @@ def _with_remembered(options: ExtractOptions, cache: Cache, has_dataset: bool) -
     return checked_options(ExtractOptions(), remembered | given)
 
 
-def _read(source: object, options: ExtractOptions, out: Path, cache: Cache | None) -> tuple[ImageTable, Json]:
+def _read(
+    source: object, options: ExtractOptions, out: Path, cache: Cache | None, module: Backbone | None
+) -> tuple[ImageTable, Json]:
     """The dataset, and what a cache's header says of it."""
     table = load_dataset(source, options)
+    spellings = _spellings(table, options, cache, module)
+    table = with_copies_found(table.respelt(spellings), options)
     names = names_for(table, options.class_names) if options.class_names else cache.header.renamed if cache else {}
     table = table.renamed(names)
     announce(table, options, names)
@@ -201,11 +208,30 @@ def _read(source: object, options: ExtractOptions, out: Path, cache: Cache | Non
     return table, {
         "options": options.model_dump(mode="json", include=REMEMBERED, exclude_defaults=True),
         "renamed": names,
+        "spellings": spellings,
         "drawn_split": drawn,
         "exemplars": table.origin.exemplars,
         "images_folder": relative_to(out, table.origin.folder),
         "unlabelled_folder": relative_to(out, options.unlabelled),
     }
+
+
+def _spellings(table: ImageTable, options: ExtractOptions, cache: Cache | None, module: Backbone | None) -> Json:
+    """Names that differ only in case or spaces are told apart by a few of their images' features, once."""
+
+    @functools.cache
+    def encoder() -> Encoder:
+        backbone = Extractor.of(cache, options, module).backbone if cache else module
+        backbone = backbone or load_backbone(options.backbone, options.weights, options.image_size)
+        return Encoder(backbone, device_and_precision(options)[0])
+
+    def features_of(rows: Indices) -> NDArray[np.float32]:
+        pixels = list(decode_readable(train.images[rows], encoder().backbone.preprocessing).values())
+        return encoder()(pixels).cpu().numpy() if pixels else np.zeros((0, 1), np.float32)
+
+    train = table.split("train")
+    decided = cache.header.spellings if cache else {}
+    return {} if table.origin.is_published else joined_spellings(train.labels, features_of, decided)
 
 
 def _begun(

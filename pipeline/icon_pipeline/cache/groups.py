@@ -13,7 +13,7 @@ from zarr.codecs import Crc32cCodec, ZstdCodec
 
 from icon_core.errors import IconError, some
 from icon_pipeline.digests import digest
-from icon_pipeline.io import Json, read_json, write_json
+from icon_pipeline.io import Json, Pin, read_json, write_json
 
 COLUMN_CHUNK_ROWS = 65_536
 DIMENSION_NAMES = {
@@ -33,13 +33,20 @@ class Damaged(IconError):
 
 
 class Group:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, pin: Pin | None = None) -> None:
+        """`pin` is of the cache that it is in."""
         self.path = path
-        if not (path / "zarr.json").is_file():
+        self.pin = pin
+        if not (self.place / "zarr.json").is_file():
             raise Damaged(path)
-        self.attributes: Json = read_json(path / "zarr.json").get("attributes") or {}
+        self.attributes: Json = read_json(self.place / "zarr.json", path / "zarr.json").get("attributes") or {}
         if self.attributes.pop("checksum", None) != digest(self.attributes):
             raise IconError(f"{path / 'zarr.json'} is damaged or was edited. Delete {path} and make it again.")
+
+    @property
+    def place(self) -> Path:
+        """Where it is read from, which `path` no longer is once the cache has been replaced."""
+        return self.pin.place / self.path.relative_to(self.pin.path) if self.pin else self.path
 
     @staticmethod
     def write(path: Path, attributes: Json, columns: Columns) -> None:
@@ -60,7 +67,7 @@ class Group:
 
     def _verified(self, name: str) -> NDArray[Any] | None:
         with suppress(Exception):  # Zarr and its codecs raise many kinds
-            values = np.asarray(zarr.open_array(self.path / name, mode="r")[...])
+            values = np.asarray(zarr.open_array(self.place / name, mode="r")[...])
             # A deleted chunk reads as the fill value, so Zarr's own checksum is not enough.
             return values if digest(values) == self.attributes["columns"][name] else None
         return None
@@ -86,8 +93,8 @@ class Group:
 class FeatureTable(Group):
     """A split or a group of views. Each chunk of features that is written gets a marker."""
 
-    def __init__(self, path: Path) -> None:
-        super().__init__(path)
+    def __init__(self, path: Path, pin: Pin | None = None) -> None:
+        super().__init__(path, pin)
         self.rows: int = self.attributes["rows"]
         self.shape = self.rows, self.attributes["dimensions"]
         self.chunk_rows: int = self.attributes["chunk_rows"]
@@ -113,7 +120,7 @@ class FeatureTable(Group):
 
     @cached_property
     def _features(self) -> "zarr.Array[Any]":
-        return zarr.open_array(self.path / "features", mode="r+")
+        return zarr.open_array(self.place / "features", mode="r+")
 
     def span(self, chunk: int) -> slice:
         return slice(chunk * self.chunk_rows, min((chunk + 1) * self.chunk_rows, self.rows))
@@ -187,7 +194,7 @@ class FeatureTable(Group):
 
     def _marker_path(self, chunk: int) -> Path:
         # Inside the array's folder, where Zarr does not take it for a member of the group.
-        return self.path / "features" / "done" / f"{chunk}.json"
+        return self.place / "features" / "done" / f"{chunk}.json"
 
 
 def digests_of(columns: Columns) -> dict[str, str]:

@@ -11,29 +11,43 @@ from icon_core.errors import IconError, check_limit, some
 from icon_pipeline.backbones.base import Backbone
 from icon_pipeline.cache.reader import Cache, CacheHeader
 from icon_pipeline.cache.updating import revise
-from icon_pipeline.cache.writer import CachePlan, existing_cache, refuse_changes, root_columns, write_cache
+from icon_pipeline.cache.writer import existing_cache, refuse_changes, root_columns, write_cache
+from icon_pipeline.data.copies import with_copies_found
 from icon_pipeline.data.feature_files import FeatureFile, open_feature_file, text_of, texts_of
 from icon_pipeline.data.images import UNREADABLE
-from icon_pipeline.data.labels import distinct_names, marks_of_no_label, natural_order, with_one_spelling
-from icon_pipeline.data.name_files import read_names
-from icon_pipeline.data.sources import announce, warn_of_copies
+from icon_pipeline.data.labels import (
+    distinct_names,
+    joined_spellings,
+    marks_of_no_label,
+    natural_order,
+    with_one_spelling,
+)
+from icon_pipeline.data.name_files import read_names, require_plain_order
+from icon_pipeline.data.sources import announce, announce_aside
 from icon_pipeline.data.table import UNLABELLED, ImageTable, Origin
 from icon_pipeline.description import EncoderDescription, TextSettings, conflicts
 from icon_pipeline.digests import positions_of, row_digests
 from icon_pipeline.encode.encoder import begins_with_a_part, unstorable_rows
 from icon_pipeline.environment import warn
 from icon_pipeline.io import sole_writer
-from icon_pipeline.options import ReadingOptions
+from icon_pipeline.options import ExtractOptions
 
 CHUNK_ROWS = 4096
 
 
 def import_features(
-    file: Path, out: Path, class_names: Path | None = None, skips: bool = False, made_by: Backbone | None = None
+    file: Path,
+    out: Path,
+    class_names: Path | None = None,
+    skips: bool = False,
+    made_by: Backbone | None = None,
+    kept: Sequence[str] = (),
 ) -> Cache:
     with open_feature_file(file) as arrays:
         splits, unlabelled, dimensions = _splits_in(arrays)
-        table, embeddings = _with_classes(_rows_in(arrays, splits, unlabelled), arrays, class_names)
+        listed = texts_of(arrays.read("class_names").reshape(-1)) if "class_names" in arrays else []
+        table = _rows_in(arrays, splits, unlabelled).without_marks([*kept, *listed], is_a_table=True, numbers=False)
+        table, embeddings = _with_classes(table, arrays, class_names)
         features, faults = _read_features(arrays, [*splits.values(), *unlabelled], dimensions, skips)
         aligned = arrays.flag("text_aligned") and embeddings is not None
         table.origin.passed_over += [f"arrays: {some(arrays.unread, 8)}"] if arrays.unread else []
@@ -44,8 +58,12 @@ def import_features(
             "If the features are joined of parts, bring each part to unit length."
         )
     table = table.changed(digests=np.where(np.isnan(features[:-1, 0]), UNREADABLE, row_digests(features[:-1])))
-    announce(table, ReadingOptions(), {})
-    warn_of_copies(table, "row")
+    options = ExtractOptions(keep_label=tuple(kept))
+    given = table.classes
+    train = table.split("train")
+    decided = {name: name for name in listed}  # a file that lists two spellings means two classes
+    spellings = joined_spellings(train.labels, lambda rows: features[train.images[rows].astype(int)], decided)
+    announce(table := with_copies_found(table.respelt(spellings), options), options, {})
     text = None if embeddings is None else TextSettings(encoder=None, prompts=None, aligned=aligned)
     description = EncoderDescription(backbone=None, precision="imported", text=text)
     if made_by:
@@ -61,15 +79,16 @@ def import_features(
             refuse_changes(out, conflicts(stored, description) if made_by and stored.backbone else [])
             description = description if made_by else stored.changed(text=text)
             header = header.changed(settings=description, dataset_fingerprint=cache.header.dataset_fingerprint)
-        revision = revise(cache, table, None)
+        revision = revise(cache, table, options)
+        announce_aside(revision.table)
         revision = replace(revision, features=features, places=revision.table.images.astype(np.int64))
         classes = revision.table.classes
-        if embeddings is not None and (strangers := [name for name in classes if name not in table.classes]):
+        if embeddings is not None and (strangers := [name for name in classes if name not in given]):
             raise IconError(f"{out} has corrections to {some(strangers)}, for which {file} has no text.")
-        texts = None if embeddings is None else embeddings[positions_of(classes, table.classes)]
+        texts = None if embeddings is None else embeddings[positions_of(classes, given)]
         columns = root_columns(classes, texts)
         plans = revision.plans(faults)
-        write_cache(out, CachePlan(revision.header(header), columns, revision.corrections, plans, CHUNK_ROWS), None)
+        write_cache(out, revision.plan(header, columns, plans, CHUNK_ROWS), None)
     return Cache(out)
 
 
@@ -117,6 +136,8 @@ def _with_classes(
     embeddings = _read_embeddings(arrays)
     found, passed_over = read_names(names_file, used, is_counted=embeddings is not None) if names_file else ({}, [])
     renamed, listed = (found, None) if isinstance(found, dict) else ({}, found)
+    if names_file and listed and is_numeric and embeddings is None:
+        require_plain_order(names_file, listed, list(map(int, used)), are_plain=int(used[0]) == 0)
     if listed is None and "class_names" in arrays and not (renamed and is_numeric):
         listed = texts_of(arrays.read("class_names").reshape(-1))
     if listed is not None and embeddings is not None and len(listed) != len(embeddings):

@@ -6,20 +6,20 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
 from icon_core.errors import IconError
-from icon_core.scenarios import Indices
+from icon_core.scenarios import Indices, joined_sets
 from icon_pipeline.cache.groups import Damaged, FeatureTable, Group
 from icon_pipeline.data.corrections import Corrected, Corrections
-from icon_pipeline.data.table import SPLITS, UNLABELLED
+from icon_pipeline.data.table import ASIDE, SPLITS, TEST_COPY, UNLABELLED
 from icon_pipeline.description import Checks, EncoderDescription
 from icon_pipeline.digests import digest, row_digests
-from icon_pipeline.io import Json, read_json, require_present
+from icon_pipeline.io import Json, Pin, is_present, read_json, require_present
 from icon_pipeline.migrations import CACHE, Arrays
 from icon_pipeline.records import Frozen
 
@@ -48,6 +48,9 @@ class CacheHeader(Checks):
     unlabelled_folder: str | None = None  # that of `--unlabelled`, likewise
     options: Json = Field(default_factory=dict)  # by which the dataset was read, where they are not the defaults
     renamed: dict[str, str] = Field(default_factory=dict)  # by `--class-names`, from the dataset's labels
+    spellings: dict[str, str] = Field(default_factory=dict)  # of labels that differ only in case or spaces
+    former_names: dict[str, str] = Field(default_factory=dict)  # of classes, with their present ones
+    saves: dict[str, int] = Field(default_factory=dict)  # the latest that was applied of each review's page
     dataset_fingerprint: str | None = None  # in place of the images' digests, where an early format has none
 
 
@@ -63,13 +66,24 @@ class LeftOut(Frozen):
     reason: str
 
 
+class Aside(NamedTuple):
+    split: str
+    id: str
+    reason: str
+    label: str
+    digest: int
+
+
 class CacheSummary(CacheHeader):
     path: str
     version: int
     complete: bool
     text_aligned: bool
     tables: dict[str, TableSummary]
-    left_out: list[LeftOut]
+    class_counts: dict[str, int]  # of training rows
+    left_out: list[LeftOut]  # which cannot be read
+    set_aside: list[LeftOut]
+    test_copies: int
     damaged: list[str] | None  # None unless every value was read and checked
 
     def as_json(self) -> Json:
@@ -101,6 +115,7 @@ class Rows:
     factors: dict[str, NDArray[np.float64]] = field(default_factory=dict)
     source_rows: Indices | None = None  # of views: the stored row that each one shows
     tuned_on: NDArray[np.bool_] | None = None  # whether `--adapt` fitted the backbone on it
+    groups: Indices | None = None  # a number that the rows of one group share, as do copies
 
     @cached_property
     def paths(self) -> list[str]:
@@ -112,9 +127,11 @@ class Rows:
         return Rows(*columns, None if self.digests is None else self.digests[kept], self.folder)
 
 
-def is_cache(path: Path) -> bool:
-    metadata = path / "zarr.json"
-    return metadata.is_file() and (read_json(metadata).get("attributes") or {}).get("format") == CACHE.name
+def is_cache(path: Path, called: Path | None = None) -> bool:
+    if not (is_present(path) and (path / "zarr.json").is_file()):
+        return False
+    attributes = read_json(path / "zarr.json", (called or path) / "zarr.json").get("attributes") or {}
+    return bool(attributes.get("format") == CACHE.name)
 
 
 class Cache(Group):
@@ -129,16 +146,20 @@ class Cache(Group):
         text_aligned: Whether those share a space with the features.
     """
 
-    def __init__(self, path: Path, earlier: Group | None = None) -> None:
-        """With `earlier`, it has the header, the class names and the texts of that record."""
+    def __init__(self, path: Path, earlier: Group | None = None, is_held: bool = False) -> None:
+        """With `earlier`, it has the header, the class names and the texts of that record.
+
+        It stays as it is now while another command replaces it. That cannot happen where it `is_held` for writing.
+        """
         require_present("cache", path)
-        if not is_cache(path):
+        pin = earlier.pin if earlier else None if is_held else Pin(path)
+        if not is_cache(place := pin.place if pin else path, path):
             raise IconError(f"{path} is not an icon cache. Features in HDF5 or NPZ go through icon import.")
         # Before the checksum, which a later format may take otherwise.
-        CACHE.checked_version(read_json(path / "zarr.json")["attributes"].get("version"), path)
-        super().__init__(path)
+        CACHE.checked_version(read_json(place / "zarr.json")["attributes"].get("version"), path)
+        super().__init__(path, pin)
         self.attributes = earlier.attributes["root"] if earlier else self.attributes
-        self._classes = earlier or self
+        self._earlier = earlier
         self.version: int = self.attributes["version"]
         self.header = CacheHeader.among(CACHE.migrated(self.version, self.attributes)[0])
         self.description = self.header.settings
@@ -149,11 +170,11 @@ class Cache(Group):
 
     @cached_property
     def class_names(self) -> list[str]:
-        return list(self._classes.column("class_names").tolist())
+        return list((self._earlier or self).column("class_names").tolist())
 
     @cached_property
     def text_embeddings(self) -> NDArray[np.float32] | None:
-        return self._classes.optional("text_embeddings")
+        return (self._earlier or self).optional("text_embeddings")
 
     @cached_property
     def backbone_update(self) -> Arrays:
@@ -165,14 +186,26 @@ class Cache(Group):
         return safetensors.torch.load(self.column("update").tobytes()) if self.has("update") else {}
 
     @cached_property
-    def corrections(self) -> Corrections:
-        if not (path := self.path / "corrections").exists():
-            return {}
+    def _corrected(self) -> tuple[Corrections, dict[int, int]]:
         try:
-            columns = [Group(path).column(name).tolist() for name in CORRECTION_COLUMNS]
+            if not (group := self._group("corrections")):
+                return {}, {}
+            columns = [group.column(name).tolist() for name in CORRECTION_COLUMNS]
+            pictures = group.column("picture").tolist() if group.has("picture") else []
         except Damaged as error:
+            path = self.path / "corrections"
             raise IconError(f"{path} is damaged. Delete it, and give the files of --corrections again.") from error
-        return {Corrected(*images): label for *images, label in zip(*columns, strict=True)}
+        corrections = {Corrected(*images): label for *images, label in zip(*columns, strict=True)}
+        return corrections, dict(zip(columns[0], pictures, strict=False))
+
+    @property
+    def corrections(self) -> Corrections:
+        return self._corrected[0]
+
+    @property
+    def corrected_pictures(self) -> dict[int, int]:
+        """From each corrected file's digest to that of its pixels."""
+        return self._corrected[1]
 
     @property
     def identity(self) -> str:
@@ -185,15 +218,27 @@ class Cache(Group):
 
     @property
     def splits(self) -> tuple[str, ...]:
-        return SPLITS if (self.path / UNLABELLED).exists() else TESTED
+        return SPLITS if (self.place / UNLABELLED).exists() else TESTED
+
+    @property
+    def tables(self) -> tuple[str, ...]:
+        """Its splits, and the images that are set aside, if there are any."""
+        return (*self.splits, ASIDE) if (self.place / ASIDE).exists() else self.splits
+
+    def set_aside(self) -> list[Aside]:
+        if ASIDE not in self.tables:
+            return []
+        table = self.table(ASIDE)
+        columns = (table.column(name).tolist() for name in ("split", "source_id", "reason", "label", "content"))
+        return [Aside(*row) for row in zip(*columns, strict=True)]
 
     def views(self, split: str | None = None) -> list[str]:
         """The names of the groups of views, such as `views/test-rotation`."""
-        found = (self.path / "views").glob(f"{split or '[a-z]*'}-*/zarr.json")
+        found = (self.place / "views").glob(f"{split or '[a-z]*'}-*/zarr.json")
         return sorted(f"views/{metadata.parent.name}" for metadata in found)
 
     def table(self, name: str) -> FeatureTable:
-        return FeatureTable(self.path / name)
+        return FeatureTable(self.path / name, self.pin)
 
     def load(self, name: str) -> Rows:
         """The verified rows of `train`, `test`, `unlabelled` or a group of views."""
@@ -208,6 +253,7 @@ class Cache(Group):
         if "source_row" in columns:
             split = name.removeprefix("views/").partition("-")[0]
             columns["source_id"] = self.table(split).column("source_id")[columns["source_row"]]
+        linking = [columns[key] for key in ("group", "copy_of") if key in columns]
         return Rows(
             features,
             columns["labels"],
@@ -221,6 +267,7 @@ class Cache(Group):
             dict(zip(table.attributes["factor_names"], np.transpose(columns.get("factors", [])), strict=True)),
             columns.get("source_row"),
             columns.get("tuned_on"),
+            joined_sets(*linking) if linking and len(kept) else None,
         )
 
     def test_digests(self) -> Indices:
@@ -236,7 +283,10 @@ class Cache(Group):
 
     def earlier(self, fingerprint: str) -> Group | None:
         """What it keeps of the state that had this fingerprint, so that the runs of that time still evaluate."""
-        return Group(path) if (path := self.path / "earlier" / fingerprint).exists() else None
+        return self._group(f"earlier/{fingerprint}")
+
+    def _group(self, name: str) -> Group | None:
+        return Group(self.path / name, self.pin) if (self.place / name).exists() else None
 
     def as_it_was(self, fingerprint: str, splits: Sequence[str]) -> "Cache":
         """With the names and texts that it had under `fingerprint`, if its rows are still the same. Else as it is."""
@@ -248,12 +298,19 @@ class Cache(Group):
         """What `icon info --json` prints."""
         return self.summary(verify).as_json()
 
+    def _class_counts(self) -> dict[str, int]:
+        with suppress(Damaged):
+            labels = np.delete((train := self.table("train")).column("labels"), list(train.left_out()))
+            counts = np.bincount(labels, minlength=len(self.class_names)).tolist()
+            return dict(zip(self.class_names, counts, strict=True))
+        return {}
+
     def summary(self, verify: bool = False) -> CacheSummary:
         """With `verify`, every stored value is read and checked."""
         damaged = self.damaged_columns() if verify else []
         tables = {}
         left_out = []
-        for name in (*self.splits, *self.views()):
+        for name in (*self.tables, *self.views()):
             table = self.table(name)
             if verify:
                 damaged += [f"{name}/{column}" for column in table.damaged_columns()]
@@ -264,5 +321,11 @@ class Cache(Group):
             rows = table.rows - len(reasons)
             tables[name] = TableSummary(rows=rows, chunks=len(table.chunks), chunks_missing=len(table.missing()))
         complete = not any(table.chunks_missing for table in tables.values())
-        found = {"complete": complete, "tables": tables, "left_out": left_out, "damaged": damaged if verify else None}
+        tables.pop(ASIDE, None)
+        aside = []
+        with suppress(Damaged):  # which `verify` lists
+            aside = [LeftOut.among(row._asdict()) for row in self.set_aside()]
+        found: Json = {"set_aside": aside, "test_copies": sum(row.reason == TEST_COPY for row in aside)}
+        found["class_counts"] = self._class_counts()
+        found |= {"complete": complete, "tables": tables, "left_out": left_out, "damaged": damaged if verify else None}
         return CacheSummary.among(vars(self) | dict(self.header) | found | {"path": str(self.path)})

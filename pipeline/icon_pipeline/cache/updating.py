@@ -3,12 +3,14 @@
 A row is known by its image's digest, and else by its id. A new cache is one that holds nothing.
 """
 
+import os
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,10 +20,12 @@ from icon_core.errors import IconError, check_limit, plural, some, unknown
 from icon_core.scenarios import Indices, ranks_within_class
 from icon_pipeline.cache.groups import Columns
 from icon_pipeline.cache.reader import Cache, CacheHeader
-from icon_pipeline.cache.writer import TablePlan, holds_splits, refuse_changes, root_columns, split_columns
-from icon_pipeline.data.corrections import Corrections, corrected, in_force, uncorrected, with_file
+from icon_pipeline.cache.writer import CachePlan, TablePlan, holds_splits, refuse_changes, root_columns, split_columns
+from icon_pipeline.data import corrections as correcting
+from icon_pipeline.data.correction_files import CorrectionFile
+from icon_pipeline.data.corrections import Corrections, corrected, uncorrected
 from icon_pipeline.data.images import UNREADABLE, RawImage, UnreadableImage, read_image
-from icon_pipeline.data.table import UNLABELLED, ImageTable, Origin
+from icon_pipeline.data.table import ASIDE, UNLABELLED, ImageTable, Origin
 from icon_pipeline.digests import positions_of
 from icon_pipeline.encode.pixels import AUGMENT, GRIDS, View
 from icon_pipeline.encode.tuning import first_task
@@ -31,7 +35,9 @@ from icon_pipeline.migrations import missing_digests
 from icon_pipeline.options import ExtractOptions
 from icon_pipeline.records import Frozen, differences
 
-ESSENTIAL_COLUMNS = {"class_names", "source_id", "labels", "content"}
+ESSENTIAL_COLUMNS = {"class_names", "source_id", "labels", "content", "split", "label", "reason"}
+FIELDS = {"source_id": "ids", "content": "digests", "copy_of": "copy_of", "tuned_on": "tuned_on"}
+FIELDS |= {name: name + "s" for name in ("task", "group", "split", "label", "reason")}
 
 
 class Changes(Frozen):
@@ -42,14 +48,16 @@ class Changes(Frozen):
     edited: int
     renamed: int
     relabelled: int
+    set_aside: int
+    brought_back: int
     classes_added: list[str]
     classes_removed: list[str]
 
     def in_words(self) -> str:
-        counts = [f"{count:,} {kind}" for kind, count in self if isinstance(count, int) and count]
+        counts = [f"{count:,} {kind.replace('_', ' ')}" for kind, count in self if isinstance(count, int) and count]
         parts = [f"images: {', '.join(counts)}"] if counts else []
         parts += [f"{kind.replace('_', ' ')}: {some(names)}" for kind, names in self if names and "classes" in kind]
-        return f"The dataset has changed ({'; '.join(parts) or 'in its order or its other columns'})."
+        return "; ".join(parts) or "the rows' order or their other columns"
 
 
 @dataclass(frozen=True)
@@ -61,20 +69,26 @@ class Revision:
     table: ImageTable
     places: Indices  # for each row of the table, the stored one of the same image, or -1
     corrections: Corrections
+    pictures: dict[int, int]  # of the corrected files
     changes: Changes | None
+    remembered: Json  # for the header
 
     def header(self, header: CacheHeader) -> CacheHeader:
         if self.changes:
-            adapted = [self.table.classes[label] for label in np.unique(self.table.numbers[self.table.tuned_on])]
+            train = self.table.split("train")
+            adapted = [train.classes[label] for label in np.unique(train.numbers[train.tuned_on])]
             settings = header.settings.with_adapted_classes(adapted) if header.settings.adapted else header.settings
             header = header.changed(settings=settings, dataset_fingerprint=None)
-        return header.changed(classes=len(self.table.classes))
+        return header.changed(classes=len(self.table.classes), **self.remembered)
+
+    def plan(self, header: CacheHeader, columns: Columns, tables: dict[str, TablePlan], *more: Any) -> CachePlan:
+        return CachePlan(self.header(header), columns, self.corrections, self.pictures, tables, *more)
 
     def plans(self, reasons: Mapping[int, str]) -> dict[str, TablePlan]:
         """`reasons` say which rows of `features` are left out for good."""
         plans = {}
         for name, columns in split_columns(self.table).items():
-            rows = self.table.splits == name
+            rows = self.table.tables == name
             left_out = {row: reasons[place] for row, place in enumerate(self.places[rows]) if place in reasons}
             attributes = {"factor_names": list(self.table.factors) if "factors" in columns else []}
             images = self.table.images[rows]
@@ -82,44 +96,55 @@ class Revision:
         return plans
 
 
-def revise(
-    cache: Cache | None, dataset: ImageTable | None, file: Path | None, per_class: int | None = None
-) -> Revision:
-    """`file` has corrections. Without a `dataset`, the cache stands for its own."""
-    earlier = cache.corrections if cache else {}
-    if cache and dataset is not None and any(one.damaged_columns() for one in (cache, *map(cache.table, cache.splits))):
-        _repair(cache, corrected(_selected(dataset, per_class), earlier))
+def revise(cache: Cache | None, dataset: ImageTable | None, options: ExtractOptions) -> Revision:
+    """Without a `dataset`, the cache stands for its own."""
+    corrections = cache.corrections if cache else {}
+    pictures = cache.corrected_pictures if cache else {}
+    former = cache.header.former_names if cache else {}
+    saves = cache.header.saves if cache else {}
+    if cache and dataset is not None and any(one.damaged_columns() for one in (cache, *map(cache.table, cache.tables))):
+        _repair(cache, corrected(_selected(dataset, options.per_class), corrections))
     stored, features = _stored_rows(cache, dataset) if cache else (ImageTable.of(), np.full((1, 1), np.nan, np.float16))
-    before = uncorrected(stored, earlier)
+    before = uncorrected(stored, corrections)
     if dataset is None:
         dataset = before
     else:
         dataset = _with_sides_kept(dataset.with_digests(), stored) if cache and dataset.origin.is_drawn else dataset
-        dataset = _selected(dataset, per_class)
+        dataset = _selected(dataset, options.per_class)
         if cache:
             _require_its_dataset(cache.path, before, dataset)
-    corrections = in_force(earlier, before, dataset) if earlier else {}
-    corrections = with_file(file, dataset, corrections) if file else corrections
+            names = correcting.renamed_classes(before, dataset)
+            former = {old: names.get(new, new) for old, new in former.items()} | names
+            files = correcting.rewritten_files(pictures, before, dataset)
+            corrections = correcting.in_force(corrections, dataset, names, files)
+    if options.corrections:
+        file = CorrectionFile(options.corrections, saves)
+        other_names = {**(cache.header.renamed if cache else {}), **former}
+        corrections = file.over(corrections, dataset, other_names, options.keep_label)
+        saves = saves | file.save
     table = corrected(dataset, corrections)
     same_image, same_row = _matches(stored, table)
     table = table.changed(tuned_on=np.append(stored.tuned_on, False)[same_row] & (table.splits == "train"))
     changes = None
     if cache and not _holds(cache, stored, table):
         changes = _changes(stored, table)
-        log.info(changes.in_words())
-    return Revision(stored, features, table, same_image, corrections, changes)
+        log.info(f"The dataset has changed ({changes.in_words()}).")
+    pictures = correcting.pictures_of(corrections, dataset, pictures)
+    remembered = {"former_names": former, "saves": saves}
+    return Revision(stored, features, table, same_image, corrections, pictures, changes, remembered)
 
 
 def stored_reasons(cache: Cache) -> dict[int, str]:
     """Why rows were left out, counted through all splits."""
-    tables = list(map(cache.table, cache.splits))
+    tables = list(map(cache.table, cache.tables))
     starts = accumulate((table.rows for table in tables), initial=0)
     return {at + row: why for at, table in zip(starts, tables, strict=False) for row, why in table.left_out().items()}
 
 
 def _selected(dataset: ImageTable, per_class: int | None) -> ImageTable:
     """An unlabelled image that was copied into a class has its label."""
-    table = dataset.in_order().first(per_class).with_digests()
+    table = dataset.in_order()
+    table = table[table.are_first(per_class)].with_digests()
     is_labelled = (table.splits != UNLABELLED) | (not table.origin.has_images)
     return table[is_labelled | ~np.isin(table.digests, table.digests[is_labelled]) | (table.digests == UNREADABLE)]
 
@@ -132,9 +157,9 @@ def _repair(cache: Cache, table: ImageTable) -> None:
             table = table.changed(tuned_on=np.isin(np.arange(len(table)), rows))
     cache.repair(root_columns(table.classes))
     for name, columns in split_columns(table).items():
-        if name in cache.splits:
+        if name in cache.tables:
             cache.table(name).repair(columns)
-    if any(ESSENTIAL_COLUMNS & set(one.damaged_columns()) for one in (cache, *map(cache.table, cache.splits))):
+    if any(ESSENTIAL_COLUMNS & set(one.damaged_columns()) for one in (cache, *map(cache.table, cache.tables))):
         raise IconError(f"{cache.path} is damaged, and its dataset has changed since. Restore a copy, or delete it.")
 
 
@@ -143,19 +168,20 @@ def _stored_rows(cache: Cache, dataset: ImageTable | None) -> tuple[ImageTable, 
     names = np.array([*cache.class_names, ""], object)
     adapted = cache.description.adapted
     parts = []
-    for split in cache.splits:
+    for split in cache.tables:
         table = cache.table(split)
         damaged = [] if dataset is None else table.damaged_columns()
         columns = {name: table.column(name) for name in table.attributes["columns"] if name not in damaged}
         labels = names[columns["labels"]]
         if "tuned_on" in damaged and adapted:
             columns["tuned_on"] = positions_of(labels, adapted.classes) >= 0
-        fields = {"source_id": "ids", "content": "digests", "task": "tasks", "group": "groups", "tuned_on": "tuned_on"}
-        given: Json = {fields[name]: values for name, values in columns.items() if name in fields}
+        given: Json = {"labels": labels, "splits": split}
+        given |= {FIELDS[name]: values for name, values in columns.items() if name in FIELDS}
         factors = dict(zip(table.attributes["factor_names"], np.transpose(columns.get("factors", [])), strict=False))
-        parts.append(ImageTable.of(given["ids"], labels=labels, splits=split, factors=factors, **given))
+        files = [os.path.normpath(cache.images_folder / name) if cache.images_folder else b"" for name in given["ids"]]
+        parts.append(ImageTable.of(files, factors=factors, **given))
     stored = ImageTable.joined(parts).changed(classes=cache.class_names, origin=Origin(folder=cache.images_folder))
-    blocks = [cache.table(split).read(verified=dataset is None) for split in cache.splits]
+    blocks = [cache.table(split).read(verified=dataset is None) for split in cache.tables]
     features = np.concatenate([*blocks, np.full((1, cache.dimensions), np.nan, np.float16)])
     if cache.header.dataset_fingerprint:
         stored = stored.changed(digests=missing_digests(cache, stored, features[:-1], dataset))
@@ -164,18 +190,20 @@ def _stored_rows(cache: Cache, dataset: ImageTable | None) -> tuple[ImageTable, 
 
 def _matches(stored: ImageTable, table: ImageTable) -> tuple[Indices, Indices]:
     """For each row: the stored one whose features it can have, and that or else the one that had its id. Or -1."""
-    by_id = positions_of(table.ids, stored.ids)
+    by_label = positions_of(zip(table.ids, table.labels, strict=True), zip(stored.ids, stored.labels, strict=True))
+    by_id = np.where(by_label >= 0, by_label, positions_of(table.ids, stored.ids))  # a file may be listed twice
     is_in_place = np.append(stored.digests, 0)[by_id] == table.digests
     same_image = np.where(is_in_place, by_id, positions_of(table.digests, stored.digests))
     return same_image, np.where(same_image >= 0, same_image, by_id)
 
 
 def _with_sides_kept(table: ImageTable, stored: ImageTable) -> ImageTable:
-    """Only new images of new groups take part in the draw of a test split."""
+    """Only new pictures of new groups take part in the draw of a test split."""
     sides = np.append(stored.splits, UNLABELLED)[_matches(stored, table)[1]]
     has_side = (sides != UNLABELLED) & (table.splits != UNLABELLED)
-    by_group = {group: side for group, side in zip(table.groups[has_side], sides[has_side], strict=True) if group}
-    drawn = [by_group.get(group, split) for group, split in zip(table.groups, table.splits, strict=True)]
+    units = np.arange(len(table)) if (found := table.units) is None else found
+    by_unit = dict(zip(units[has_side], sides[has_side], strict=True))
+    drawn = [by_unit.get(unit, split) for unit, split in zip(units, table.splits, strict=True)]
     return table.changed(splits=np.where(has_side, sides, np.array(drawn, object)))
 
 
@@ -214,6 +242,8 @@ def _changes(stored: ImageTable, table: ImageTable) -> Changes:
         edited=int((is_known & (same_image < 0) & (was.digests != 0)).sum()),
         renamed=int((has_moved & ~is_relabelled).sum()),
         relabelled=int(is_relabelled.sum()),
+        set_aside=int(((table.tables == ASIDE) & ~(is_known & (was.tables == ASIDE))).sum()),
+        brought_back=int((is_known & (was.tables == ASIDE) & (table.tables != ASIDE)).sum()),
         classes_added=sorted(set(table.classes) - set(stored.classes)),
         classes_removed=sorted(set(stored.classes) - set(table.classes)),
     )
@@ -259,8 +289,8 @@ def _plan(name: str, settings: Json, cache: Cache | None, revision: Revision, ca
     reasons = {}
     if cache and name in cache.views() and not (old := cache.table(name)).damaged_columns():
         known = np.concatenate([old.read(verified=False), known])
-        shown = np.flatnonzero(revision.stored.splits == split)[old.column("source_row")[::count]]
-        earlier = positions_of(revision.places[revision.table.splits == split], shown)
+        shown = np.flatnonzero(revision.stored.tables == split)[old.column("source_row")[::count]]
+        earlier = positions_of(revision.places[revision.table.tables == split], shown)
         earlier_values = old.column("factors").reshape(-1, count)
         reasons = old.left_out()
     places = np.where(earlier[:, None] >= 0, count * earlier[:, None] + np.arange(count), -1)

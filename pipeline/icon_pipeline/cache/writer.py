@@ -20,17 +20,17 @@ from icon_pipeline.backbones.vit import Update
 from icon_pipeline.cache.groups import Columns, FeatureTable, Group
 from icon_pipeline.cache.reader import CLASS_COLUMNS, CORRECTION_COLUMNS, TESTED, Cache, CacheHeader, is_cache
 from icon_pipeline.data.corrections import Corrections
-from icon_pipeline.data.table import SPLITS, UNLABELLED, Cells, ImageTable
+from icon_pipeline.data.table import ASIDE, TABLES, UNLABELLED, Cells, ImageTable
 from icon_pipeline.digests import row_digests
 from icon_pipeline.encode.encoder import Images, Stream, report_unreadable
 from icon_pipeline.environment import Advance, progress
-from icon_pipeline.io import Json, appearing_whole, hidden_beside, is_vacant, replace_folder
+from icon_pipeline.io import Json, appearing_whole, hidden_beside, is_vacant, naming, replace_folder
 from icon_pipeline.migrations import CACHE
 
 Encode = Callable[[Sequence[Images], int, Advance], Stream]
 """From chunks of images, and how many they are in all, to each chunk's features."""
 
-OWN_MEMBERS = {"zarr.json", "update", "corrections", "views", "growth", *CLASS_COLUMNS, *SPLITS}
+OWN_MEMBERS = {"zarr.json", "update", "corrections", "views", "growth", *CLASS_COLUMNS, *TABLES}
 
 
 @dataclass(frozen=True)
@@ -49,13 +49,14 @@ class CachePlan(NamedTuple):
     header: CacheHeader
     columns: Columns
     corrections: Corrections
+    pictures: Mapping[int, int]  # of the corrected files
     tables: dict[str, TablePlan]
     chunk_rows: int
     strict: bool = False  # whether an unreadable image is an error
 
     def is_in(self, cache: Cache) -> bool:
         """But for its views, and the features that are still to be written."""
-        splits = {name: plan.columns for name, plan in self.tables.items() if name in SPLITS}
+        splits = {name: plan.columns for name, plan in self.tables.items() if name in TABLES}
         is_same = cache.holds(self.columns) and cache.corrections == self.corrections
         if cache.header.dataset_fingerprint:  # an early format is rewritten only once its rows or classes change
             return is_same and self.header.dataset_fingerprint is not None
@@ -63,7 +64,7 @@ class CachePlan(NamedTuple):
 
 
 def holds_splits(cache: Cache, splits: Mapping[str, Columns]) -> bool:
-    return cache.splits == tuple(splits) and all(cache.table(name).holds(columns) for name, columns in splits.items())
+    return cache.tables == tuple(splits) and all(cache.table(name).holds(columns) for name, columns in splits.items())
 
 
 def root_columns(names: Sequence[str], texts: NDArray[Any] | None = None, update: Update | None = None) -> Columns:
@@ -75,13 +76,15 @@ def root_columns(names: Sequence[str], texts: NDArray[Any] | None = None, update
 
 def split_columns(table: ImageTable) -> dict[str, Columns]:
     found = {}
-    for name in SPLITS if UNLABELLED in table.splits else TESTED:
+    for name in (name for name in TABLES if name in TESTED or name in table.tables):
         rows = table.split(name)
         found[name] = columns = {"labels": rows.numbers, "source_id": rows.ids, "content": rows.digests}
         if name != UNLABELLED:
             columns |= {key: getattr(rows, key + "s") for key in ("task", "group") if any(getattr(table, key + "s"))}
             columns |= {"factors": np.stack(list(rows.factors.values()), 1)} if rows.factors else {}
-    found["train"] |= {"tuned_on": table.split("train").tuned_on} if table.tuned_on.any() else {}
+        columns |= {"copy_of": rows.copy_of} if rows.copy_of.any() else {}
+        columns |= {"tuned_on": rows.tuned_on} if rows.tuned_on.any() else {}
+        columns |= {"split": rows.splits, "label": rows.labels, "reason": rows.reasons} if name == ASIDE else {}
     return found
 
 
@@ -91,7 +94,7 @@ def existing_cache(path: Path) -> Cache | None:
         return None
     if not is_cache(path):
         raise IconError(f"{path} exists and is not an icon cache. Choose another --out.")
-    return Cache(path)
+    return Cache(path, is_held=True)
 
 
 def refuse_changes(path: Path, changed: list[str]) -> None:
@@ -101,36 +104,42 @@ def refuse_changes(path: Path, changed: list[str]) -> None:
 
 def write_cache(path: Path, plan: CachePlan, encode: Encode | None, replaces: bool = False) -> int:
     """Returns how many rows it encoded. With `replaces`, even a cache that has the plan's rows gets a successor."""
+    with naming(path):
+        return _write(path, plan, encode, replaces)
+
+
+def _write(path: Path, plan: CachePlan, encode: Encode | None, replaces: bool) -> int:
     old = existing_cache(path)
     successor = hidden_beside(path, "icon-next")
     target = successor if old and (replaces or not plan.is_in(old)) else path
     if target == path:
         shutil.rmtree(successor, ignore_errors=True)
-    if not (is_cache(target) and plan.is_in(Cache(target))):
+    if not (is_cache(target) and plan.is_in(Cache(target, is_held=True))):
         with appearing_whole(target) as scratch:
             _write_empty(scratch, plan)
-    encoded = _fill(Cache(target), plan, encode)
+    encoded = _fill(Cache(target, is_held=True), plan, encode)
     if old and target == successor:
-        _carry_over(old, Cache(successor))
+        _carry_over(old, Cache(successor, is_held=True))
         replace_folder(path, successor)
     return encoded
 
 
 def _write_empty(path: Path, plan: CachePlan) -> None:
     Group.write(path, CACHE.stamp | plan.header.changed(dataset_fingerprint=None).as_json(), plan.columns)
-    for name in plan.tables.keys() & SPLITS:
+    for name in plan.tables.keys() & TABLES:
         table = plan.tables[name]
         FeatureTable.create(path / name, table.attributes, table.columns, plan.header.dimensions, plan.chunk_rows)
     if plan.corrections:
         digests, *texts = zip(*((*images, label) for images, label in plan.corrections.items()), strict=True)
         columns = np.array(digests, np.int64), *(np.array(column, object) for column in texts)
-        Group.write(path / "corrections", {}, dict(zip(CORRECTION_COLUMNS, columns, strict=True)))
+        pictures = {"picture": np.array([plan.pictures[image] for image in digests], np.int64)}
+        Group.write(path / "corrections", {}, dict(zip(CORRECTION_COLUMNS, columns, strict=True)) | pictures)
 
 
 def _opened(cache: Cache, name: str, plan: TablePlan, chunk_rows: int) -> FeatureTable:
     """A group of views is made, or made again, in the cache as it stands."""
     path = cache.path / name
-    if name not in SPLITS and not (path.exists() and cache.table(name).holds(plan.columns)):
+    if name not in TABLES and not (path.exists() and cache.table(name).holds(plan.columns)):
         Group.write(path.parent, {}, {})
         with appearing_whole(path) as scratch:
             FeatureTable.create(scratch, plan.attributes, plan.columns, cache.dimensions, chunk_rows)
@@ -163,7 +172,7 @@ def _fill(cache: Cache, whole: CachePlan, encode: Encode | None) -> int:
                 if "source_id" in plan.columns:  # and not for each view of it again
                     report_unreadable(plan.columns["source_id"][span][rows], unreadable, whole.strict)
             table.write_chunk(chunk, features, left_out)
-    for name in cache.splits:
+    for name in cache.tables:
         cache.table(name).publish_left_out()
     return lacking
 

@@ -24,6 +24,7 @@ NO_PLUGINS = caches.extract, caches.import_, caches.info, runs.synthetic, runs.d
 REMEDIES = {
     errno.ENOSPC: "The disk is full. Free some space and repeat the command.",
     errno.EDQUOT: "The disk quota is used up. Free some space and repeat the command.",
+    errno.EFBIG: "It is over this account's limit on a file's size. Raise `ulimit -f`, and repeat the command.",
     errno.ELOOP: "That link leads back to itself. Remove it, or choose another path.",
     errno.EROFS: "The folder is read-only. Choose another --out.",
     errno.EACCES: "Check its permissions, or choose another --out.",
@@ -85,5 +86,6 @@ def _explain(error: Exception) -> str | None:
 
 def main() -> None:
     if hasattr(sys.stdout, "reconfigure"):
-        sys.stdout.reconfigure(errors="backslashreplace")
+        # Windows would write a redirected result in its own code page, which lacks most letters.
+        sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="backslashreplace")
     sys.exit(run(sys.argv[1:]))

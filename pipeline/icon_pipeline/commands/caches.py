@@ -27,7 +27,13 @@ def extract(
     done = extract_features(dataset, out, options)
     summary = done.cache.summary()
     outcome = "Replaced the class texts." if done.texts_replaced else "The cache was already complete."
-    outcome = f"Wrote {plural(done.rows_written, 'row')}." if done.rows_written or done.changes else outcome
+    if done.corrections_changed:
+        outcome = "Noted the corrections, which change no image's label."
+    elif options.corrections and not done.texts_replaced:
+        outcome = "The cache already had these corrections."
+    said = [f"Changed {done.changes.in_words()}."] if done.changes else []
+    said += [f"Wrote {plural(done.rows_written, 'row')}."] if done.rows_written else []
+    outcome = " ".join(said) or outcome
     more = {key: value for key, value in vars(done).items() if key != "cache"}
     show(summary.as_json() | more, cache_facts(summary), outcome)
 
@@ -40,6 +46,7 @@ def import_(
     weights: flags.Weights = None,
     image_size: flags.ImageSize = None,
     class_names: flags.ClassNames = None,
+    keep_label: flags.KeptLabels = None,
     skip_bad_rows: Annotated[bool, Option("--skip-bad-rows", help="Leave out rows of NaN, infinity or zeros.")] = False,
 ) -> None:
     """Make a cache from features that were computed elsewhere."""
@@ -51,7 +58,7 @@ def import_(
         raise IconError("--weights and --image-size describe a backbone. Name it with --backbone.")
     made_by = load_backbone(backbone, weights, image_size) if backbone else None
     out = out or Path("data") / f"{file.stem}.zarr"
-    summary = import_features(file, out, class_names, skip_bad_rows, made_by).summary()
+    summary = import_features(file, out, class_names, skip_bad_rows, made_by, keep_label or ()).summary()
     show(summary, cache_facts(summary))
 
 

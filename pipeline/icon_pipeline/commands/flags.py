@@ -16,7 +16,7 @@ from icon_pipeline.io import Json, require_present
 from icon_pipeline.options import ExtractOptions, Flag, ReadingOptions, checked_options
 
 OF_EXTRACT = {name: one for name, of in ExtractOptions.model_fields.items() for one in of.metadata if type(one) is Flag}
-OF_READING = ("root", "layout", "column", "class_names", "strict")
+OF_READING = ("root", "layout", "column", "class_names", "keep_label", "strict")
 CLASSES = "Only these classes, in this order: cat,dog or 0-49 or a .txt file."
 BASELINES = "zero-shot, ncm, lda, fecam, ranpac, logistic, adapter, clap, coop, attriclip, finetune, replay or joint"
 OF_SCENARIO: dict[str, tuple[type, str]] = {
@@ -105,6 +105,10 @@ def _extract_options(given: Json) -> ExtractOptions:
     checked = checked_options(ExtractOptions(), _named(given, *OF_EXTRACT) | prompts)
     _require_dataset(given)
     require_present("weights file", checked.weights)
+    # A review's page cannot know where its browser saves.
+    if (file := checked.corrections) and not file.exists() and file.match("corrections-*-*.csv"):
+        downloaded = Path.home() / "Downloads" / file
+        checked = checked.changed(corrections=downloaded) if downloaded.exists() else checked
     require_present("file", checked.class_names, checked.corrections)
     require_present("folder or archive", checked.unlabelled)
     return checked
@@ -148,6 +152,7 @@ ModelPath = Annotated[Path, Argument(metavar="MODEL", callback=present("model or
 MovedBackbone = Annotated[str | None, Option(help="The SPEC of the model's backbone, if its folder has moved.")]
 Weights = Annotated[Path | None, _as_in_extract("weights", present("weights file"))]
 ImageSize = Annotated[int | None, _as_in_extract("image_size")]
+KeptLabels = Annotated[list[str] | None, _as_in_extract("keep_label")]
 Strict = Annotated[bool, _as_in_extract("strict")]
 ClassNames = Annotated[Path | None, _as_in_extract("class_names", present("file"))]
 OF_CONFIG: Json = {

@@ -2,6 +2,7 @@
 
 import glob
 import os
+import re
 import shutil
 import zipfile
 from collections import Counter
@@ -24,7 +25,7 @@ from icon_pipeline.io import appearing_whole, as_text, refuse_pointer, sole_writ
 # JPEG XL is listed so that it is reported as unreadable.
 EXTENSIONS = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff"),
-    *(".ppm", ".pgm", ".pbm", ".pnm", ".avif", ".jp2", ".heic", ".heif", ".jxl"),
+    *(".ppm", ".pgm", ".pbm", ".pnm", ".avif", ".jp2", ".heic", ".heif", ".jxl", ".dcm", ".dicom"),
 )
 # These begin as images do, and hold a thumbnail or a copy of one.
 SIDECARS = (".cr2", ".nef", ".arw", ".dng", ".orf", ".rw2", ".pef", ".srw", ".thm", ".bak", "~", ".part", "_original")
@@ -33,6 +34,8 @@ LITTER = {
     *("Thumbs.db", "desktop.ini"),
 }
 FEWEST_CLASSES_OF_DOMAINS = 3
+MASK = re.compile(r"(?:mask[-_](.+))|(.+?)[-_. ](?:mask|seg|segmentation|gt)(?:[-_]?\d+)?", re.I)
+MASK_FOLDERS = ("mask", "masks")
 UNPACKED = Path("data/unpacked")
 SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".7z", ".rar")
 SAYS_UTF_8 = 0x800  # among a zip member's flags
@@ -76,6 +79,19 @@ class Folder:
         kept = (entry for entry in self.entries if isinstance(entry, str) or not is_dropped(entry))
         return replace(self, entries=[one if isinstance(one, str) else one.without(is_dropped) for one in kept])
 
+    def without_masks(self) -> "Folder":
+        """Without x_mask.png beside x.png, and without masks/ beside images/."""
+        stems = {Path(image).stem for image in self.images}
+        has_images = any(one.name.lower() in ("image", "images", "img", "imgs") for one in self.folders)
+
+        def is_mask(entry: "str | Folder") -> bool:
+            if isinstance(entry, Folder):
+                return has_images and entry.name.lower() in MASK_FOLDERS
+            return bool((match := MASK.fullmatch(Path(entry).stem)) and stems & set(match.groups()))
+
+        kept = (entry for entry in self.entries if not is_mask(entry))
+        return replace(self, entries=[one if isinstance(one, str) else one.without_masks() for one in kept])
+
     def has_link(self, link: "Folder") -> bool:
         """Whether it leads back inside, and would give images that are found anyway a second label."""
         is_inside = link.is_link and link.real.is_relative_to(self.real)
@@ -83,7 +99,7 @@ class Folder:
 
 
 def is_litter(name: str) -> bool:
-    return name.startswith(".") or name in LITTER
+    return name.startswith((".", "~$")) or name in LITTER
 
 
 def scan(path: Path) -> Folder:
@@ -93,6 +109,32 @@ def scan(path: Path) -> Folder:
 
 def find_images(path: Path) -> list[str]:
     return list(scan(path).all_images())
+
+
+class PathIndex:
+    """Finds files by the ends of their paths, as a table from another machine has them."""
+
+    def __init__(self, paths: Iterable[str]) -> None:
+        self._by_name: dict[str, list[list[str]]] = {}
+        for parts in (path.split("/") for path in dict.fromkeys(paths)):
+            self._by_name.setdefault(self._key(parts[-1]), []).append(parts)
+
+    def find(self, path: str) -> list[str]:
+        """One's folders must be the end of the other's, so that a missing cat/1.jpg is never taken for dog/1.jpg."""
+        wanted = path.replace("\\", "/").split("/")
+        alike = self._by_name.get(self._key(wanted[-1]), ())
+        found = [one for one in alike if all(map(str.__eq__, self._folders(one), self._folders(wanted)))]
+        return list(map("/".join, [parts for parts in found if parts[-1] == wanted[-1]] or found))
+
+    @staticmethod
+    def _key(name: str) -> str:
+        """Without its extension, or the leading zeros that a spreadsheet drops."""
+        stem = canonical(name.rpartition(".")[0] if name.lower().endswith(EXTENSIONS) else name).casefold()
+        return stem.lstrip("0") if stem.isdecimal() else stem
+
+    @staticmethod
+    def _folders(parts: list[str]) -> Iterator[str]:
+        return (canonical(part).casefold() for part in reversed(parts[:-1]) if part not in ("", ".", ".."))
 
 
 def unused(tree: Folder, used: Collection[object]) -> list[str]:

@@ -38,7 +38,7 @@ def read_folder(root: Path, options: ReadingOptions) -> ImageTable:
     files = [path for folder in tree.walk() for path in folder.others]
     reader = LayoutReader(root, options)
     try:
-        table = reader.read(tree)
+        table = reader.read(tree.without_masks())
         if options.layout == "auto":
             _check_lone_class(table, root, files)
     except IconError:

@@ -4,26 +4,25 @@ import math
 import os
 import posixpath
 import re
-import shlex
 import unicodedata
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import chain
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from icon_core.errors import IconError, plural, some
 from icon_pipeline.data import labels as spelling
-from icon_pipeline.data.folders import EXTENSIONS, Folder, find_images
+from icon_pipeline.data.folders import EXTENSIONS, Folder, PathIndex, find_images
 from icon_pipeline.data.labels import are_several_splits, canonical, split_called, split_in, split_of_path
 from icon_pipeline.data.table import UNLABELLED, ImageTable, Origin
 from icon_pipeline.data.tabular import NoManifest, TableFile, column_for, key_of_column, read_table
-from icon_pipeline.io import as_text
+from icon_pipeline.io import WORKBOOKS, as_text
 
-TABLES = (".csv", ".tsv", ".txt", ".jsonl", ".parquet")
-SPREADSHEETS = (".xlsx", ".xls", ".xlsm", ".ods", ".numbers")
+TABLES = (".csv", ".tsv", ".txt", ".jsonl", ".parquet", ".numbers", *WORKBOOKS)
 MOST_TEXT_TABLES = 20  # more are notes on single images
 SPLIT_COLUMNS = ("split", "set", "subset", "partition", "datasplit", "splitname", "usage")
 GROUP_COLUMN = re.compile(
@@ -39,7 +38,7 @@ TRUTHS = {
 
 def read_manifest(path: Path, base: Path, top: Path, chosen: Mapping[str, str], split: str | None = None) -> ImageTable:
     """Its paths are relative to `base`, and the ids to `top`. `split` is the one that its name or its folder gives."""
-    if path.suffix.lower() in SPREADSHEETS:
+    if path.suffix.lower() == ".numbers":
         raise NoManifest(f"{path} is a spreadsheet's own file. Save it as CSV.")
     whole = read_table(path, chosen)
     if not whole.rows:
@@ -56,7 +55,9 @@ def read_manifest(path: Path, base: Path, top: Path, chosen: Mapping[str, str], 
     label_columns, labels = _read_labels(whole, [name for name in others if name != splitting], chosen)
     others = [name for name in others if name not in (splitting, *label_columns)]
 
-    source = "one column for each class" if len(label_columns) > 1 else f"the column {label_columns[0]!r}"
+    source = f"the column {' or '.join(map(repr, reversed(label_columns)))}"
+    if len(label_columns) > 1 and not column_for("corrected", label_columns, chosen):
+        source = "one column for each class"
     layout = whole.kind if whole.kind.startswith("a list") else f"{whole.kind}, with the labels in {source}"
     origin = Origin(layout, passed_over=whole.passed_over)
     unlabelled = _unlabelled_rows(whole.where([not label for label in labels]), paths, base, top, split)
@@ -75,12 +76,14 @@ def read_manifest(path: Path, base: Path, top: Path, chosen: Mapping[str, str], 
     elif split in ("test", "val"):
         origin.split_source = [os.path.relpath(path, top)]
     origin.manifests = [path]
-    origin.warnings_if_drawn = [] if "group" in chosen else warnings_about_groups(file, others)
+    groups = groups or likely_groups(file, others, list(filter(None, labels)), chosen, origin)
     table = _images_in(file, paths, splits, base, top).changed(
-        labels=_names(file, list(filter(None, labels)), "label"),
-        tasks=_names(file, file.cells(tasks), "task") if tasks else "",
+        labels=list(map(canonical, _filled(file, list(filter(None, labels)), "label"))),
+        tasks=_task_names(file, file.cells(tasks)) if tasks else "",
         groups=file.cells(groups),
-        factors={name.lower(): values for name in others if (values := _numbers(file, name)) is not None},
+        factors={
+            name.lower(): values for name in others if name != groups and (values := _numbers(file, name)) is not None
+        },
         origin=origin,
     )
     return ImageTable.joined([table, unlabelled])
@@ -115,18 +118,15 @@ def _filled(file: TableFile, cells: list[str], role: str) -> list[str]:
     for row, cell in enumerate(cells):
         if not cell or "\n" in cell:
             raise file.fault(row, f"the {role} " + ("has a line break or an open quote" if cell else "is empty"))
+        if len(cell) > spelling.LONGEST_LABEL and role != "path":
+            raise file.fault(row, f"the {role} has {len(cell):,} characters, which is too long for a name")
     return cells
 
 
-def _names(file: TableFile, cells: list[str], role: str) -> list[str]:
-    """Two spellings of one name are taken for a mistake."""
-    names = list(map(canonical, _filled(file, cells, role)))
+def _task_names(file: TableFile, cells: list[str]) -> list[str]:
+    """Each in its first spelling."""
     spellings: dict[str, str] = {}
-    for row, name in enumerate(names):
-        other = spellings.setdefault(" ".join(name.casefold().split()), name)
-        if other != name and len(name) > 1:  # "a" and "A" are different letters to a classifier
-            raise file.fault(row, f"the {role} {name!r} differs from {other!r} only in case or spacing")
-    return names
+    return [spellings.setdefault(spelling.plainly(name), canonical(name)) for name in _filled(file, cells, "task")]
 
 
 def _numbers(file: TableFile, column: str) -> NDArray[np.float64] | None:
@@ -178,7 +178,7 @@ def tables_in(folder: Folder) -> list[Path]:
     """Those in the folder itself, and in its subfolders that hold no images."""
 
     def files(one: Folder) -> Iterator[Path]:
-        yield from (path for path in one.others if path.suffix.lower() in TABLES + SPREADSHEETS and path.is_file())
+        yield from (path for path in one.others if path.suffix.lower() in TABLES and path.is_file())
         for subfolder in one.subfolders:
             yield from () if subfolder.images or subfolder.folders else files(subfolder)
 
@@ -250,8 +250,11 @@ def _read_labels(file: TableFile, others: list[str], chosen: Mapping[str, str]) 
     if column is None:
         raise NoManifest(f"{file.path} has no label column among {some(file.header, 8)}. Add --column label=NAME.")
     labels = single_labels(file, column)
+    if corrections := column_for("corrected", [name for name in others if name != column], chosen):
+        no_label = spelling.words_for_no_label(given := single_labels(file, corrections))
+        labels = [new if new and new not in no_label else old for old, new in zip(labels, given, strict=True)]
     marks = spelling.marks_of_no_label(labels) | ({"-1"} if file.kind == "parquet" else set())  # as on the hub
-    return [column], ["" if label in marks else label for label in labels]
+    return [column, *filter(None, [corrections])], ["" if label in marks else label for label in labels]
 
 
 def single_labels(file: TableFile, column: str) -> list[str]:
@@ -263,13 +266,16 @@ def single_labels(file: TableFile, column: str) -> list[str]:
     return list(map("".join, lists))
 
 
-def warnings_about_groups(file: TableFile, others: list[str]) -> list[str]:
-    return [
-        f"The drawn split can put images of one {name!r} on both sides, which flatters every accuracy. "
-        f"--column {shlex.quote(f'group={name}')} keeps them together, and --column group=none says that they may part."
-        for name in others
-        if GROUP_COLUMN.fullmatch(key_of_column(name)) and 1 < len(set(file.cells(name))) < len(file.rows)
-    ][:1]
+def likely_groups(
+    file: TableFile, others: list[str], labels: Sequence[str], chosen: Mapping[str, str], origin: Origin
+) -> str | None:
+    """A column such as patient_id, of which most classes have several values, so that they can be split by it."""
+    for name in () if "group" in chosen else (name for name in others if GROUP_COLUMN.fullmatch(key_of_column(name))):
+        groups = Counter(label for label, _ in set(zip(labels, file.cells(name), strict=True)))
+        if 1 < len(set(file.cells(name))) < len(file.rows) and np.median(list(groups.values())) > 1:
+            origin.notes.append(("Groups", f"the column {name!r}. --column group=none lets their images part."))
+            return name
+    return None
 
 
 def _one_hot_labels(file: TableFile, columns: list[str]) -> list[str]:
@@ -293,21 +299,16 @@ def _locate(file: TableFile, names: Sequence[str], splits: Sequence[str], base: 
     """Paths are relative to `base`. Where most are not, they are looked for anywhere under `top`."""
     files = [_spelt_as_stored(base, name) for name in names]
     missing = [row for row, image in enumerate(files) if not _exists(image)]
+    for row in (row for row in missing if spelling.SCIENTIFIC.fullmatch(names[row])):
+        raise file.fault(row, f"a spreadsheet has turned the file's name into {names[row]}. Format that column as text")
     if 2 * len(missing) > len(files):
-        index: dict[str, list[tuple[str, ...]]] = {}
-        for image in find_images(top):
-            parts = Path(image).relative_to(top).parts
-            index.setdefault(_key(parts[-1]), []).append(parts)
+        index = PathIndex(Path(image).relative_to(top).as_posix() for image in find_images(top))
         for row in missing:
-            wanted = PurePosixPath(names[row]).parts or ("",)
-            found = [parts for parts in index.get(_key(wanted[-1]), ()) if _ends_alike(parts, wanted)]
-            found = [parts for parts in found if parts[-1] == wanted[-1]] or found
+            if len(found := index.find(names[row])) > 1:
+                found = [one for one in found if split_of_path(one.split("/")[:-1]) == splits[row]] or found
             if len(found) > 1:
-                found = [parts for parts in found if split_of_path(parts[:-1]) == splits[row]] or found
-            if len(found) > 1:
-                both = some(("/".join(parts) for parts in found), 3)
-                raise file.fault(row, f"{names[row]} could be any of {both}. Name their folder with --root")
-            files[row] = str(top.joinpath(*found[0])) if found else files[row]
+                raise file.fault(row, f"{names[row]} could be any of {some(found, 3)}. Name their folder with --root")
+            files[row] = str(top / found[0]) if found else files[row]
         if not any(map(_exists, files)):
             if re.search(r"upload/\d+/[0-9a-f]{8}-", names[0]):
                 raise NoManifest(
@@ -315,10 +316,6 @@ def _locate(file: TableFile, names: Sequence[str], splits: Sequence[str], base: 
                     "Remove the prefixes, or name Label Studio's media/upload folder with --root."
                 )
             raise NoManifest(f"None of the files in {file.path} exists under {top}, as {names[0]}. Give --root.")
-    first_use: dict[str, int] = {}
-    for row, image in enumerate(files):
-        if first_use.setdefault(image, row) != row:
-            raise file.fault(row, f"{names[row]} is already listed on line {file.lines[first_use[image]]}")
     return files
 
 
@@ -330,15 +327,3 @@ def _spelt_as_stored(folder: Path, name: str) -> str:
     """macOS and other systems store the same accented name as different bytes."""
     spellings = () if name.isascii() else (name, unicodedata.normalize("NFC", name), unicodedata.normalize("NFD", name))
     return next((file for one in spellings if _exists(file := str(folder / one))), str(folder / name))
-
-
-def _key(name: str) -> str:
-    """Without its extension, or the leading zeros that a spreadsheet drops."""
-    stem = canonical(name.rpartition(".")[0] if name.lower().endswith(EXTENSIONS) else name).casefold()
-    return stem.lstrip("0") if stem.isdecimal() else stem
-
-
-def _ends_alike(found: Sequence[str], wanted: Sequence[str]) -> bool:
-    """One's folders must be the end of the other's, so that a missing cat/1.jpg is never taken for dog/1.jpg."""
-    folders = ([part for part in reversed(parts[:-1]) if part not in ("/", "..")] for parts in (found, wanted))
-    return all(canonical(one).casefold() == canonical(other).casefold() for one, other in zip(*folders, strict=False))

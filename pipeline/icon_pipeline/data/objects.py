@@ -5,6 +5,7 @@ import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
+from numbers import Number
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from PIL import Image
 from icon_core.errors import IconError, some
 from icon_pipeline.data.images import ImageAtHand, eight_bit_colour, turned_upright
 from icon_pipeline.data.labels import SEVERAL, SPLIT_WORDS, distinct_names, split_called
-from icon_pipeline.data.manifests import read_splits, split_column, warnings_about_groups
+from icon_pipeline.data.manifests import likely_groups, read_splits, split_column
 from icon_pipeline.data.table import ImageTable, Origin
 from icon_pipeline.data.tabular import TableFile, column_for
 from icon_pipeline.options import ReadingOptions
@@ -30,12 +31,19 @@ def as_raw_image(image: Any) -> ImageAtHand:
         image = image["bytes"] or image["path"]
     if isinstance(image, str | os.PathLike):
         return os.fspath(image)
-    if isinstance(image, bytes):
-        return image
+    if isinstance(image, bytes | bytearray | memoryview):
+        return bytes(image)
+    if hasattr(image, "read"):  # an open file, which may have just been written or read
+        return bytes(image.getvalue() if hasattr(image, "getvalue") else image.read())
     if isinstance(image, Image.Image):
         image = turned_upright(image.copy())
         return _unconverted(image) or np.asarray(eight_bit_colour(image))
-    pixels = np.asarray(image.detach().cpu() if hasattr(image, "detach") else image)
+    try:
+        pixels = np.asarray(image.detach().cpu() if hasattr(image, "detach") else image)
+    except ValueError:
+        raise IconError(f"This {type(image).__name__} is no image: its rows differ in length.") from None
+    if pixels.dtype in (np.uint16, np.int16) and pixels.ndim == 2 and pixels.size:  # as a camera or a scanner gives it
+        return as_raw_image(Image.fromarray(pixels.astype(np.int32)))
     if pixels.ndim == 3 and pixels.shape[0] <= 4 < pixels.shape[2]:
         pixels = pixels.transpose(1, 2, 0)
     if pixels.dtype.kind not in "uif" or pixels.ndim not in (2, 3) or not pixels.size or pixels.shape[2:] > (4,):
@@ -46,8 +54,22 @@ def as_raw_image(image: Any) -> ImageAtHand:
             f"An image has values from {pixels.min():.3g} to {pixels.max():.3g}. Give integers from 0 to 255 or floats "
             "from 0 to 1, not normalised: the backbone's preprocessing does that."
         )
+    if white == 1 and 0 < pixels.max() <= 1.01 / 255:
+        raise IconError(f"An image's values end at {pixels.max():.2g}, as if they had been divided by 255 twice.")
     levels: NDArray[np.uint8] = (pixels * (255 / white)).round().astype(np.uint8)
     return levels[..., 0] if levels.shape[2:] == (1,) else levels
+
+
+def as_raw_images(given: Any) -> list[ImageAtHand]:
+    """One image, or several."""
+    innermost = given
+    depth = 0
+    while isinstance(innermost, list | tuple) and innermost:
+        innermost = innermost[0]
+        depth += 1
+    is_one = isinstance(given, str | bytes | bytearray | memoryview | os.PathLike | Image.Image | Mapping)
+    is_one |= hasattr(given, "read") or getattr(given, "ndim", depth * isinstance(innermost, Number)) in (2, 3)
+    return [as_raw_image(image) for image in ([given] if is_one else given)]
 
 
 def _unconverted(image: Image.Image) -> bytes | None:
@@ -149,8 +171,8 @@ def _with_other_columns(table: ImageTable, dataset: Any, chosen: Mapping[str, st
     if column := split_column(file, varying, chosen):
         table = table.changed(splits=read_splits(file, column))
         table.origin.split_source = [f"the column {column!r}"]
-    table.origin.warnings_if_drawn = [] if "group" in chosen else warnings_about_groups(file, others)
-    return table.changed(groups=file.cells(column_for("group", plain, chosen)))
+    groups = column_for("group", plain, chosen) or likely_groups(file, others, list(table.labels), chosen, table.origin)
+    return table.changed(groups=file.cells(groups))
 
 
 def _keys(item: Any, chosen: Mapping[str, str]) -> tuple[int | str, int | str]:

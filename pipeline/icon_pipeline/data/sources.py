@@ -3,27 +3,25 @@
 import os
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from icon_core.errors import IconError, check_limit, plural, some
 from icon_pipeline.data.folders import find_images, is_archive, stem_of, unpacked
-from icon_pipeline.data.images import UNREADABLE, ImageHeader, read_header
+from icon_pipeline.data.images import ImageHeader, read_header
 from icon_pipeline.data.labels import warn_of_odd_classes
 from icon_pipeline.data.layouts import read_folder, read_named_manifest
 from icon_pipeline.data.objects import read_object
 from icon_pipeline.data.published import PUBLISHED, is_cub, read_transfer_benchmark
-from icon_pipeline.data.table import SPLITS, UNLABELLED, ImageTable, Origin
-from icon_pipeline.digests import positions_of
+from icon_pipeline.data.table import ASIDE, IN_TWO_CLASSES, SPLITS, TEST_COPY, UNLABELLED, ImageTable, Origin
 from icon_pipeline.environment import log, warn
 from icon_pipeline.io import as_text, require_present
 from icon_pipeline.options import ReadingOptions
 
 NAMES_SHOWN = 8
 IMAGES_SAMPLED = 256
-OBLONG = 2  # the long side over the short one
-MANY = 0.2  # of the images
 
 
 def require_dataset(name: str | None, root: Path | None) -> None:
@@ -48,6 +46,7 @@ def load_dataset(source: object, options: ReadingOptions) -> ImageTable:
         require_dataset(source, options.root)
         is_path = source not in PUBLISHED or (source != "cifar100" and not options.root and Path(source).exists())
         table = _read_path(Path(source).absolute(), name, options) if is_path else PUBLISHED[source](options)
+        table.origin.is_published |= not is_path
     else:
         table = ImageTable.of() if source is None else read_object(source, options).settled(name, options, sorts=True)
     if options.domains and not any(table.tasks):
@@ -62,7 +61,8 @@ def _read_path(path: Path, name: str, options: ReadingOptions) -> ImageTable:
         return read_named_manifest(path, options).settled(name, options)
     folder = path if path.is_dir() else unpacked(path)
     if options.layout == "auto" and is_cub(folder):
-        return read_transfer_benchmark("cub200", options.changed(root=folder))
+        table = read_transfer_benchmark("cub200", options.changed(root=folder))
+        return table.changed(origin=replace(table.origin, is_published=True))
     return read_folder(folder, options).settled(name, options)
 
 
@@ -86,7 +86,7 @@ def _with_unlabelled(table: ImageTable, path: Path) -> ImageTable:
 def announce(table: ImageTable, options: ReadingOptions, names: Mapping[str, str]) -> None:
     """`names` are those that `--class-names` has given."""
     origin = table.origin
-    counts = Counter(table.first(options.per_class).splits)
+    counts = Counter(table.splits[table.are_first(options.per_class)])
     split_source = some(origin.split_source) if counts["test"] else "none"
     if counts["test"] and origin.is_drawn:
         how = "in whole groups" if any(table.groups) else "from each class"
@@ -103,29 +103,34 @@ def announce(table: ImageTable, options: ReadingOptions, names: Mapping[str, str
         *((title, f"{len(items):,}: {some(items, NAMES_SHOWN)}") for title, items in lists.items() if items),
         ("Rows", ", ".join(f"{counts[split]:,} {split}" for split in SPLITS if counts[split] or split != UNLABELLED)),
         ("Test split", split_source),
+        *origin.notes,
         *(("Passed over", text) for text in origin.passed_over),
         *([("Passed over", f"{plural(beyond, 'image')}, by --per-class")] if beyond else []),
     ):
         log.info(f"{title:<12} {text}")
     for warning in origin.warnings:
         warn(warning)
-    warn_of_odd_classes(table.classes)
+    warn_of_odd_classes(table.classes, options.keep_label)
 
 
-def warn_of_copies(table: ImageTable, noun: str) -> int:
-    """Of one image in two classes, or in both splits. Returns how many test images are training images too."""
-    first = positions_of(table.digests, table.digests)
-    if len(rows := np.flatnonzero((table.labels != table.labels[first]) & (table.digests != UNREADABLE))):
-        pairs = some((f"{table.ids[row]} = {table.ids[first[row]]}" for row in rows), 3)
-        warn(f"{plural(len(rows), noun, 'is/are')} in another class too, and under both labels: {pairs}.")
-    test = table.split("test")
-    if len(copies := test.ids[np.isin(test.digests, table.split("train").digests) & (test.digests != UNREADABLE)]):
-        counted = plural(len(copies), f"test {noun}", "is a copy/are copies")
-        warn(f"{counted} of training {noun}s, which flatters every accuracy: {some(copies, 3)}.")
-    return len(copies)
+def announce_aside(table: ImageTable) -> None:
+    aside = table.split(ASIDE)
+    if len(rows := aside[aside.reasons == IN_TWO_CLASSES]):
+        files = dict[int, list[str]]()
+        for image, name, label in zip(rows.digests, rows.ids, rows.labels, strict=True):
+            files.setdefault(image, []).append(f"{name} ({label})")
+        warn(
+            f"{plural(len(files), 'image', 'is/are')} in more than one class, and left out until one is chosen in "
+            f"icon review: {some(map(' = '.join, files.values()), 3)}."
+        )
+    if lost := sorted(set(aside.labels) - {"", *table.classes}):
+        warn(f"no training image of {some(lost)} is left, so the cache has no such class.")
+    if len(copies := aside.ids[aside.reasons == TEST_COPY]):
+        counted = plural(len(copies), "test image", "is a copy/are copies")
+        log.info(f"{counted} of training images, and left out of the scores: {some(copies, 3)}.")
 
 
-def warn_of_unseen_parts(table: ImageTable, is_cropped_unasked: bool) -> None:
+def warn_of_unseen_parts(table: ImageTable) -> None:
     """Each kind of file is sampled by itself, so that a few stacks among many photos are seen."""
 
     def headers(images: ImageTable) -> dict[str, ImageHeader]:
@@ -136,9 +141,3 @@ def warn_of_unseen_parts(table: ImageTable, is_cropped_unasked: bool) -> None:
     sampled = (item for kind in dict.fromkeys(kinds) for item in headers(table[kinds == kind]).items())
     if partial := [f"{name} ({header.part_read})" for name, header in sampled if header.part_read]:
         warn(f"only part of some files is read: {some(partial, 3)}. Save what matters as images of its own.")
-    sizes = [header.size for header in headers(table).values()] if is_cropped_unasked else []
-    if len(kept := [min(size) / max(size) for size in sizes if max(size) >= OBLONG * min(size)]) > MANY * len(sizes):
-        warn(
-            f"{len(kept) / len(sizes):.0%} of the images are so long that the crop keeps only their middle "
-            f"{np.median(kept):.0%}. --fit squash or --fit pad keeps all, and --fit crop says that this is enough."
-        )

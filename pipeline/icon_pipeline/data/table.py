@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import compress
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -9,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from icon_core.errors import IconError, plural, some
-from icon_core.scenarios import Indices, hold_out, hold_out_together, ranks_within_class
-from icon_pipeline.data.images import image_digest
-from icon_pipeline.data.labels import marks_of_no_label, natural_order, with_one_spelling
+from icon_core.scenarios import Indices, Mask, hold_out, joined_sets, ranks_within_class
+from icon_pipeline.data import labels as spelling
+from icon_pipeline.data.images import UNREADABLE, image_digest
 from icon_pipeline.digests import positions_of
 from icon_pipeline.environment import in_threads, progress
 from icon_pipeline.io import Json
@@ -21,8 +22,16 @@ Cells = NDArray[np.object_]
 
 UNLABELLED = "unlabelled"
 SPLITS = ("train", "test", UNLABELLED)
-TEXT_COLUMNS = ("ids", "labels", "splits", "tasks", "groups")
-COLUMNS = (*TEXT_COLUMNS, "images", "digests", "tuned_on")
+ASIDE = "aside"
+TABLES = (*SPLITS, ASIDE)
+# Why an image is set aside. These are stored.
+BY_A_CORRECTION = "left out by a correction"
+WITH_ITS_CLASS = "of a class with no training image"
+IN_TWO_CLASSES = "in more than one class"
+TEST_COPY = "a copy of a training image"
+TEXT_COLUMNS = ("ids", "labels", "splits", "tasks", "groups", "reasons")
+COLUMNS = (*TEXT_COLUMNS, "images", "digests", "copy_of", "tuned_on")
+FEW_IN_TWO_CLASSES = 10
 FILES_A_THREAD = 64
 
 
@@ -34,10 +43,12 @@ class Origin:
     folder: Path | None = None  # that the ids are paths under
     split_source: list[str] = field(default_factory=list)
     has_images: bool = True  # imported features have not, and their rows are counted as in their file
+    is_published: bool = False
     is_drawn: bool = False  # whether the test split is
     says_all_is_train: bool = False  # so that none is drawn
     passed_over: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)  # each names the other reading, and the flag for it
+    notes: list[tuple[str, str]] = field(default_factory=list)  # each a title and a text
     warnings_if_drawn: list[str] = field(default_factory=list)
     manifests: list[Path] = field(default_factory=list)  # that gave the labels
     exemplars: int | None = None  # the memory size that a benchmark's protocol sets
@@ -53,7 +64,9 @@ class ImageTable:
     splits: Cells  # one of `SPLITS`, or before `settled` also val
     tasks: Cells
     groups: Cells  # rows of one group, such as a patient, stay on one side of a drawn split
+    reasons: Cells  # why it is set aside, and so neither learned nor tested
     digests: NDArray[np.int64]  # 0 until the image has been read
+    copy_of: NDArray[np.int64]  # a digest that the copies of one picture share, or 0
     tuned_on: NDArray[np.bool_]  # whether `--adapt` fits the backbone on it
     factors: dict[str, NDArray[np.float64]]
     classes: list[str]  # in the order in which a cache numbers them
@@ -64,7 +77,8 @@ class ImageTable:
         """By default without labels. A text stands for a column that has it in every row."""
         own = np.fromiter(images, object)
         blank = dict.fromkeys(TEXT_COLUMNS, np.full(len(own), "", object))
-        zeros: Json = {"digests": np.zeros(len(own), np.int64), "tuned_on": np.zeros(len(own), bool)}
+        zeros: Json = {name: np.zeros(len(own), np.int64) for name in ("digests", "copy_of")}
+        zeros["tuned_on"] = np.zeros(len(own), bool)
         table = cls(images=own, factors={}, classes=[], origin=origin or Origin(), **blank, **zeros)
         return table.changed(**{"splits": UNLABELLED} | columns)
 
@@ -94,8 +108,18 @@ class ImageTable:
             fields[name] = np.full(len(self), cells, object) if isinstance(cells, str) else np.asarray(cells, object)
         return replace(self, **fields)
 
+    @property
+    def tables(self) -> Cells:
+        """Where a cache keeps each row: one of `TABLES`."""
+        return np.where(self.reasons == "", self.splits, ASIDE)
+
     def split(self, name: str) -> "ImageTable":
-        return self[self.splits == name]
+        return self[self.tables == name]
+
+    @property
+    def units(self) -> Indices | None:
+        """A number that rows share if they must stay on one side of a split. None if no two must."""
+        return joined_sets(self.groups, self.copy_of) if any(self.groups) or self.copy_of.any() else None
 
     @property
     def numbers(self) -> Indices:
@@ -104,16 +128,21 @@ class ImageTable:
 
     def in_order(self) -> "ImageTable":
         """Split after split, as a cache has them."""
-        return self[np.argsort(positions_of(self.splits, SPLITS), kind="stable")]
+        return self[np.argsort(positions_of(self.tables, TABLES), kind="stable")]
 
-    def first(self, per_class: int | None) -> "ImageTable":
+    def are_first(self, per_class: int | None) -> Mask:
         """Those of each class in each split, and all unlabelled rows."""
         ranks = ranks_within_class(2 * (self.numbers + 1) + (self.splits == "test"))
-        return self[(ranks < (per_class or len(self))) | (self.splits == UNLABELLED)]
+        return np.asarray((ranks < (per_class or len(self))) | (self.splits == UNLABELLED))
 
     def renamed(self, names: Mapping[str, str]) -> "ImageTable":
         classes = list(dict.fromkeys(names.get(name, name) for name in self.classes))
         return self.changed(labels=[names.get(label, label) for label in self.labels], classes=classes)
+
+    def respelt(self, spellings: Mapping[str, str]) -> "ImageTable":
+        if joined := [f"{old!r} → {new!r}" for old, new in spellings.items() if old != new and old in self.classes]:
+            self.origin.notes.append(("Joined", f"{some(joined)}, whose images are alike"))
+        return self.renamed(spellings)
 
     def with_digests(self) -> "ImageTable":
         digests = self.digests.copy()
@@ -130,12 +159,8 @@ class ImageTable:
 
     def settled(self, name: str, options: ReadingOptions, sorts: bool = False) -> "ImageTable":
         """As a source gives it, to one with classes and a test split: its own, its validation rows, or a drawn one."""
+        labels = self._cleaned_labels(options.keep_label)
         origin = replace(self.origin, folder=self._folder())
-        marks = marks_of_no_label(list(self.labels))
-        given = ["" if label in marks else label for label in self.labels]
-        labels = np.array(with_one_spelling(given) if origin.manifests else given, object)
-        if respelt := sorted(set(given) - set(labels)):
-            origin.warnings.append(f"These labels are taken for other spellings of a number: {some(respelt)}.")
         splits = np.where(labels == "", UNLABELLED, self.splits)
         trained = list(dict.fromkeys(labels[splits == "train"]))
         if any(labels) and not trained:
@@ -146,8 +171,9 @@ class ImageTable:
         splits[splits == tested] = "test"
         if unused := int((splits == "val").sum()):
             origin.passed_over.append(f"{plural(unused, 'validation image')}, since there is a test split")
-        classes = sorted(trained, key=natural_order) if origin.manifests or sorts else trained
+        classes = sorted(trained, key=spelling.natural_order) if origin.manifests or sorts else trained
         table = self.changed(labels=labels, splits=splits, classes=classes, origin=origin)[splits != "val"]
+        table = table._each_once() if origin.manifests else table
         if any(table.tasks) and not all(table.tasks[table.labels != ""]):
             origin.passed_over.append("the tasks, which not every table gives")
             table = table.changed(tasks="")
@@ -160,18 +186,92 @@ class ImageTable:
             return table.with_test_drawn(options.test_share, options.seed)
         return table
 
+    def _cleaned_labels(self, kept: Sequence[str]) -> Cells:
+        """Without the marks of a missing one, and with each as its class spells it."""
+        origin = self.origin
+        labels = list(self.without_marks(kept, is_a_table=bool(origin.manifests)).labels)
+        if origin.manifests:
+            folders = [PurePosixPath(name).parent.name for name in self.ids]
+            labels = spelling.as_before_a_spreadsheet(labels, folders, kept, origin.manifests[0])
+            labels = spelling.with_one_spelling(labels)
+        trained = dict.fromkeys(compress(labels, self.splits == "train"))
+        spellings = {spelling.plainly(name): name for name in reversed(trained)}
+        others = {name: spellings.get(spelling.plainly(name), name) for name in set(labels) - {"", *trained}}
+        labels = [others.get(label, label) for label in labels]
+        if respelt := {
+            f"{old} → {new}": None for old, new in zip(self.labels, labels, strict=True) if old != new != ""
+        }:
+            origin.notes.append(("Read as", some(respelt)))
+        return np.array(labels, object)
+
+    def without_marks(self, kept: Sequence[str], is_a_table: bool, numbers: bool = True) -> "ImageTable":
+        """Words such as NA are no label. With `numbers`, nor is -1."""
+        words = spelling.words_for_no_label(set(self.labels), is_a_table) - set(kept)
+        if count := sum(label in words for label in self.labels):
+            marked = f"{plural(count, 'image')} marked {some(sorted(words))}"
+            self.origin.notes.append(("No label", f"{marked}. --keep-label keeps such a word as a class."))
+        marks = words | (spelling.marks_of_no_label(set(self.labels) - words) - set(kept) if numbers else set())
+        return self.changed(labels=["" if label in marks else label for label in self.labels])
+
     def with_test_drawn(self, share: float, seed: int) -> "ImageTable":
-        """Stratified by class and task. A row with no group is one by itself."""
-        train = self.split("train")
-        strata = train.numbers + np.unique(train.tasks, return_inverse=True)[1] * len(self.classes)
-        if any(train.groups):
-            groups = np.unique(np.where(train.groups == "", "/" + train.ids, train.groups), return_inverse=True)[1]
-            held = hold_out_together(strata, groups, share, seed)
-        else:
-            held = hold_out(strata, share, seed)
+        """Of all labelled rows, stratified by class and task. Groups and copies stay together."""
+        rows = self[self.splits != UNLABELLED]
+        strata = rows.numbers + np.unique(rows.tasks, return_inverse=True)[1] * len(self.classes)
+        if any(rows.groups):
+            held = hold_out(strata, share, seed, groups=rows.units)
+        else:  # each picture is drawn once, so that copies in one class change no other's draw
+            firsts, pictures = np.unique(joined_sets(rows.copy_of), return_inverse=True)
+            held = hold_out(strata[firsts], share, seed)[pictures]
         splits = self.splits.copy()
-        splits[splits == "train"] = np.where(held, "test", "train")
+        splits[splits != UNLABELLED] = np.where(held, "test", "train")
         return self.changed(splits=splits, origin=replace(self.origin, is_drawn=True))
+
+    @property
+    def keeps_its_split(self) -> bool:
+        """A benchmark's official one stays whole, or no figure on it could be compared with a paper's."""
+        return self.origin.is_published and not self.origin.is_drawn
+
+    def in_two_classes(self) -> Mask:
+        """Of the rows that are not set aside."""
+        counts = (self.reasons == "") & (self.labels != "") & (self.digests != UNREADABLE)
+        first = positions_of(self.digests, self.digests[counts])
+        differs = counts & (self.labels != np.append(self.labels[counts], "")[first])
+        return np.asarray(counts & np.isin(self.digests, self.digests[differs]))
+
+    def training_copies(self) -> Indices:
+        """For each test row, a training row of the same picture, or -1."""
+        pictures = joined_sets(np.where(self.digests == UNREADABLE, 0, self.digests), self.copy_of)
+        train = np.flatnonzero(self.tables == "train")
+        return np.where(self.tables == "test", np.append(train, -1)[positions_of(pictures, pictures[train])], -1)
+
+    def screened(self) -> "ImageTable":
+        """With the images set aside that would teach two labels at once, or flatter a score.
+
+        A class that is left with no training image goes, and its test images are set aside.
+        """
+        is_twice = self.in_two_classes() & (not self.keeps_its_split)
+        if is_twice.sum() > max(FEW_IN_TWO_CLASSES, (self.labels != "").sum() / 2):
+            raise IconError(
+                f"Most images are in more than one class, such as {self.ids[is_twice][0]}, and icon learns one label "
+                "for each.\nIf a class holds the others' images again, take it out."
+            )
+        table = self.changed(reasons=np.where(is_twice, IN_TWO_CLASSES, self.reasons))
+        trained = set(table.labels[table.tables == "train"])
+        table = table.changed(classes=[name for name in self.classes if name in trained])
+        is_copy = (table.training_copies() >= 0) & (not self.keeps_its_split)
+        is_alone = (table.tables == "test") & (table.numbers < 0)
+        reasons = np.where(is_alone, WITH_ITS_CLASS, np.where(is_copy, TEST_COPY, table.reasons))
+        if len(self) and all(reasons):
+            raise IconError(f"No image is left to learn from or to label. {self.ids[0]} is {reasons[0]}.")
+        return table.changed(reasons=reasons).in_order()
+
+    def _each_once(self) -> "ImageTable":
+        """Rows that say the same of one file, as those of annotators who agree do, become one."""
+        said = list(zip(self.ids, self.labels, self.splits, strict=True))
+        is_first = positions_of(said, said) == np.arange(len(self))
+        if repeats := int((~is_first).sum()):
+            self.origin.passed_over.append(f"{plural(repeats, 'row')} with a file and a label that an earlier row has")
+        return self[is_first]
 
     def _folder(self) -> Path | None:
         for image, name in zip(self.images[:1], self.ids[:1], strict=True):

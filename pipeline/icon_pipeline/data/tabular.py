@@ -11,14 +11,14 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import compress, islice, product
+from itertools import compress, islice, product, zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from icon_core.errors import IconError, some
 from icon_pipeline.data.folders import EXTENSIONS
 from icon_pipeline.data.images import ImageAtHand, RawImage
-from icon_pipeline.data.labels import are_several_splits
+from icon_pipeline.data.labels import SEVERAL, are_several_splits, split_called
 from icon_pipeline.environment import explained
 from icon_pipeline.io import Json, read_text, refuse_pointer
 
@@ -35,6 +35,7 @@ ALIASES = {
         *("label", "class", "classname", "category", "labels", "labelname", "finelabel", "target", "classid"),
         *("labelid", "categoryid", "species", "breed", "diagnosis"),
     ),
+    "corrected": ("correctedlabel", "correctlabel", "newlabel", "fixedlabel", "corrected", "correction"),
     "task": ("task",),
 }
 _READING = threading.Lock()  # or every decoding thread would read the same group of a parquet file's rows
@@ -122,7 +123,7 @@ def read_table(path: Path, chosen: Mapping[str, str]) -> TableFile:
     if first_image and above and above[-1].line == first_image - 1 and all(above[-1].cells):
         return read_delimited(path, text, above[-1])
     if first_image:
-        return _read_list(path, text, first_image)
+        return _read_unnamed_columns(path, text, first_image) or _read_list(path, text, first_image)
     raise NoManifest(
         f"{path} has no header with the columns 'path' and 'label' in its first {HEADER_WITHIN_LINES} lines. "
         "--column path=NAME and --column label=NAME give other names."
@@ -159,6 +160,33 @@ def read_delimited(path: Path, text: str, header: HeaderLine) -> TableFile:
 
 def _cells(line: str, delimiter: str) -> list[str]:
     return [" ".join(cell.split()) for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])]
+
+
+def _read_unnamed_columns(path: Path, text: str, first_line: int) -> TableFile | None:
+    """Of a table with no header in which the path is not first, as in TRAIN,path,label."""
+    lines = {number: line for number, line in enumerate(text.split("\n"), 1) if number >= first_line and line.strip()}
+    for delimiter in DELIMITERS:
+        rows = {number: cells for number, line in lines.items() if any(cells := _cells(line, delimiter))}
+        columns = list(zip_longest(*rows.values(), fillvalue=""))
+        at = next((at for at, cells in enumerate(columns) if all(c.lower().endswith(EXTENSIONS) for c in cells)), 0)
+        if at:
+            break
+    else:
+        return None
+    others = [*columns[at + 1 :], *columns[at - 1 :: -1]]
+    # Google's tools write UNASSIGNED, or nothing, where the split is to be drawn.
+    splits = [one for one in others if all(split_called(cell) or cell.upper() in ("", "UNASSIGNED") for cell in one)]
+    labels, *rest = [one for one in others if one not in splits] or [("",) * len(rows)]
+    table = {"path": columns[at], "label": labels}
+    if given := next((one for one in splits if any(map(split_called, one))), None):
+        table["split"] = tuple(split_called(cell) or "train" for cell in given)
+    file = TableFile(path, list(table), list(map(list, zip(*table.values(), strict=True))), list(rows))
+    file.kind = "a list of paths and labels"
+    names = {label for label in labels if label and not label.isdecimal()}
+    for row in (row for cells in rest for row, cell in enumerate(cells) if cell in names):
+        raise file.fault(row, SEVERAL)
+    file.passed_over = ["the other columns"] * bool(rest)
+    return file
 
 
 def _read_list(path: Path, text: str, first_line: int) -> TableFile:

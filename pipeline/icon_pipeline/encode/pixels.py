@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from PIL import Image, ImageEnhance, ImageFilter, ImageOps
 from torch import Tensor
 
-from icon_pipeline.data.images import RawImage, UnreadableImage, flatten, read_image
+from icon_pipeline.data.images import Levels, RawImage, UnreadableImage, flatten, read_image
 from icon_pipeline.description import Preprocessing
 from icon_pipeline.environment import in_threads
 
@@ -111,14 +111,15 @@ def decode(given: RawImage | View, preprocessing: Preprocessing) -> Pixels | str
     """The image at the backbone's size, or why there is none."""
     raw = given.image if isinstance(given, View) else given
     reduced_for = (preprocessing.cropped_from or preprocessing.size) if preprocessing.reduces_jpegs else None
+    levels = Levels(preprocessing.black, preprocessing.white)
     try:
-        image = read_image(raw, reduced_for, preprocessing.white, preprocessing.colour_profiles)
+        image = read_image(raw, reduced_for, levels, preprocessing.colour_profiles)
     except UnreadableImage as error:
         return str(error)
     if not isinstance(given, View) or given.value == 0:
-        return np.asarray(fit(flatten(image), preprocessing))
+        return np.asarray(fit(flatten(image, preprocessing.ground), preprocessing))
     # It is resized first, so that a value means the same for any image size.
-    image = fit(image if given.factor == "background" else flatten(image), preprocessing)
+    image = fit(image if given.factor == "background" else flatten(image, preprocessing.ground), preprocessing)
     random = np.random.default_rng(given.seed)
     changed = augmented(image, random) if given.factor == AUGMENT else shifted(image, given.factor, given.value, random)
     return np.asarray(changed)

@@ -9,15 +9,16 @@ from torch import Tensor
 
 from icon_core.errors import IconError
 from icon_pipeline.backbones.base import Backbone
-from icon_pipeline.backbones.loading import load_backbone
+from icon_pipeline.backbones.loading import MODULE_PREFIX, load_backbone
 from icon_pipeline.data.images import is_reducible
 from icon_pipeline.data.table import UNLABELLED, Cells, ImageTable
-from icon_pipeline.description import Checks, EncoderDescription, Fidelity
+from icon_pipeline.description import READING, Checks, EncoderDescription, Fidelity
 from icon_pipeline.devices import choose_device, choose_precision, device_name
 from icon_pipeline.digests import digest
 from icon_pipeline.encode import tuning
 from icon_pipeline.encode.encoder import MIN_FIDELITY, Encoder, fidelity_between, when_to_compile
 from icon_pipeline.encode.pixels import Pixels, decode, decode_readable
+from icon_pipeline.encode.survey import surveyed
 from icon_pipeline.encode.tuning import Tuner
 from icon_pipeline.environment import is_installed, log, warn
 from icon_pipeline.io import Json
@@ -52,6 +53,9 @@ def resolve_encoder(
     log.info(f"Running {backbone.spec} in {precision} on {device_name(device)}.")
     inner = (round(INNER_SHARE_OF_THE_DEPTH * len(backbone.required_vit("--inner").blocks)),) if options.inner else ()
     examples = table.split("train" if table.classes else UNLABELLED)
+    # A user's own module comes with its own way to resize, and a benchmark's figures are for the usual one.
+    has_a_fit = options.fit or table.origin.is_published or backbone.spec.startswith(MODULE_PREFIX)
+    backbone = surveyed(backbone, examples, device, chooses_fit=not has_a_fit)
     flags = options.model_dump(include={"seed", "fast", "adapt", "adapt_classes", "text_encoder", "prompts"})
     data = digest(rows, examples.digests, examples.labels, examples.tasks)
     saved = tuning.TuningProgress(scratch, digest(backbone.identity.as_json(), precision, flags, data))
@@ -135,6 +139,7 @@ def _own_size_fidelity(backbone: Backbone, table: ImageTable, device: torch.devi
     if backbone.update or max(size / own, own / size) < FAR_FROM_OWN_SIZE:
         return None
     as_made = load_backbone(backbone.spec, backbone.weights, own).resizing(backbone.preprocessing.resize)
+    as_made = as_made.preprocessed(**backbone.preprocessing.model_dump(include=READING))
     both = backbone, as_made.joining(backbone.identity.inner)
     features, exact = (Encoder(one, device)(_sample(table, one)) for one in both)
     if features.shape != exact.shape:  # of a network that does not pool

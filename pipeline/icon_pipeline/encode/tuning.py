@@ -166,7 +166,8 @@ def first_task(train: ImageTable, named: Sequence[str] | None, seed: int) -> tup
         wanted = np.isin(labels, seeded_order(range(len(train.classes)), DEFAULT_SEED)[:size])
     rows = np.flatnonzero(wanted)
     classes = [train.classes[label] for label in np.unique(labels[rows])]
-    rows = np.random.default_rng(seed).permutation(rows[~hold_out(labels[rows], KEPT_BACK, seed)])
+    kept_back = hold_out(labels[rows], KEPT_BACK, seed, groups=train[rows].units)
+    rows = np.random.default_rng(seed).permutation(rows[~kept_back])
     rows = rows[np.lexsort((labels[rows], ranks_within_class(labels[rows])))][:MOST_IMAGES]
     if len(classes) < FEWEST_CLASSES or len(rows) < FEWEST_TO_ADAPT:
         rows = rows[:0]

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from icon_core.errors import IconError, plural
 from icon_core.learner import Learner
-from icon_core.scenarios import Indices
+from icon_core.scenarios import Indices, Mask
 from icon_core.statistics.shares import Additive, Summary, total
 from icon_pipeline.cache.reader import Cache, Rows
 from icon_pipeline.data.labels import canonical, plainly
@@ -24,7 +24,6 @@ from icon_pipeline.migrations import Arrays
 from icon_pipeline.model.records import ModelHeader, Source, StoredShare
 from icon_pipeline.tensor_files import prefixed, under
 
-Mask = NDArray[np.bool_]
 FORGOTTEN = ""
 NONE = np.zeros(0, np.int64)
 

@@ -16,14 +16,14 @@ from icon_core.errors import IconError, check_limit
 from icon_core.learner import Learner, first_members
 from icon_core.methods.baselines.prompts import PromptLearner
 from icon_core.methods.icon.state import IconState
-from icon_core.scenarios import Indices
+from icon_core.scenarios import Indices, Mask
 from icon_core.statistics.shares import Additive, Summary, total
 from icon_pipeline.backbones.loading import load_text_tower_of
 from icon_pipeline.backbones.texts import Prompter, spoken
 from icon_pipeline.cache.reader import Rows
 from icon_pipeline.data.labels import canonical, places_among, plainly
 from icon_pipeline.digests import batch_digest, positions_of
-from icon_pipeline.model.ledger import NONE, Ledger, Mask, Share
+from icon_pipeline.model.ledger import NONE, Ledger, Share
 from icon_pipeline.model.records import UNKNOWN, Source, step_now
 from icon_pipeline.model.state import ModelState
 
@@ -104,8 +104,9 @@ class Model(ModelState):
         self.named = {name: self.named[name] for name in _new_among(self.named, new)}
         features = torch.from_numpy(rows.features[chosen])
         labels = places_among(rows.class_names, self.class_names)[rows.labels[chosen]]
-        tuned_on = None if rows.tuned_on is None else torch.from_numpy(rows.tuned_on[chosen])
-        self.learn(features, torch.from_numpy(labels), len(self.class_names), self.texts, tuned_on=tuned_on)
+        columns = {"tuned_on": rows.tuned_on, "groups": rows.groups}
+        more = {name: torch.from_numpy(values[chosen]) for name, values in columns.items() if values is not None}
+        self.learn(features, torch.from_numpy(labels), len(self.class_names), self.texts, **more)
         if not self.learner.checks_itself:
             self.top(features[:8])  # raises if the last step diverged
 

@@ -2,12 +2,9 @@
 
 from collections import Counter
 from collections.abc import Collection, Sequence
-from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
-from numpy.typing import NDArray
 from torch import Tensor
 
 from icon_core.errors import HeldBack, some
@@ -30,7 +27,6 @@ FAR_BEYOND_CHANCE = 1.5
 NEARER = 0.2
 NEARER_BY_ALL_VOTES = 0.3
 LEAST_VOTES = 0.2
-DISTINCT_ACCURACY = 0.8
 
 
 class SuspectLabel(Frozen):
@@ -107,18 +103,3 @@ def hold_back(suspects: Sequence[SuspectLabel]) -> None:
             f"The batch is held back, since the model takes {causes}, such as {certain[0].paths[0]}.\n"
             "Nothing was written. Correct the labels, or add --force if they are right."
         )
-
-
-def are_distinct(first: NDArray[Any], second: NDArray[Any]) -> bool:
-    """Whether two sets of features show to be of two classes: each row is nearer the mean of its set's others."""
-    if min(len(first), len(second)) < FEWEST_SUSPECTS:
-        return False
-    units = [F.normalize(torch.from_numpy(rows).float()) for rows in (first, second)]
-    accuracies = []
-    for own, other in (units, units[::-1]):
-        # A mean of few rows is further from any row, by its own error.
-        spread = sum(rows.var(0).sum() for rows in units) / 2
-        to_own = (own - (own.sum(0) - own) / (len(own) - 1)).square().sum(1) - spread / (len(own) - 1)
-        to_other = (own - other.mean(0)).square().sum(1) - spread / len(other)
-        accuracies.append(float((to_own < to_other).float().mean()))
-    return min(accuracies) >= DISTINCT_ACCURACY

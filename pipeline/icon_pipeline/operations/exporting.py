@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 
 from icon_core.errors import IconError, unknown
 from icon_pipeline.data.table import UNLABELLED
-from icon_pipeline.encode.pixels import decode_readable
 from icon_pipeline.environment import log, require
 from icon_pipeline.io import Json, sole_writer, write_file
 from icon_pipeline.model.model import Model
@@ -86,9 +85,9 @@ def export(
             backbone = model.load_backbone()
             contents[from_pixels] = graphs.graph_from_pixels(model, backbone, precision)
             done["onnx_images"] = str(from_pixels)
-            if sample and (pixels := decode_readable(sample[1], backbone.preprocessing)):
-                found = graphs.probabilities_of(contents[from_pixels], np.stack(list(pixels.values())))
-                done["onnx_images_agreement"] = _agreement(model, found, sample[0][list(pixels)])
+            files = sample[1] if sample else []
+            if sample and (rows := graphs.probabilities_of_files(contents[from_pixels], files, backbone.preprocessing)):
+                done["onnx_images_agreement"] = _agreement(model, np.stack(list(rows.values())), sample[0][list(rows)])
             if model.source and model.source.is_int8 != (precision == "int8"):
                 remedy = " --precision int8 keeps them, in a quarter of the size." if precision == "fp32" else ""
                 log.info(f"The model did not learn from {precision} features, so a few labels may differ.{remedy}")

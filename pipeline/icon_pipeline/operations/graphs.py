@@ -1,8 +1,8 @@
 """A model as ONNX graphs: from features, and from pixels."""
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,12 +19,14 @@ from icon_core.errors import IconError
 from icon_core.methods.icon.heads import MixtureHeads
 from icon_core.methods.icon.state import IconState
 from icon_pipeline.backbones.base import Backbone
+from icon_pipeline.data.images import Levels, UnreadableImage, read_image
 from icon_pipeline.description import Preprocessing
 from icon_pipeline.devices import CPU
 from icon_pipeline.encode.encoder import Encoder, batched
 from icon_pipeline.encode.pixels import Uploader
 from icon_pipeline.encode.runtimes import Int8Network, export_graph
 from icon_pipeline.model.model import Model
+from icon_pipeline.operations.fitting_graph import fitting
 
 TOLERANCE = 1e-3
 TOLERANCE_FROM_PIXELS = 0.02  # a backbone's rounding can move a feature to the next float16
@@ -48,7 +50,8 @@ def graph_from_features(model: Model) -> tuple[bytes, float]:
     """The graph, and its largest difference from PyTorch on random rows."""
     probe = torch.randn(64, model.space.dimensions, generator=torch.Generator().manual_seed(0))
     graph, expected = _exported(model, "features", probe, f"the score function of {model.method}")
-    return _checked(model, graph, {}, probe, expected, TOLERANCE)
+    content = _described(model, graph, {})
+    return content, _check(content, probe, expected, TOLERANCE)
 
 
 def graph_from_pixels(model: Model, backbone: Backbone, precision: str) -> bytes:
@@ -61,7 +64,7 @@ def graph_from_pixels(model: Model, backbone: Backbone, precision: str) -> bytes
     if precision == "int8":
         quantised = Encoder(backbone, CPU, source.precision if source.is_int8 else "int8", source.merge_tokens).network
         assert isinstance(quantised, Int8Network)
-        before = export_graph(nn.Sequential(normalising, nn.Unflatten(1, (1, 3))), probe[:2], "images", ["each"], True)
+        before = export_graph(nn.Sequential(normalising, nn.Unflatten(1, (1, 3))), probe[:2], "square", ["each"], True)
         features = quantised(normalising(probe))[:, None]
         part = f"the score function of {model.method}"
         with _halved(model):
@@ -69,9 +72,29 @@ def graph_from_pixels(model: Model, backbone: Backbone, precision: str) -> bytes
         graph = for_each_image(before, onnx.load(quantised.path), after)
     else:
         whole = nn.Sequential(normalising, backbone.merging(source.merge_tokens), classifying)
-        graph, expected = _exported(whole, "images", probe, "this backbone and its classifier")
-    rule = backbone.preprocessing.model_dump(include={"size", "interpolation", "resize", "cropped_from"})
-    return _checked(model, graph, {"resize": rule, "precision": precision}, probe, expected, TOLERANCE_FROM_PIXELS)[0]
+        graph, expected = _exported(whole, "square", probe, "this backbone and its classifier")
+    _check(graph.SerializeToString(), probe, expected, TOLERANCE_FROM_PIXELS)
+    front = fitting(backbone.preprocessing)
+    nodes = [*front.node, *graph.graph.node]
+    del graph.graph.node[:]
+    graph.graph.node.extend(nodes)
+    graph.graph.input[0].CopyFrom(front.input[0])
+    # For those who make their images square themselves. The graph does any further crop.
+    rule = backbone.preprocessing.model_dump(include={"size", "interpolation", "resize"}) | {"cropped_from": None}
+    return _described(model, graph, {"resize": rule, "precision": precision})
+
+
+def probabilities_of_files(graph: bytes, files: Sequence[str], rule: Preprocessing) -> dict[int, NDArray[np.float32]]:
+    """Of those that can be read, by their positions."""
+    session = onnxruntime.InferenceSession(graph, providers=["CPUExecutionProvider"])
+    found = {}
+    for row, file in enumerate(files):
+        with suppress(UnreadableImage):
+            pixels = np.asarray(read_image(file, None, Levels(rule.black, rule.white), rule.colour_profiles))
+            if rule.black is not None and rule.white is not None:
+                pixels = (rule.black + pixels * ((rule.white - rule.black) / 255)).astype(np.float32)
+            found[row] = session.run(None, {"images": pixels[None]})[0][0]
+    return found
 
 
 def probabilities_of(graph: bytes, inputs: NDArray[Any]) -> NDArray[np.float32]:
@@ -136,18 +159,19 @@ def _check_size(size: int) -> None:
         raise IconError(f"This graph would take {size / 1e9:.1f} GB, and ONNX holds 2 GB. --onnx omits the backbone.")
 
 
-def _checked(
-    model: Model, graph: Any, metadata: dict[str, Any], probe: Tensor, expected: Tensor, tolerance: float
-) -> tuple[bytes, float]:
+def _described(model: Model, graph: Any, metadata: dict[str, Any]) -> bytes:
     backbone = model.source and model.source.backbone
     described = {"class_names": model.all_names, "backbone": backbone and backbone.as_json()}
     for key, value in (described | metadata).items():
         graph.metadata_props.add(key=key, value=json.dumps(value))
-    content: bytes = graph.SerializeToString()
-    difference = float(np.abs(probabilities_of(content, probe.numpy()) - expected.numpy()).max())
+    return bytes(graph.SerializeToString())
+
+
+def _check(graph: bytes, probe: Tensor, expected: Tensor, tolerance: float) -> float:
+    difference = float(np.abs(probabilities_of(graph, probe.numpy()) - expected.numpy()).max())
     if not difference <= tolerance:
         raise IconError(f"The ONNX graph's probabilities are off by {difference:.2g}, so nothing was written.")
-    return content, difference
+    return difference
 
 
 def for_each_image(before: onnx.ModelProto, single: onnx.ModelProto, after: onnx.ModelProto) -> onnx.ModelProto:

@@ -13,7 +13,8 @@ from pydantic import Field
 from icon_core.errors import IconError, plural, some
 from icon_core.scenarios import Indices, task_sizes
 from icon_pipeline.cache.reader import Cache, Rows
-from icon_pipeline.data.labels import places_among, plainly
+from icon_pipeline.data.labels import are_distinct, places_among, plainly
+from icon_pipeline.data.table import ImageTable
 from icon_pipeline.digests import batch_digest, positions_of
 from icon_pipeline.environment import warn
 from icon_pipeline.io import Json
@@ -22,7 +23,7 @@ from icon_pipeline.model.model import Model
 from icon_pipeline.model.records import UNKNOWN, Source, step_now
 from icon_pipeline.model.saving import writing_model
 from icon_pipeline.model.state import Whereabouts
-from icon_pipeline.operations.checks import SuspectLabel, are_distinct, hold_back, suspect_labels
+from icon_pipeline.operations.checks import SuspectLabel, hold_back, suspect_labels
 from icon_pipeline.operations.prediction import LabelledSource, texts_for
 from icon_pipeline.options import find_classes
 from icon_pipeline.records import Frozen
@@ -120,15 +121,11 @@ class Batch:
         self.labels = places_among(self.rows.class_names, model.class_names)[rows.labels]
         self.held = ledger.learned_as(digests)
 
-        # Of an image in two classes, the label that the model has goes first.
-        wanted = np.flatnonzero(np.isin(rows.labels, classes))
-        wanted = wanted[np.argsort((self.held < 0)[wanted] | (self.held != self.labels)[wanted], kind="stable")]
+        wanted = self._in_one_class(np.flatnonzero(np.isin(rows.labels, classes)))
         self.given = np.sort(wanted[np.unique(digests[wanted], return_index=True)[1]])
         self.is_kept = np.array(self.rows.class_names, object)[rows.labels] != FORGOTTEN
         stated = np.append(self.given, -1)[positions_of(ledger.digests, digests[self.given])]
-        pairs = set(zip(digests[wanted].tolist(), self.labels[wanted].tolist(), strict=True))
-        is_stated = [pair in pairs for pair in zip(ledger.digests.tolist(), ledger.labels.tolist(), strict=True)]
-        self.moved = (stated >= 0) & ~np.array(is_stated, bool)
+        self.moved = (stated >= 0) & (self.labels[stated] != ledger.labels)
         self.moved_to = stated[self.moved]
 
         # A cache that the model has learned from says itself which of its images are for testing.
@@ -164,6 +161,15 @@ class Batch:
                     names[label] = given if distinct else names[label]
                     distinct.append(label)
         return names
+
+    def _in_one_class(self, rows: Indices) -> Indices:
+        """Of an image in two classes, the batch says nothing."""
+        names = np.array(self.rows.class_names, object)[self.rows.labels[rows]]
+        table = ImageTable.of(rows, labels=names, digests=self.digests[rows])
+        if (is_twice := table.in_two_classes()).any():
+            ids = self.rows.ids[rows[is_twice]]
+            warn(f"these files are in more than one class, and are passed over: {some(ids, 6)}.")
+        return rows[~is_twice]
 
     def _is_a_known_batch(self, rows: Rows, wanted: Indices) -> bool:
         """Where its images have no digests."""

@@ -14,9 +14,9 @@ from icon_pipeline.backbones.base import Backbone
 from icon_pipeline.backbones.loading import image_tower
 from icon_pipeline.backbones.texts import embed_classes, text_settings
 from icon_pipeline.cache.reader import Cache, Rows
+from icon_pipeline.data.copies import with_copies_found
 from icon_pipeline.data.folders import find_images
 from icon_pipeline.data.images import image_digest
-from icon_pipeline.data.labels import warn_of_odd_classes
 from icon_pipeline.data.name_files import names_for
 from icon_pipeline.data.sources import announce, load_dataset
 from icon_pipeline.data.table import ImageTable
@@ -29,7 +29,7 @@ from icon_pipeline.model.model import Model
 from icon_pipeline.model.state import Whereabouts
 from icon_pipeline.options import ReadingOptions
 from icon_pipeline.records import Frozen
-from icon_pipeline.runs.config import require_classes
+from icon_pipeline.runs.config import note_test_copies, require_classes
 
 CHUNK_ROWS = 256
 
@@ -52,12 +52,18 @@ def conflicts_with(model: Model, theirs: EncoderDescription | None) -> list[str]
     if not (own and own.backbone and theirs and theirs.backbone):
         log.info("The backbone of imported features is not on record, so only their dimensions were checked.")
         return []
-    if own.backbone.preprocessing.white != theirs.backbone.preprocessing.white:
+    ours, others = (one.preprocessing for one in (own.backbone, theirs.backbone))
+    changed = conflicts(own, theirs)
+    if others.black is not None and (ours.black, ours.white) != (others.black, others.white):
+        changed.append(f"images of more than 8 bits are white at {ours.white or 'their own scale'} → {others.white}")
+    elif ours.colour_profiles != others.colour_profiles:
         warn(
             "these features were read from their files by different rules. That matters only for images of "
             "more than 8 bits or with a colour profile. Give such images to the model with --dataset."
         )
-    return conflicts(own, theirs)
+    if others.ground not in (None, ours.ground or "white"):
+        changed.append(f"what is transparent is {ours.ground or 'white'} → {others.ground}")
+    return changed
 
 
 def texts_fit(model: Model, theirs: TextSettings | None) -> bool:
@@ -120,9 +126,8 @@ class LabelledSource:
         if self.cache:
             rows = rows_in(self.cache, "train", model)
             log.info(f"{self.cache} has {plural(len(rows.labels), 'training image')} of {some(rows.class_names, 8)}.")
-            warn_of_odd_classes(rows.class_names)
             return rows
-        table = self._table.split("train")
+        table = with_copies_found(self._table.split("train"), self.options.changed(test_share=0))
         backbone = model.load_backbone()
         texts = texts_for(model, backbone, table.classes)
         assert model.source
@@ -132,11 +137,20 @@ class LabelledSource:
     def to_test(self, model: Model) -> Rows:
         """The test split, or all of a dataset that has none. Models of the same features share one encoding."""
         if self.cache:
+            note_test_copies(Cache(self.cache))
             return rows_in(self.cache, "test", model)
         if self._tested is None or self._tested[0] != model.source:
-            table = self._table.split("test") or self._table.split("train")
-            self._tested = model.source, self._encoded(table, model, encoder_of(model))
+            self._tested = model.source, self._encoded(self._to_test(model), model, encoder_of(model))
         return self._tested[1]
+
+    def _to_test(self, model: Model) -> ImageTable:
+        """A copy of a training image gets that image's digest, so that it is left out if the model has learned that."""
+        if "test" not in (table := self._table).splits:
+            return table.split("train")
+        table = with_copies_found(table, self.options)
+        originals = table.digests[copies := table.training_copies()]
+        is_learned = (copies >= 0) & np.isin(originals, model.ledger.digests)
+        return table.changed(digests=np.where(is_learned, originals, table.digests)).split("test")
 
     @property
     def is_unsplit(self) -> bool:
@@ -157,7 +171,7 @@ class LabelledSource:
         report_unreadable(table.ids, left_out, self.options.strict or len(left_out) == len(table))
         kept = np.delete(np.arange(len(table)), list(left_out))
         table = table[kept].with_digests()
-        return Rows(features[kept], table.numbers, kept, table.classes, table.ids, table.digests)
+        return Rows(features[kept], table.numbers, kept, table.classes, table.ids, table.digests, groups=table.units)
 
 
 class Answer(Frozen):

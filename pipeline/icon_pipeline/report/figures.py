@@ -24,6 +24,8 @@ PTA_COLOUR = "#1f6fb4"
 ATA_COLOUR = "#d9482b"
 SIZE = (5.2, 3.6)
 CELLS_WITH_NUMBERS = 12
+MOST_NAMED_BARS = 20
+LONGEST_NAME = 28
 MOST_BANDS = 3  # more would hide each other
 # For `rc_context`, in which figures are to be made and rendered.
 STYLE: Any = {
@@ -116,11 +118,19 @@ def accuracy_matrix(matrix: Sequence[Sequence[float | None]]) -> Figure:
     return figure
 
 
-def forgetting_by_task(points: Sequence[float | None]) -> Figure:
-    figure, axes = _axes("Task", "Best accuracy less final, points")
-    axes.bar(range(1, len(points) + 1), _numbers(points), color=PTA_COLOUR)
-    axes.axhline(0, color="black", linewidth=0.6)
-    axes.set_ylim(top=max(1, axes.get_ylim()[1]))
+def forgetting_by_task(points: Sequence[float | None], names: Sequence[str]) -> Figure:
+    """Of few tasks, each bar has its value and its classes."""
+    is_few = len(points) <= MOST_NAMED_BARS
+    figure, axes = _axes("Best accuracy less final, points", "Task", whole_x=False)
+    tasks = range(1, len(points) + 1)
+    bars = axes.barh(tasks, _numbers(points), color=PTA_COLOUR)
+    if is_few:
+        axes.bar_label(bars, ["" if value is None else f"{value:.1f}" for value in points], padding=2, fontsize=8)
+        labels = [f"{task}: {name}" for task, name in zip(tasks, names, strict=False)]
+        axes.set_yticks(tasks, [one if len(one) <= LONGEST_NAME else one[: LONGEST_NAME - 1] + "…" for one in labels])
+    axes.axvline(0, color="black", linewidth=0.6)
+    axes.set_xlim(right=max(1, 1.1 * axes.get_xlim()[1]))
+    axes.invert_yaxis()
     return figure
 
 

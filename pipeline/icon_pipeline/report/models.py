@@ -15,6 +15,7 @@ from icon_pipeline.operations.prediction import Answer, CheckedPrediction, Predi
 from icon_pipeline.report import summaries
 from icon_pipeline.report.summaries import counted
 from icon_pipeline.report.tables import Block, Table, as_csv, number, size
+from icon_pipeline.runs.folder import Results
 
 ROWS_SHOWN = 10
 WORST_SHOWN = 5
@@ -28,7 +29,7 @@ def classes_table(found: ByClass, against: Against | None = None, most: int | No
         scores = found.per_class[name]
         changes = [str(against.per_class[name].won), str(against.per_class[name].lost)] if against else []
         rows.append([name, f"{scores.images:,}", number(scores.recall, 1), number(scores.precision, 1), *changes])
-    return Table(["Class", "Images", "Recall", "Precision", *(["Won", "Lost"] if against else [])], {"": rows})
+    return Table(["Class", "Images", "Recall, %", "Precision, %", *(["Won", "Lost"] if against else [])], {"": rows})
 
 
 def confusions_table(found: ByClass) -> Table:
@@ -37,6 +38,30 @@ def confusions_table(found: ByClass) -> Table:
         for pair in found.confusions[:ROWS_SHOWN]
     ]
     return Table(["Class", "Taken for", "Images"], {"": rows}, text_columns=(0, 1))
+
+
+def verdict(found: ByClass, accuracy: float | None, results: Results | None = None) -> str:
+    """How good, which class is the weakest, and with a run's `results` how much was forgotten and where."""
+    tested = sorted((one.recall, name) for name, one in found.per_class.items() if one.recall is not None)
+    if accuracy is None or not tested:
+        return "There are no test images, so nothing says how good it is."
+    kind = results.evaluated_on if results else "test"
+    images = plural(sum(one.images for one in found.per_class.values()), f"{kind} image")
+    sentences = [f"It labels {accuracy:.1f}% of {images} correctly."]
+    if len(tested) > 1 and tested[0][0] < 100:
+        sentences.append(f"The weakest class is {tested[0][1]}: it finds {tested[0][0]:.1f}% of its images.")
+    if results and len(results.accuracy_matrix) > 1:
+        lost, task = max((points or 0, task) for task, points in enumerate(results.forgetting_by_task))
+        names = results.task_names[task] if results.task_names else some(results.task_classes[task], 3)
+        worst = f"and task {task + 1} ({names}) lost the most, {lost:.1f}"
+        forgot = f"Earlier tasks lost {results.forgetting:.1f} points on average, {worst}."
+        sentences.append(forgot if lost > 0 else "No earlier task lost any accuracy.")
+    return " ".join([*sentences, *untested(found)])
+
+
+def untested(found: ByClass) -> list[str]:
+    names = [name for name, one in found.per_class.items() if not one.images]
+    return [f"{some(names)} {'has' if len(names) == 1 else 'have'} no test images."] if names else []
 
 
 def mistakes_table(mistakes: Sequence[Mistake], title: str = "Image") -> Table:
@@ -164,6 +189,7 @@ def assessment_blocks(found: Assessment) -> Iterator[Block]:
     if found.mistakes and not older:
         yield from (confusions_table(found), "", mistakes_table(found.mistakes), "")
     yield from (f"Accuracy {found.accuracy:.2f} on {plural(found.images, 'image')}.", *caveats_of(found))
+    yield from untested(found)
 
 
 def classes_in_words(result: Changed) -> str:

@@ -3,7 +3,7 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -20,7 +20,7 @@ from icon_core.metrics import Breakdown, Floats
 from icon_core.scenarios import Indices
 from icon_pipeline.cache.reader import Rows
 from icon_pipeline.data.images import thumbnail
-from icon_pipeline.environment import log
+from icon_pipeline.environment import log, printable
 from icon_pipeline.io import Json, write_file
 from icon_pipeline.operations.evaluation import (
     Answers,
@@ -171,10 +171,26 @@ def write_report(
     environment.globals.update(vars(experiments) | vars(models) | vars(summaries), confusion_matrix=confusion_matrix)
     environment.globals["runs"] = summaries.runs_table({shown_name(one.name): one.results for one in subjects})
     page = environment.get_template("report.html").render(
-        **vars(gathered), details=details, overview=overview, latents=latents, one_arm=len(clouds) == 1
+        **vars(gathered),
+        leaders=list(_leaders(gathered)),
+        details=details,
+        overview=overview,
+        latents=latents,
+        one_arm=len(clouds) == 1,
     )
     write_file(out, page)
     return {"report": str(out), "figures": list(map(str, saved))}
+
+
+def _leaders(gathered: Gathered) -> Iterator[str]:
+    """What a page of several runs opens with."""
+    ranked = [one for one in gathered.subjects if np.isfinite(one.curves[:, -1]).all()]
+    ranked.sort(key=lambda one: (one.results.upper_bound, -one.curves[:, -1].mean()))
+    for group in dict.fromkeys(one.group for one in ranked):
+        best, *others = (one for one in ranked if one.group == group)
+        behind = "".join(f", before {shown_name(one.name)} at {one.curves[:, -1].mean():.1f}%" for one in others[:1])
+        lead = f"{shown_name(best.name)} ends at {best.curves[:, -1].mean():.1f}% on {best.results.evaluated_on} rows"
+        yield f"{lead}{behind}."
 
 
 def _sweep_figures(sweep: SweepResults, suffix: str) -> Figures:
@@ -193,7 +209,8 @@ def _figures_of(subject: Subject) -> Figures:
     drawn = {}
     if len(results.accuracy_matrix) > 1:
         drawn["Accuracy matrix"] = figures.accuracy_matrix(results.accuracy_matrix)
-        drawn["Forgetting by task"] = figures.forgetting_by_task(results.forgetting_by_task)
+        names = results.task_names or [printable(", ".join(classes)) for classes in results.task_classes]
+        drawn["Forgetting by task"] = figures.forgetting_by_task(results.forgetting_by_task, names)
     for factor, breakdown in subject.factors.items():
         drawn[f"Accuracy by {factor}"] = figures.factor(factor, breakdown)
     return drawn

@@ -1,5 +1,6 @@
 """`icon review`: a cache's rows, examined, in words and as the page on which the user decides."""
 
+import os
 import shlex
 from collections.abc import Sequence
 from contextlib import suppress
@@ -17,9 +18,9 @@ from icon_core.errors import IconError, plural
 from icon_core.review.examination import Known, examine
 from icon_pipeline.cache.reader import TESTED, Cache, Rows
 from icon_pipeline.data.corrections import digest_in_words
-from icon_pipeline.data.images import UnreadableImage, flatten, read_image, thumbnail
+from icon_pipeline.data.images import UnreadableImage, flatten, read_header, read_image, thumbnail
 from icon_pipeline.data.labels import places_among
-from icon_pipeline.data.table import SPLITS, UNLABELLED
+from icon_pipeline.data.table import ASIDE, IN_TWO_CLASSES, SPLITS, UNLABELLED
 from icon_pipeline.digests import digest
 from icon_pipeline.environment import in_threads
 from icon_pipeline.io import Json, write_file
@@ -27,7 +28,7 @@ from icon_pipeline.model.model import Model
 from icon_pipeline.operations.prediction import cache_for
 from icon_pipeline.records import Frozen
 from icon_pipeline.report.models import ROWS_SHOWN
-from icon_pipeline.report.tables import Table, data_url, number, templates
+from icon_pipeline.report.tables import Table, data_url, number, size, templates
 from icon_pipeline.runs.store import load_model
 
 TYPICAL_IMAGES = 3
@@ -107,6 +108,23 @@ class Reviewed:
         suspects = self.found.suspects.tolist()
         self.suspects = [row for row in suspects if (self.digests[row], self.label(row)) not in decided]
 
+        self.in_two_classes = self._add_those_set_aside()
+
+    def _add_those_set_aside(self) -> list[Copies]:
+        """Those in two classes come after all other rows. Nothing examines them, since their fault is known."""
+        sets = dict[int, list[int]]()
+        rows = [row for row in self.cache.set_aside() if row.reason == IN_TWO_CLASSES]
+        for at, row in enumerate(rows, len(self.ids)):
+            sets.setdefault(row.digest, []).append(at)
+        folder = self.cache.images_folder
+        self.class_names += sorted({row.label for row in rows} - set(self.class_names))
+        self.splits += [ASIDE] * len(rows)
+        self.ids += [row.id for row in rows]
+        self.paths += [os.path.normpath(folder / row.id) if folder else row.id for row in rows]
+        self.labels = np.append(self.labels, places_among((row.label for row in rows), self.class_names))
+        self.digests = np.append(self.digests, np.array([row.digest for row in rows], np.int64))
+        return [Copies(rows, across_labels=True, across_splits=False) for rows in sets.values()]
+
     def _known(self, model: Model, features: NDArray[np.float16]) -> Known:
         self.class_names += compress(model.all_names, places_among(model.all_names, self.class_names) < 0)
         rows = Rows(features, self.labels, self.numbers, self.class_names, np.array(self.ids), self.digests)
@@ -136,7 +154,7 @@ class Reviewed:
             Copies(rows, len({self.labels[r] for r in rows} - {-1}) > 1, {self.splits[r] for r in rows} >= set(TESTED))
             for rows in members.values()
         ]
-        return sorted(sets, key=lambda copies: (not copies.across_labels, not copies.across_splits))
+        return sorted(self.in_two_classes + sets, key=lambda one: (not one.across_labels, not one.across_splits))
 
     @cached_property
     def typical(self) -> dict[str, list[int]]:
@@ -231,27 +249,33 @@ def write_review(found: Reviewed, page: Path) -> None:
     jpegs = in_threads(lambda row: thumbnail(found.paths[row], found.digests[row], PICTURE_SIDE), pictured)
     data: Json = {
         # Choices that were made for another state of the cache do not come back.
-        "store": "icon-review-" + digest(found.digests, found.labels, found.cache.class_names),
+        "store": "icon-review-" + digest(found.digests, found.labels, found.class_names, found.cache.header.saves),
         "classes": sorted(found.class_names),
         "images": {row: _described(found, row) for row in shown},
         "pictures": {row: data_url(jpeg) for row, jpeg in zip(pictured, jpegs, strict=True) if jpeg},
         "typical": list(typical.items()),
         "suspects": [[row, found.suggested(row), found.chance(row)] for row in suspects],
         "duplicates": duplicates,
+        "sizes": {row: _size_of(found.paths[row]) for rows in duplicates for row in rows},
         "picks": [[row, found.suggested(row)] for row in picks],
         "groups": groups,
     }
     everything = {"suspects": found.suspects, "duplicates": found.duplicates, "groups": found.found.groups}
     cut = {part: len(data[part]) for part, whole in everything.items() if len(data[part]) < len(whole)}
-    cache = found.cache.path.name if found.cache.path.is_absolute() else str(found.cache.path)
-    command = shlex.join(["icon", "extract", "--corrections", "corrections.csv", "--out", cache])
+    data["out"] = shlex.quote(str(found.cache.path))
+    cache = found.cache.path.name
     template = templates().get_template("review.html")
-    write_file(page, template.render(data=data, cache=cache, words=findings_in_words(found), cut=cut, command=command))
+    write_file(page, template.render(data=data, cache=cache, words=findings_in_words(found), cut=cut))
 
 
 def _first_few(sets: Sequence[list[int]]) -> list[list[int]]:
     starts = accumulate(map(len, sets), initial=0)
     return [rows[:MOST_IN_A_PART] for rows, start in zip(sets, starts, strict=False) if start < MOST_IN_A_PART]
+
+
+def _size_of(path: str) -> str:
+    header = read_header(path)
+    return f"{header.size[0]} × {header.size[1]} pixels, {size(Path(path).stat().st_size)}" if header else ""
 
 
 def _described(found: Reviewed, row: int) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Caches, models and runs in words and tables, for the terminal and the page alike. It needs no PyTorch."""
 
 import shlex
+from collections import Counter
 from collections.abc import Mapping
 from datetime import datetime
 
@@ -45,7 +46,7 @@ def cache_facts(summary: CacheSummary) -> dict[str, str]:
         facts["Features"] += f", cosine {summary.fidelity.mean_cosine:.4f} to fp32"
     if reduced := summary.jpeg_fidelity:
         facts["JPEGs"] = f"large ones decoded at a reduced size, cosine {reduced.mean_cosine:.4f} to whole"
-    facts["Classes"] = f"{summary.classes:,}"
+    facts["Classes"] = f"{summary.classes:,}" + (f": {counted(summary.class_counts)}" if summary.class_counts else "")
     facts["Texts"] = "none"
     if settings.text:
         facts["Texts"] = "aligned with the images" if settings.text.aligned else "not aligned with the images"
@@ -55,6 +56,8 @@ def cache_facts(summary: CacheSummary) -> dict[str, str]:
     if summary.left_out:
         named = [f"{row.id} ({row.reason})" for row in summary.left_out]
         facts["Left out"] = f"{len(named):,}: {some(named)}"
+    if reasons := Counter(row.reason for row in summary.set_aside):
+        facts["Set aside"] = "; ".join(f"{count:,} {reason}" for reason, count in reasons.items())
     if summary.damaged is not None:
         facts["Damaged"] = some(summary.damaged, 20) or "nothing"
     return facts
@@ -105,6 +108,13 @@ def headline(results: Results) -> dict[str, str]:
         figures["Backward transfer"] = results.backward_transfer
     costs = {"State": size(results.state_bytes), "Training": f"{results.train_seconds:.1f} s"}
     return {name: number(value) for name, value in figures.items()} | costs
+
+
+def with_units(figures: Mapping[str, str]) -> dict[str, str]:
+    """Those of `headline`. Papers give them bare, and so does the terminal."""
+    units = dict.fromkeys(("Forgetting", "Backward transfer"), " points")
+    units |= dict.fromkeys(("State", "Training", "Mistakes"), "")
+    return {name: value + units.get(name, "%") * (value != number(None)) for name, value in figures.items()}
 
 
 def meaning_of_avg(results: Results) -> list[str]:

@@ -18,6 +18,8 @@ from icon_core.scenarios import DEFAULT_SEED, DEFAULT_TASKS, Indices, Scenario
 from icon_core.space import FeatureSpace
 from icon_pipeline.cache.reader import TESTED, Cache, Rows
 from icon_pipeline.data.published import CIFAR100_NAMES, CONTINUAL_CLIP_ORDER
+from icon_pipeline.data.table import TEST_COPY
+from icon_pipeline.environment import log
 from icon_pipeline.options import find_classes, split_list
 from icon_pipeline.records import ConfigValues, validated
 
@@ -110,6 +112,11 @@ def require_classes(cache: Cache) -> None:
         raise IconError(f"{cache.path} has no labelled image yet. icon review {cache.path} --pick 50 helps with that.")
 
 
+def note_test_copies(cache: Cache) -> None:
+    if copies := sum(row.reason == TEST_COPY for row in cache.set_aside()):
+        log.info(f"Left out of the scores: {plural(copies, 'test image')} that the training split has too.")
+
+
 def feature_space(cache: Cache) -> FeatureSpace:
     text_dimensions = 0 if cache.text_embeddings is None else cache.text_embeddings.shape[1]
     return FeatureSpace(cache.dimensions, text_dimensions, cache.text_aligned, cache.inner_dimensions)
@@ -120,10 +127,12 @@ def load_benchmark(cache: Cache, config: ScenarioConfig, device: torch.device) -
     train = cache.load("train")
     require_classes(cache)
     test = train if config.validation else cache.load("test")
+    if not config.validation:
+        note_test_copies(cache)
     train_labels = train.labels
     test_labels = test.labels
     if config.validation:
-        held = scenarios.hold_out(train.labels, config.validation, VALIDATION_SEED, barred=train.tuned_on)
+        held = scenarios.hold_out(train.labels, config.validation, VALIDATION_SEED, train.tuned_on, train.groups)
         train_labels = np.where(held, -1, train.labels)
         test_labels = np.where(held, train.labels, -1)
     adaptation = cache.description.adapted
@@ -161,6 +170,7 @@ def load_benchmark(cache: Cache, config: ScenarioConfig, device: torch.device) -
         train,
         test,
         tuned_on=None if train.tuned_on is None else torch.from_numpy(train.tuned_on),
+        groups=None if train.groups is None else torch.from_numpy(train.groups),
     )
 
 
