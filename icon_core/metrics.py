@@ -112,6 +112,21 @@ def bootstrap_interval(row_differences: Floats, draws: int = 2000, seed: int = 0
     return np.percentile(sums, [2.5, 97.5], axis=0)
 
 
+def margin_over_runs_and_rows(differences: Floats) -> Floats:
+    """Half the 95% interval of a mean difference, were both the runs and the test rows drawn again.
+
+    `differences` are (runs, rows, columns), and a run's add up to its difference. The runs' part has Student's t. The
+    rows' part is what two runs have in common, since the rest of it already shows between the runs.
+    """
+    from scipy.special import ndtri, stdtrit
+
+    runs = len(differences)
+    of_runs = differences.sum(1).var(0, ddof=1) / runs
+    centred = differences - differences.mean(1, keepdims=True)
+    of_rows = (np.square(centred.sum(0)) - np.square(centred).sum(0)).sum(0) / (runs * (runs - 1))
+    return np.asarray(np.sqrt(stdtrit(runs - 1, 0.975) ** 2 * of_runs + ndtri(0.975) ** 2 * of_rows.clip(0)))
+
+
 @dataclass(frozen=True)
 class Subset:
     """Some of the test rows. With none, it has no accuracy."""

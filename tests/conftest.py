@@ -109,7 +109,11 @@ class Program:
 
     def run(self, expected, arguments):
         self.capsys.readouterr()
-        status = commands.run([str(argument) for argument in arguments])
+        words = list(map(str, arguments))
+        for flag in ("--dataset", "--backbone", "--out", "--precision", "--device", "--chunk-size"):
+            while words[:1] == ["extract"] and words.count(flag) > 1:  # a test overrules those of the fixture
+                del words[words.index(flag) : words.index(flag) + 2]
+        status = commands.run(words)
         out, self.err = self.capsys.readouterr()
         assert status == expected, self.err
         return out

@@ -185,12 +185,15 @@ def _comparison(version: int, header: Json, _: Arrays) -> None:
         for method in first_group["methods"]:
             method |= dict.fromkeys(("base_accuracy", "novel_accuracy", "harmonic_accuracy")) | {"devices": []}
         header["groups"] = [{"name": "", **first_group}]
+    header.pop("records", None)
+    if version < 5:
+        header["caveats"].append("These intervals leave out how runs vary, and are too narrow. Repeat the comparison.")
 
 
 CACHE = Format("icon-cache", 7, _cache)
 RUN = Format("icon-run", 7, _run)
 MODEL = Format("icon-model", 7, _model)  # a run's checkpoint is a model too
-COMPARISON = Format("icon-comparison", 4, _comparison)
+COMPARISON = Format("icon-comparison", 5, _comparison)
 TUNING_PROGRESS = Format("icon-tuning")
 VERIFIED_BACKBONE = Format("icon-backbone")
 

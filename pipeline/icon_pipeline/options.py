@@ -5,11 +5,11 @@ import os
 import re
 import runpy
 import tomllib
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from types import CodeType
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
@@ -29,6 +29,7 @@ NotEmpty = Field(min_length=1)
 Texts = tuple[str, ...]
 Fit = Literal["crop", "pad", "squash"]
 LOADED: list[Path] = []  # so that worker processes can load the same ones
+_FILES: dict[str, str] = {}  # from each of their methods to its file's name
 _DIGESTS: dict[type, str] = {}  # taken once, because a file can change after its code was loaded
 
 
@@ -75,6 +76,8 @@ class ReadingOptions(Frozen):
             raise unknown("layout", self.layout, LAYOUTS)
         if not all(role in ROLES and name for role, name in self.columns.items()):
             raise IconError(f"--column takes ROLE=NAME, such as label=species. The roles are {', '.join(ROLES)}.")
+        if len(self.columns) < len(set(self.column)):
+            raise IconError("--column names two columns for one role. Give one for each.")
         return self
 
 
@@ -138,6 +141,22 @@ def read_config(path: Path) -> dict[str, Any]:
     return values
 
 
+class GivenConfig(NamedTuple):
+    files: dict[Path, dict[str, Any]]
+    overrides: dict[str, Any]  # from flags
+
+    def merged(self, share: Callable[[dict[str, Any]], dict[str, Any]] = dict) -> dict[str, Any]:
+        """`share` picks what counts of each. No file overrules another."""
+        overrides = share(self.overrides)
+        found: dict[str, tuple[Path, Any]] = {}
+        for path, values in self.files.items():
+            for key, value in share(values).items():
+                other, earlier = found.setdefault(key, (path, value))
+                if earlier != value and key not in overrides:
+                    raise IconError(f"{other} sets {key} to {earlier}, and {path} to {value}. Choose with --set.")
+        return {key: value for key, (_, value) in found.items()} | overrides
+
+
 def parse_value(text: str) -> Any:
     if text.strip().lower() in ("none", "null"):
         return None
@@ -156,7 +175,12 @@ def split_assignment(text: str) -> tuple[str, str]:
 
 
 def parse_assignments(texts: Iterable[str]) -> dict[str, Any]:
-    return {key: parse_value(value) for key, value in map(split_assignment, texts)}
+    values: dict[str, Any] = {}
+    for key, text in map(split_assignment, texts):
+        if values.setdefault(key, value := parse_value(text)) != value:
+            warn(f"{key} is set twice, and {value} overrules {values[key]}.")
+            values[key] = value
+    return values
 
 
 def split_list(text: str) -> list[str]:
@@ -202,10 +226,16 @@ def load_plugins(paths: list[Path] | None) -> None:
 
         known = set(METHODS.values())
         runpy.run_path(str(path), run_name=path.stem)
-        for method in set(METHODS.values()) - known:
-            _DIGESTS[method] = _digest_of_source(method, {path.resolve()})
+        for name, method in METHODS.items():
+            if method not in known:
+                _DIGESTS[method] = _digest_of_source(method, {path.resolve()})
+                _FILES[name] = path.name
         if path.absolute() not in LOADED:
             LOADED.append(path.absolute())
+
+
+def plugin_file(method: str) -> str | None:
+    return _FILES.get(method)
 
 
 def plugin_digest(name: str) -> str | None:

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from icon_core.metrics import Counts, bootstrap_interval, calibration_error, row_shares
+from icon_core.metrics import Counts, bootstrap_interval, calibration_error, margin_over_runs_and_rows, row_shares
 
 
 def test_a_table_with_unequal_tasks():
@@ -50,3 +50,13 @@ def test_bootstrap_matches_the_normal_interval():
     half_width = 1.96 * differences.std() * 2000**0.5
     expected = [differences.sum() - half_width, differences.sum() + half_width]
     assert bootstrap_interval(differences)[:, 0] == pytest.approx(expected, abs=0.1 * half_width)
+
+
+@pytest.mark.parametrize(("runs", "of_runs", "of_rows"), [(3, 1, 0), (3, 0, 1), (3, 0.03, 1), (2, 0, 0), (8, 0.1, 0.5)])
+def test_an_interval_covers_both_the_runs_and_the_rows(runs, of_runs, of_rows):
+    """A thousand pairs of equal methods, one in each column."""
+    noise = np.random.default_rng(0).normal
+    differences = of_runs * noise(size=(runs, 1, 1000)) + of_rows * noise(size=(400, 1000))
+    differences += 0.3 * noise(size=(runs, 400, 1000))
+    excludes_zero = np.abs(differences.sum(1).mean(0)) > margin_over_runs_and_rows(differences)
+    assert 0.01 <= excludes_zero.mean() <= 0.07

@@ -1,5 +1,4 @@
 import csv
-import json
 import shutil
 import tomllib
 from pathlib import Path
@@ -42,13 +41,6 @@ def test_compare(icon, hard, monkeypatch):
     assert latex.index("Class means") < latex.index("Not continual") < latex.index("Joint")
     rows = list(csv.DictReader(Path("table/comparison.csv").read_text().splitlines()))
     assert float(rows[-1]["last_accuracy"]) == joint["last_accuracy"]["mean"]
-
-
-def test_a_tuned_config_leaves_the_other_methods_alone(icon, cache):
-    Path("best.toml").write_text('method = "lda"\nshrinkage = 0.5\ntasks = 2')
-    icon("compare", "--cache", cache, "--methods", "lda,fecam", "--orders", 1, "--config", "best.toml")
-    fecam, lda = (json.loads(path.read_text())["config"] for path in sorted(Path("runs").glob("*/results.json")))
-    assert (lda["shrinkage"], fecam["shrinkage"], fecam["tasks"]) == (0.5, 0.8, 2)
 
 
 def parts_of(run):

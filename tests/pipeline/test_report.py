@@ -28,7 +28,7 @@ def test_a_run_with_awkward_names(icon, make_cache):
     assert "<script" not in page
     for title in ("Accuracy by step", "PTA against ATA", "Accuracy matrix", "Forgetting by task", "Training loss"):
         assert f'alt="{title}' in page
-    assert len(saved) == 8 and all(Path(path).read_bytes().startswith(b"%PDF") for path in saved)
+    assert len(saved) == 10 and all(Path(path).read_bytes().startswith(b"%PDF") for path in saved)
 
 
 def test_a_comparison_without_its_cache(icon, cache):
@@ -49,7 +49,7 @@ def test_names_stay_text_in_plots():
 
 def test_names_stay_text_in_tables():
     grid = Table(["Name"], {"": [[name] for name in AWKWARD_NAMES[:5]]})
-    assert as_latex(grid).splitlines()[4:9] == [
+    assert as_latex(grid).splitlines()[5:10] == [
         r"\textless{}b\textgreater{}x\textless{}/b\textgreater{} \\",
         r"{[}red{]} \\",
         r"\$a\_1\$ \\",
@@ -82,9 +82,9 @@ def test_a_note_under_a_markdown_table_stays_text():
     assert text.endswith("\n\n\\# \\<img src=x\\>: ![a\\](b)\n")
 
 
-def test_many_curves_get_no_bands_and_no_axis_passes_100():
+def test_every_curve_has_its_band_and_no_axis_passes_100():
     curve = [2, 4], np.array([[100.0, 90], [80, 100]]), False
-    for count, bands in ((3, 3), (8, 0)):
+    for count, bands in ((3, 3), (8, 8)):
         (axes,) = figures.accuracy_by_step(dict.fromkeys("abcdefgh"[:count], curve)).axes
         assert len(axes.collections) == bands and axes.get_ylim()[1] <= 100
 
@@ -94,3 +94,26 @@ def test_a_confusion_matrix_of_many_classes_has_the_most_confused():
     matrix = confusion_matrix(ByClass.of(names, names * 2 + ["29"], [*names, *names[1:], "0", "0"]))
     assert matrix.names[:2] == ["29", "0"] and matrix.counts[0][:2] == [1, 2] and len(matrix.names) == 20
     assert [sum(row) for row in matrix.counts] == [3] + [2] * 19 and matrix.counts[-1][-1] == 1
+
+
+def test_a_report_opens_with_what_was_forgotten_and_what_was_not_tested(icon, make_cache):
+    arrays = blobs(noise=2) | {"class_names": list("abcdef")}
+    tested = arrays["test/labels"] != 5
+    cache = make_cache(arrays | {key: arrays[key][tested] for key in ("test/features", "test/labels")})
+    results = icon.json("train", "--cache", cache, "--method", "ncm", "--tasks", 3, "--order", "listed")
+    icon("report")
+    (verdict,) = re.findall(r'<p class="verdict">(.*)</p>', Path("report.html").read_text())
+    lost, task = max((points, task) for task, points in enumerate(results["forgetting_by_task"]))
+    assert (
+        lost > 0
+        and f"task {task + 1} ({', '.join(results['task_classes'][task])}) lost the most, {lost:.1f}." in verdict
+    )
+    assert verdict.startswith(f"It labels {results['last_accuracy']:.1f}% of 75") and verdict.endswith(
+        "f has no test images."
+    )
+
+
+@matplotlib.rc_context(figures.STYLE)
+def test_bars_have_their_values_and_classes():
+    (axes,) = figures.forgetting_by_task([2.54, None], ["a, b", "c", "d"]).axes
+    assert [text.get_text() for text in (*axes.texts, *axes.get_yticklabels())] == ["2.5", "", "1: a, b", "2: c"]

@@ -253,7 +253,6 @@ class Cache(Group):
         if "source_row" in columns:
             split = name.removeprefix("views/").partition("-")[0]
             columns["source_id"] = self.table(split).column("source_id")[columns["source_row"]]
-        linking = [columns[key] for key in ("group", "copy_of") if key in columns]
         return Rows(
             features,
             columns["labels"],
@@ -267,8 +266,15 @@ class Cache(Group):
             dict(zip(table.attributes["factor_names"], np.transpose(columns.get("factors", [])), strict=True)),
             columns.get("source_row"),
             columns.get("tuned_on"),
-            joined_sets(*linking) if linking and len(kept) else None,
+            self.groups(name),
         )
+
+    def groups(self, name: str) -> Indices | None:
+        """As in the rows that `load` gives."""
+        table = self.table(name)
+        keys = filter(table.has, ("group", "copy_of"))
+        linking = [np.delete(table.column(key), list(table.left_out())) for key in keys]
+        return joined_sets(*linking) if linking and len(linking[0]) else None
 
     def test_digests(self) -> Indices:
         """It reads no label, and no feature unless the format has no digests."""

@@ -33,7 +33,7 @@ app = typer.Typer(add_completion=False, context_settings={"help_option_names": [
 for panel, commands in GROUPS.items():
     for command in commands:
         flagged = flags.expanded(command, takes_plugins=command not in NO_PLUGINS)
-        app.command(command.__name__.rstrip("_"), rich_help_panel=panel)(flagged)
+        app.command(command.__name__.rstrip("_"), cls=flags.Command, rich_help_panel=panel)(flagged)
 
 
 @app.callback(invoke_without_command=True)

@@ -2,21 +2,28 @@
 
 import functools
 import inspect
+import shlex
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
+from typer.core import TyperCommand
 
-from icon_core.errors import IconError
+from icon_core.errors import IconError, some
 from icon_pipeline import options
 from icon_pipeline.commands.rendering import show_blocks, show_json
+from icon_pipeline.environment import warn
 from icon_pipeline.io import Json, require_present
 from icon_pipeline.options import ExtractOptions, Flag, ReadingOptions, checked_options
 
 OF_EXTRACT = {name: one for name, of in ExtractOptions.model_fields.items() for one in of.metadata if type(one) is Flag}
 OF_READING = ("root", "layout", "column", "class_names", "keep_label", "strict")
+# Given twice, these are likely meant to add up. Any other flag is meant to overrule the earlier one.
+INPUTS = {"dataset", "cache", "unlabelled", "corrections", "class_names", "prompts", "against", "model", "repeat"}
+LISTS = {"methods", "columns", "classes", "adapt_classes", "shifts", "factors"}
 CLASSES = "Only these classes, in this order: cat,dog or 0-49 or a .txt file."
 BASELINES = "zero-shot, ncm, lda, fecam, ranpac, logistic, adapter, clap, coop, attriclip, finetune, replay or joint"
 OF_SCENARIO: dict[str, tuple[type, str]] = {
@@ -31,6 +38,22 @@ OF_SCENARIO: dict[str, tuple[type, str]] = {
     "order": (str, "The class order: seeded, listed or continual-clip."),
     "validation": (float, "Score on this share of the training rows, not on the test split."),
 }
+
+
+class Command(TyperCommand):
+    """Typer would silently keep the last value of a flag that is given twice."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        ctx.meta["command"] = shlex.join(["icon", ctx.info_name, *args])
+        values, _, order = self.make_parser(ctx).parse_args(list(args))
+        given: Counter[Any] = Counter(order)
+        for flag in (flag for flag, count in given.items() if count > 1 and not flag.multiple):
+            if flag.name in INPUTS | LISTS:
+                remedy = "Give one list, with commas" if flag.name in LISTS else "Give one"
+                raise IconError(f"{flag.opts[0]} is given twice, and one would be lost. {remedy}.")
+            if flag.secondary_opts or not flag.is_flag:
+                warn(f"{flag.opts[0]} is given twice, and only the last counts: {values[flag.name]}.")
+        return super().parse_args(ctx, args)
 
 
 @dataclass(frozen=True, eq=False)
@@ -124,12 +147,14 @@ def _reading(given: Json) -> Json:
     return {"options": checked, "backbone_is_at": (given["weights"], given["backbone"])}
 
 
-def _config(given: Json) -> Json:
-    """The file, overruled by the flags, overruled by `--set`."""
+def _config(given: Json) -> options.GivenConfig:
+    """The files are overruled by the flags, and those by `--set`."""
     flags = _named(given, *OF_SCENARIO, "method")
     flags |= {"classes": options.read_class_list(flags["classes"])} if "classes" in flags else {}
-    in_file = options.read_config(given["config"]) if given["config"] else {}
-    return in_file | flags | options.parse_assignments(given["assignments"] or ())
+    assigned = options.parse_assignments(given["assignments"] or ())
+    if twice := [key for key, value in assigned.items() if flags.get(key, value) != value]:
+        warn(f"--set overrules the flag for {some(twice)}.")
+    return options.GivenConfig({path: options.read_config(path) for path in given["config"] or ()}, flags | assigned)
 
 
 def _device(given: Json) -> Any:
@@ -157,7 +182,7 @@ Strict = Annotated[bool, _as_in_extract("strict")]
 ClassNames = Annotated[Path | None, _as_in_extract("class_names", present("file"))]
 OF_CONFIG: Json = {
     **{key: Annotated[kind, Option(help=text, rich_help_panel="Tasks")] for key, (kind, text) in OF_SCENARIO.items()},
-    "config": Annotated[Path | None, Option(help="A TOML file of config keys.")],
+    "config": Annotated[list[Path] | None, Option(help="A TOML file of config keys. Repeatable.")],
     "assignments": Assignments,
 }
 OF_DEVICE: Json = {"device": Annotated[str | None, Option(help="auto (the default), cpu, cuda or cuda:N.")]}
@@ -165,7 +190,7 @@ OF_OUTPUT: Json = {"as_json": Annotated[bool, Option("--json", help="Print the r
 
 Extracting = Annotated[ExtractOptions, MadeFrom(_extract_flags(*OF_EXTRACT), _extract_options)]
 Reading = Annotated[Json, MadeFrom(_extract_flags(*OF_READING, "weights") | {"backbone": MovedBackbone}, _reading)]
-Config = Annotated[Json, MadeFrom(OF_CONFIG, _config)]
+Config = Annotated[options.GivenConfig, MadeFrom(OF_CONFIG, _config)]
 Device = Annotated[Any, MadeFrom(OF_DEVICE, _device)]
 Show = Annotated[Callable[..., None], MadeFrom(OF_OUTPUT, _shower)]
 """Takes a result, and the blocks that people get in its place."""

@@ -4,7 +4,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Exit, Option
+from typer import Argument, Context, Exit, Option
 
 from icon_core.errors import IconError, plural
 from icon_pipeline.commands import flags
@@ -13,6 +13,7 @@ from icon_pipeline.io import results_folder
 from icon_pipeline.options import ExtractOptions, parse_assignments, split_list
 
 GATE_FAILED = 3
+ORDERS = 3
 DEMO_IMAGE_SIZE = 64
 DEMO_TASKS = 5
 A_RUN = flags.present("run")
@@ -22,6 +23,8 @@ Folder = Annotated[Path | None, Option(help="The folder for the results. By defa
 Reported = Annotated[list[Path] | None, Argument(callback=A_RUN, help="What to show. By default the latest run.")]
 Drop = Annotated[float | None, Option(metavar="POINTS", help="Exit with 3 if the old classes fall by more than this.")]
 Protocols = Annotated[list[str] | None, Option(help="A column group, as B50:first_task=50:increment=10. Repeatable.")]
+Reference = Annotated[str | None, Option(help="The method to take differences from. By default icon, or the first.")]
+Columns = Annotated[str, Option(help="Of the tables, such as avg,last,state.")]
 Search = Annotated[list[str] | None, Option(metavar="KEY=LOW:HIGH", help="Ask Optuna. Add :log, or give A,B,C.")]
 
 
@@ -46,7 +49,7 @@ def train(
     with closing(TensorBoard()) as board:
         # From the start, so that after a failure `icon evaluate` does not show an older run.
         trainer = Trainer(opened, device, watchers=[lambda run, _: run.mark_latest(), *[board] * tensorboard])
-        results = trainer.train(make_config(config, opened.header.exemplars), out).results()
+        results = trainer.train(make_config(config.merged(), opened.header.exemplars), out).results()
     show(results, *headline_blocks(results), f"The run is in {results.run}. Next: icon evaluate")
 
 
@@ -128,27 +131,42 @@ def stabilize(
 
 
 def compare(
+    context: Context,
     config: flags.Config,
     device: flags.Device,
     show: flags.Show,
     cache: Annotated[list[Path], flags.existing("cache", "A cache. Repeat it for a group of columns for each.")],
     protocol: Protocols = None,
-    methods: Annotated[str, Option(help="Such as icon,lda,icon:kl_weight=0. By default all that fit the cache.")] = "",
-    orders: Annotated[int, Option(help="Class orders, from consecutive seeds.")] = 3,
-    ablation: Annotated[bool, Option("--ablation", help="Compare icon with each of its parts removed.")] = False,
+    methods: Annotated[str, Option(help="Such as Ours=mine,lda,icon:kl_weight=0. By default all that fit.")] = "",
+    reference: Reference = None,
+    orders: Annotated[int | None, Option(help="Class orders, from consecutive seeds. By default 3.")] = None,
+    ablation: Annotated[bool, Option("--ablation", help="Add the reference with each of its parts removed.")] = False,
+    columns: Columns = "",
+    repeat: Annotated[Path | None, flags.existing("comparison", "Run this comparison again, and check it.")] = None,
     out: Folder = None,
 ) -> None:
     """Run several methods over several class orders, into one table. Finished runs are reused."""
-    from icon_pipeline.report.experiments import comparison_table, save_comparison
+    from icon_pipeline.report import experiments
     from icon_pipeline.runs import comparison
+    from icon_pipeline.runs.comparison_plan import ComparisonPlan
 
-    plan = comparison.ComparisonPlan(split_list(methods), protocol or (), orders, ablation)
-    result = comparison.compare(cache, plan, config, device, out)
-    save_comparison(result)
-    intervals = ", and paired 95% intervals" if len(result.groups) == 1 else ""
-    meaning = f"On the {result.evaluated_on} rows: mean ± standard deviation over the orders{intervals}."
-    saved = f"{result.path} has this table as JSON, CSV, Markdown and LaTeX."
-    show(result, comparison_table(result), ["", meaning, saved])
+    caches = comparison.open_caches(cache)
+    repeated = None
+    if repeat and any((*config, protocol, methods, reference, orders, ablation, columns)):
+        raise IconError("--repeat runs a comparison as it was. Add only --cache, --plugin, --device and --out.")
+    if repeat:
+        result, repeated = comparison.repeat(repeat, caches, device, out)
+    else:
+        chosen = experiments.checked_columns(split_list(columns))
+        plan = ComparisonPlan(split_list(methods), config, ORDERS if orders is None else orders, reference)
+        groups = plan.groups(caches, protocol or (), ablation)
+        result = comparison.compare(groups, device, out, command=context.meta["command"], columns=chosen)
+    experiments.save_comparison(result)
+    words = [experiments.meaning_of(result), f"{result.path} has this table as JSON, CSV, Markdown and LaTeX."]
+    words += [experiments.agreement_in_words(repeated)] if repeated else []
+    show(result.as_json() | {"repeat": repeated}, experiments.comparison_table(result), ["", *words])
+    if repeated and not repeated.agrees:
+        raise Exit(GATE_FAILED)
 
 
 def sweep(
@@ -170,7 +188,7 @@ def sweep(
     from icon_pipeline.runs.sweep import SweepPlan, parse_space, run_sweep
 
     plan = SweepPlan(parse_space(grid or ()), parse_space(search or ()), trials, jobs, metric, prune)
-    result = run_sweep(cache, config, plan, device, out)
+    result = run_sweep(cache, config.merged(), plan, device, out)
     last = f"These are validation figures. Next: icon train --cache {cache} --config {result.config_file}"
     show(result, sweep_table(result), "", *result.caveats, last)
 

@@ -1,6 +1,7 @@
 """Comparisons and sweeps, for reading and for spreadsheets, and the paper's simulation."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from operator import attrgetter
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from icon_pipeline.io import results_folder, write_file, write_json
 from icon_pipeline.records import ConfigValues, Frozen, validated
 from icon_pipeline.report import figures
 from icon_pipeline.report.tables import Best, Table, as_csv, as_latex, as_markdown, number
-from icon_pipeline.runs.comparison import ComparedGroup, ComparedMethod, Comparison, Spread
+from icon_pipeline.runs.comparison import ComparedGroup, ComparedMethod, Comparison, Difference, Repeated, Spread
 from icon_pipeline.runs.sweep import ScoredTrial, SweepResults
 
 NOT_CONTINUAL = "Not continual: these see the rows of other tasks"
@@ -26,7 +27,8 @@ TITLES = {
     "harmonic_accuracy": "Harmonic",
     "forgetting": "Forgetting",
 }
-IN_EVERY_GROUP = ("avg_accuracy", "last_accuracy", "harmonic_accuracy")
+COLUMNS = (*(title.lower() for title in TITLES.values()), "seconds", "state", "avg-difference", "last-difference")
+IN_EVERY_GROUP = ("avg", "last", "harmonic")
 # The default keeps its own name everywhere, so that no reader takes it for the paper's method.
 READINGS_OF_THE_PAPER = {"icon-paper": "ICON as published", "icon-joint": "ICON as published, all tasks at once"}
 PUBLISHED_NAMES = READINGS_OF_THE_PAPER | {
@@ -45,8 +47,6 @@ PUBLISHED_NAMES = READINGS_OF_THE_PAPER | {
     "joint": "Joint",
 }
 Namer = Callable[[str], str]
-Column = tuple[str, dict[str, str]]
-"""A title, and the cell of each method that has one."""
 
 ARMS = {"without_kl": False, "with_kl": True}
 SIMULATION_TITLES = {
@@ -67,8 +67,10 @@ def save_comparison(comparison: Comparison) -> None:
     bounds_last = attrgetter("upper_bound")
     rows = [_numbers(group, method) for group in comparison.groups for method in sorted(group.methods, key=bounds_last)]
     write_file(folder / "comparison.csv", as_csv(rows))
-    write_file(folder / "comparison.md", as_markdown(comparison_table(comparison)))
-    write_file(folder / "comparison.tex", as_latex(comparison_table(comparison, published_name)))
+    for suffix, written, name in ((".md", as_markdown, shown_name), (".tex", as_latex, published_name)):
+        table = comparison_table(comparison, name)
+        notes = [meaning_of(comparison), *table.notes]
+        write_file(folder / f"comparison{suffix}", written(replace(table, notes=notes)))
 
 
 def published_name(variant: str) -> str:
@@ -82,55 +84,91 @@ def shown_name(name: str) -> str:
     return published_name(variant) + comma + rest if variant.split(":")[0] in READINGS_OF_THE_PAPER else name
 
 
+def names_in(group: ComparedGroup, name: Namer = shown_name) -> dict[str, str]:
+    """A variant of a method that has a display name goes by that too."""
+    given = {one.method: one.display_name for one in group.methods if one.display_name}
+
+    def of(variant: str) -> str:
+        base = max((one for one in given if variant.startswith(f"{one}:")), key=len, default=None)
+        return f"{given[base]} ({variant.removeprefix(f'{base}:').replace(':', ', ')})" if base else name(variant)
+
+    return {one.method: given.get(one.method) or of(one.method) for one in group.methods}
+
+
+def checked_columns(keys: list[str]) -> list[str] | None:
+    if strangers := [key for key in keys if key not in COLUMNS]:
+        raise IconError(f"There is no column {strangers[0]!r}. Choose among {', '.join(COLUMNS)}.")
+    return keys or None
+
+
+def meaning_of(comparison: Comparison) -> str:
+    seeds = comparison.groups[0].seeds
+    what = f"Accuracy in % on the {comparison.evaluated_on} rows"
+    if len(seeds) == 1:
+        return f"{what}, in one class order. One run says nothing of how runs vary, so no difference has an interval."
+    cells = (cell for rows in comparison_table(comparison).sections.values() for row in rows for cell in row[1:])
+    has_brackets = any("[" in cell for cell in cells)
+    brackets = " Brackets are paired 95% intervals, over both the runs and the rows." if has_brackets else ""
+    return f"{what}: mean ± standard deviation over {len(seeds)} class orders.{brackets}"
+
+
+def agreement_in_words(repeated: Repeated) -> str:
+    changed = f" Not as it was then: {'; '.join(repeated.causes)}." if repeated.causes else ""
+    if not repeated.largest_difference:
+        return f"The numbers agree with {repeated.of} exactly."
+    gap = f"The largest difference is {repeated.largest_difference:.2f} points, of {repeated.where}."
+    return f"The numbers {'agree' if repeated.agrees else 'do not agree'} with {repeated.of}. {gap}{changed}"
+
+
 def comparison_table(comparison: Comparison, name: Namer = shown_name) -> Table:
-    """Mean ± standard deviation over the orders. Several groups get their accuracies alone."""
-    if len(comparison.groups) == 1:
-        return group_table(comparison.groups[0], comparison.caveats, name)
-    columns = [(group.name, column) for group in comparison.groups for column in _scores(group, IN_EVERY_GROUP)]
-    titles = ["", *(title for title, _ in columns)]
-    return _table(comparison.groups, [column for _, column in columns], name, comparison.caveats, titles)
+    """Unless columns were chosen, several groups get their accuracies alone."""
+    usual = list(COLUMNS) if len(comparison.groups) == 1 else IN_EVERY_GROUP
+    return groups_table(comparison.groups, comparison.columns or usual, comparison.caveats, name)
 
 
-def group_table(group: ComparedGroup, notes: Sequence[str] = (), name: Namer = shown_name) -> Table:
-    """With the costs, and each difference with its 95% interval."""
-    methods = group.methods
-    columns = _scores(group, list(TITLES))
-    if len({device for method in methods for device in method.devices}) <= 1:
-        columns.append(("Seconds", {one.method: f"{one.train_seconds.mean:.1f}" for one in methods}))
-    else:
-        notes = [*notes, "The runs were trained on different devices, so their times are left out."]
-    columns.append(("State, MB", {one.method: f"{one.state_bytes.mean / 1e6:.1f}" for one in methods}))
-    for metric in ("avg_accuracy", "last_accuracy"):
-        found = {one.method: getattr(one.difference, metric) for one in methods if one.difference}
-        cells = {key: "{:+.2f} [{:+.2f}, {:+.2f}]".format(one.mean, *one.interval) for key, one in found.items()}
-        columns += [(f"{TITLES[metric]} − {name(group.reference)}", cells)] if cells else []
-    return _table([group], columns, name, notes, ())
-
-
-def _scores(group: ComparedGroup, metrics: Sequence[str]) -> list[Column]:
-    """The best is among the continual learners that ran on the reference's tasks."""
-    rivals = [m for m in group.methods if not m.upper_bound and (m.difference or m.method == group.reference)]
-    columns = []
-    for metric in metrics:
-        spreads = {one.method: spread for one in group.methods if (spread := getattr(one, metric))}
-        cells = {method: spread_cell(spread) for method, spread in spreads.items()}
-        means = {one.method: round(spreads[one.method].mean, 2) for one in rivals if one.method in spreads}
-        best = (min if metric == "forgetting" else max)(means.values(), default=None)
-        cells |= {method: Best(cells[method]) for method, mean in means.items() if mean == best}
-        columns += [(TITLES[metric], cells)] if cells else []
-    return columns
-
-
-def _table(
-    groups: Sequence[ComparedGroup], columns: Sequence[Column], name: Namer, notes: Sequence[str], titles: Sequence[str]
+def groups_table(
+    groups: Sequence[ComparedGroup], keys: Sequence[str] = COLUMNS, notes: Sequence[str] = (), name: Namer = shown_name
 ) -> Table:
+    if "seconds" in keys and len({one for group in groups for method in group.methods for one in method.devices}) > 1:
+        keys = [key for key in keys if key != "seconds"]
+        notes = [*notes, "The runs were trained on different devices, so their times are left out."]
+    names = {variant: shown for group in groups for variant, shown in names_in(group, name).items()}
+    every = ((group.name, *_column(group, key, names[group.reference])) for group in groups for key in keys)
+    columns = [(over, title, cells) for over, title, cells in every if cells]
     ranked = [one for group in groups for one in sorted(group.methods, key=lambda one: -one.avg_accuracy.mean)]
     sections: dict[str, list[list[str]]] = {"": [], NOT_CONTINUAL: []}
     for method, is_bound in {one.method: one.upper_bound for one in ranked}.items():
-        row = [name(method), *(cells.get(method, "") for _, cells in columns)]
+        row = [names[method], *(cells.get(method, "") for *_, cells in columns)]
         sections[NOT_CONTINUAL if is_bound else ""].append(row)
-    header = ["Method", *(title for title, _ in columns)]
+    header = ["Method", *(title for _, title, _ in columns)]
+    titles = ["", *(over for over, *_ in columns)] if len(groups) > 1 else []
     return Table(header, {title: rows for title, rows in sections.items() if rows}, notes=notes, groups=titles)
+
+
+def _column(group: ComparedGroup, key: str, reference: str) -> tuple[str, dict[str, str]]:
+    """Its title, and the cell of each method that has one."""
+    methods = group.methods
+    if key == "seconds":
+        return "Seconds", {one.method: f"{one.train_seconds.mean:.1f}" for one in methods}
+    if key == "state":
+        return "State, MB", {one.method: f"{one.state_bytes.mean / 1e6:.1f}" for one in methods}
+    metric = next(metric for metric in TITLES if metric.startswith(key.removesuffix("-difference")))
+    if key.endswith("-difference"):
+        found = {one.method: getattr(one.difference, metric) for one in methods if one.difference}
+        return f"{TITLES[metric]} − {reference}", {method: _difference_cell(one) for method, one in found.items()}
+    spreads = {one.method: spread for one in methods if (spread := getattr(one, metric))}
+    cells = {method: spread_cell(spread) for method, spread in spreads.items()}
+    # The best is among the continual learners that ran on the reference's tasks.
+    alike = (one for one in methods if one.difference or one.method == group.reference)
+    rivals = [one.method for one in alike if not one.upper_bound]
+    means = {method: round(spreads[method].mean, 2) for method in rivals if method in spreads}
+    best = (min if metric == "forgetting" else max)(means.values(), default=None)
+    return TITLES[metric], cells | {method: Best(cells[method]) for method, mean in means.items() if mean == best}
+
+
+def _difference_cell(difference: Difference) -> str:
+    bracket = " [{:+.2f}, {:+.2f}]".format(*difference.interval) if difference.interval else ""
+    return f"{difference.mean:+.2f}{bracket}"
 
 
 def spread_cell(spread: Spread, digits: int = 2) -> str:
@@ -148,7 +186,7 @@ def _numbers(group: ComparedGroup, method: ComparedMethod) -> dict[str, object]:
     row |= spreads("avg_accuracy", "last_accuracy", "forgetting", "train_seconds", "state_bytes")
     for metric in ("avg_accuracy", "last_accuracy"):
         found = getattr(method.difference, metric, None)
-        mean, low, high = (found.mean, *found.interval) if found else (None, None, None)
+        mean, low, high = (found.mean, *(found.interval or (None, None))) if found else (None, None, None)
         row |= {f"{metric}_difference": mean, f"{metric}_difference_low": low, f"{metric}_difference_high": high}
     where = {"group": group.name, "cache": group.cache, "device": "; ".join(method.devices)}
     return row | spreads("base_accuracy", "novel_accuracy", "harmonic_accuracy") | where

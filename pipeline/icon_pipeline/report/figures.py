@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from icon_core.learner import LogEntry
 from icon_core.metrics import Breakdown
+from icon_pipeline.environment import printable
 from icon_pipeline.io import write_file
 
 Clouds = dict[int, tuple[NDArray[Any], NDArray[Any]]]
@@ -26,7 +27,6 @@ SIZE = (5.2, 3.6)
 CELLS_WITH_NUMBERS = 12
 MOST_NAMED_BARS = 20
 LONGEST_NAME = 28
-MOST_BANDS = 3  # more would hide each other
 # For `rc_context`, in which figures are to be made and rendered.
 STYLE: Any = {
     "text.parse_math": False,
@@ -75,15 +75,17 @@ def _numbers(values: Sequence[Any]) -> NDArray[np.float64]:
     return np.array(values, dtype=float)  # None becomes NaN, which is not drawn
 
 
-def accuracy_by_step(curves: Mapping[str, Curve]) -> Figure:
-    """Over the classes seen, unless some task brings none. A band is one standard deviation over the orders."""
+def accuracy_by_step(curves: Mapping[str, Curve], evaluated_on: str = "test") -> Figure:
+    """Over the classes seen, unless some task brings none."""
     by_class = all((np.diff(classes_seen) > 0).all() for classes_seen, *_ in curves.values())
     columns = 1 if max(map(len, curves)) > 24 else 2
     legend_rows = -(-len(curves) // columns) if len(curves) > 1 else 0
     height = SIZE[1] + 0.2 * legend_rows
     x_label = "Classes seen" if by_class else "Tasks learned"
-    figure, axes = _axes(x_label, "Accuracy on the tasks so far, %", size=(SIZE[0], height))
+    y_label = f"{evaluated_on.capitalize()} accuracy on the tasks so far, %"
+    figure, axes = _axes(x_label, y_label, size=(SIZE[0], height))
     lines = []
+    opacity = min(0.15, 0.6 / len(curves))
     for index, (classes_seen, orders, is_bound) in enumerate(curves.values()):
         values = orders.mean(0)
         steps = classes_seen if by_class else range(1, len(classes_seen) + 1)
@@ -93,9 +95,10 @@ def accuracy_by_step(curves: Mapping[str, Curve]) -> Figure:
         dashes = "--" if is_bound else "-"
         style: Any = {"color": colour, "markersize": size, "zorder": 50 - index, "clip_on": False}
         lines += axes.plot(steps, values, marker + dashes, **style)
-        if len(orders) > 1 and len(curves) <= MOST_BANDS:
+        if len(orders) > 1:
             spread = orders.std(0, ddof=1)
-            axes.fill_between(steps, values - spread, values + spread, color=colour, alpha=0.15, linewidth=0)
+            axes.fill_between(steps, values - spread, values + spread, color=colour, alpha=opacity, linewidth=0)
+            axes.set_title("Bands: ± one standard deviation over the class orders", loc="right", fontsize=8)
     low, high = axes.get_ylim()
     axes.set_ylim(max(low, 0), min(high, 100))
     axes.grid(alpha=0.25)
@@ -118,6 +121,27 @@ def accuracy_matrix(matrix: Sequence[Sequence[float | None]]) -> Figure:
     return figure
 
 
+def confusion_matrix(names: Sequence[str], counts: Sequence[Sequence[int]]) -> Figure:
+    """A column beyond the names has all other classes."""
+    values = np.array(counts)
+    side = 2.5 + 0.3 * len(names)
+    figure, axes = _axes("Taken for", "True class", whole_x=False, size=(side + 1, side))
+    shares = 100 * values / values.sum(1, keepdims=True).clip(1)
+    figure.colorbar(axes.imshow(shares, cmap="Blues", vmin=0, vmax=100), label="Share of the class, %", shrink=0.7)
+    labels = list(map(_shortened, names))
+    axes.set_yticks(range(len(names)), labels)
+    axes.set_xticks(range(values.shape[1]), [*labels, "any other"][: values.shape[1]], rotation=90)
+    for row, column in np.argwhere(values):
+        colour = "white" if shares[row, column] > 55 else "black"
+        axes.text(column, row, values[row, column], ha="center", va="center", color=colour, fontsize=8)
+    return figure
+
+
+def _shortened(name: str) -> str:
+    name = printable(name)
+    return name if len(name) <= LONGEST_NAME else name[: LONGEST_NAME - 1] + "…"
+
+
 def forgetting_by_task(points: Sequence[float | None], names: Sequence[str]) -> Figure:
     """Of few tasks, each bar has its value and its classes."""
     is_few = len(points) <= MOST_NAMED_BARS
@@ -126,8 +150,7 @@ def forgetting_by_task(points: Sequence[float | None], names: Sequence[str]) -> 
     bars = axes.barh(tasks, _numbers(points), color=PTA_COLOUR)
     if is_few:
         axes.bar_label(bars, ["" if value is None else f"{value:.1f}" for value in points], padding=2, fontsize=8)
-        labels = [f"{task}: {name}" for task, name in zip(tasks, names, strict=False)]
-        axes.set_yticks(tasks, [one if len(one) <= LONGEST_NAME else one[: LONGEST_NAME - 1] + "…" for one in labels])
+        axes.set_yticks(tasks, [_shortened(f"{task}: {name}") for task, name in zip(tasks, names, strict=False)])
     axes.axvline(0, color="black", linewidth=0.6)
     axes.set_xlim(right=max(1, 1.1 * axes.get_xlim()[1]))
     axes.invert_yaxis()

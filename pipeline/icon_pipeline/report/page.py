@@ -20,7 +20,7 @@ from icon_core.metrics import Breakdown, Floats
 from icon_core.scenarios import Indices
 from icon_pipeline.cache.reader import Rows
 from icon_pipeline.data.images import thumbnail
-from icon_pipeline.environment import log, printable
+from icon_pipeline.environment import log
 from icon_pipeline.io import Json, write_file
 from icon_pipeline.operations.evaluation import (
     Answers,
@@ -34,11 +34,12 @@ from icon_pipeline.operations.evaluation import (
 from icon_pipeline.operations.prediction import rows_in
 from icon_pipeline.records import Frozen
 from icon_pipeline.report import experiments, figures, models, summaries
-from icon_pipeline.report.experiments import TITLES, shown_name
+from icon_pipeline.report.experiments import TITLES, names_in, shown_name
 from icon_pipeline.report.tables import data_url, require_free, templates
-from icon_pipeline.runs.comparison import Comparison, cache_names, read_comparison
+from icon_pipeline.runs.comparison import Comparison, RunRecord, StoredComparison
+from icon_pipeline.runs.comparison_plan import cache_names
 from icon_pipeline.runs.config import SCENARIO_KEYS, make_config
-from icon_pipeline.runs.folder import ModelSummary, Results, summary_of
+from icon_pipeline.runs.folder import ModelSummary, Results, RunHeader, summary_of
 from icon_pipeline.runs.store import Run, load_model
 from icon_pipeline.runs.sweep import ScoredTrial, SweepResults, best_run, read_sweep
 from icon_pipeline.runs.training import Trainer
@@ -52,6 +53,7 @@ PICTURE_SIDE = 224
 SHOWN_ALONE = 12  # classes, and mistakes of each
 SHOWN_AMONG_OTHERS = 4
 MOST_KEYS = 4
+NOT_IN_NAMES = ("method", "validation")
 LONGEST_VALUE = 24
 
 
@@ -95,12 +97,14 @@ class Subject:
     """One run, or the first of several class orders."""
 
     name: str
-    run: Run
+    run: Run | None  # None where a comparison has been moved away from its runs
+    header: RunHeader
     results: Results
     factors: Mapping[str, Breakdown]
     curves: Floats  # the accuracy after each step, (orders, steps)
     group: str  # of a comparison that has several
     findings: Findings
+    is_compared: bool = False
 
 
 @dataclass(frozen=True)
@@ -109,6 +113,13 @@ class Gathered:
     comparisons: list[Comparison]
     sweeps: list[SweepResults]
     models: list[TestedModel]
+
+    def comparable(self) -> dict[tuple[str, str], list[Subject]]:
+        """By their group and the rows that they were scored on. No plot or column mixes two of these."""
+        found: dict[tuple[str, str], list[Subject]] = {}
+        for subject in self.subjects:
+            found.setdefault((subject.group, subject.results.evaluated_on), []).append(subject)
+        return found
 
 
 class Matrix(NamedTuple):
@@ -151,28 +162,37 @@ def write_report(
     overview = dict[str, Figure]()
     for position, sweep in enumerate(gathered.sweeps, 1):
         overview |= _sweep_figures(sweep, f" (sweep {position})" if len(gathered.sweeps) > 1 else "")
-    for group in dict.fromkeys(subject.group for subject in subjects if subject.curves.shape[1] > 1):
+    for (group, rows), alike in gathered.comparable().items():
         # In the order of the table.
-        ranked = sorted(subjects, key=lambda one: (one.results.upper_bound, -np.nanmean(one.curves)))
-        names = {shown_name(one.name.removesuffix(f", {group}")): one for one in ranked if one.group == group}
+        ranked = sorted(alike, key=lambda one: (one.results.upper_bound, -np.nanmean(one.curves)))
+        names = {shown_name(one.name.removesuffix(f", {group}")): one for one in ranked}
         curves = {name: (one.results.classes_seen, one.curves, one.results.upper_bound) for name, one in names.items()}
-        overview["Accuracy by step" + (f": {group}" if group else "")] = figures.accuracy_by_step(curves)
+        title = "Accuracy by step" + (f": {group}" if group else "") + ", on validation rows" * (rows != "test")
+        if any(one.curves.shape[1] > 1 for one in alike):
+            overview[title] = figures.accuracy_by_step(curves, rows)
     clouds = _latent_rows(subjects)
     latents = {"PTA against ATA latents": figures.latents(clouds)} if clouds else {}
     details = [(subject, _figures_of(subject), _losses_of(subject)) for subject in subjects]
     named = overview | latents
     for position, (subject, own, losses) in enumerate(details, 1):
         named |= {f"{position}-{subject.name} {title}": figure for title, figure in (own | losses).items()}
+    findings = [(Path(one.summary.path).stem, one.findings) for one in gathered.models]
+    findings = [(one.name, one.findings) for one in subjects] + findings
+    for position, (name, found) in enumerate(findings if figure_folder else (), 1):  # the page has each as a table
+        if (matrix := confusion_matrix(found.classes)).names:
+            named[f"{position}-{name} Confusion matrix"] = figures.confusion_matrix(matrix.names, matrix.counts)
     saved = _save(named, figure_folder, figure_format) if figure_folder else []
 
     environment = templates()
     environment.filters.update(image=lambda figure: data_url(figures.render(figure, "svg"), "svg+xml"))
     environment.filters["pretty"] = partial(json.dumps, indent=1, ensure_ascii=False, default=Frozen.as_json)
     environment.globals.update(vars(experiments) | vars(models) | vars(summaries), confusion_matrix=confusion_matrix)
-    environment.globals["runs"] = summaries.runs_table({shown_name(one.name): one.results for one in subjects})
+    alone = ([one for one in own if not one.is_compared] for own in gathered.comparable().values())
+    tables = [summaries.runs_table({shown_name(one.name): one.results for one in own}) for own in alone if own]
     page = environment.get_template("report.html").render(
         **vars(gathered),
         leaders=list(_leaders(gathered)),
+        runs_tables=tables,
         details=details,
         overview=overview,
         latents=latents,
@@ -184,13 +204,12 @@ def write_report(
 
 def _leaders(gathered: Gathered) -> Iterator[str]:
     """What a page of several runs opens with."""
-    ranked = [one for one in gathered.subjects if np.isfinite(one.curves[:, -1]).all()]
-    ranked.sort(key=lambda one: (one.results.upper_bound, -one.curves[:, -1].mean()))
-    for group in dict.fromkeys(one.group for one in ranked):
-        best, *others = (one for one in ranked if one.group == group)
-        behind = "".join(f", before {shown_name(one.name)} at {one.curves[:, -1].mean():.1f}%" for one in others[:1])
-        lead = f"{shown_name(best.name)} ends at {best.curves[:, -1].mean():.1f}% on {best.results.evaluated_on} rows"
-        yield f"{lead}{behind}."
+    for (_, rows), own in gathered.comparable().items():
+        ranked = [one for one in own if np.isfinite(one.curves[:, -1]).all()]
+        ranked.sort(key=lambda one: (one.results.upper_bound, -one.curves[:, -1].mean()))
+        ends = [(shown_name(one.name), one.curves[:, -1].mean()) for one in ranked]
+        behind = "".join(f", before {name} at {last:.1f}%" for name, last in ends[1:2])
+        yield from (f"{name} ends at {last:.1f}% on {rows} rows{behind}." for name, last in ends[:1])
 
 
 def _sweep_figures(sweep: SweepResults, suffix: str) -> Figures:
@@ -209,7 +228,7 @@ def _figures_of(subject: Subject) -> Figures:
     drawn = {}
     if len(results.accuracy_matrix) > 1:
         drawn["Accuracy matrix"] = figures.accuracy_matrix(results.accuracy_matrix)
-        names = results.task_names or [printable(", ".join(classes)) for classes in results.task_classes]
+        names = results.task_names or [", ".join(classes) for classes in results.task_classes]
         drawn["Forgetting by task"] = figures.forgetting_by_task(results.forgetting_by_task, names)
     for factor, breakdown in subject.factors.items():
         drawn[f"Accuracy by {factor}"] = figures.factor(factor, breakdown)
@@ -217,7 +236,7 @@ def _figures_of(subject: Subject) -> Figures:
 
 
 def _losses_of(subject: Subject) -> Figures:
-    losses = [entry for entry in subject.run.log() if "loss" in entry]
+    losses = [entry for entry in subject.run.log() if "loss" in entry] if subject.run else []
     return {"Training loss": figures.training_curves(losses)} if losses and subject.curves.shape[1] > 1 else {}
 
 
@@ -236,6 +255,8 @@ def _latent_rows(subjects: Sequence[Subject]) -> dict[str, figures.Clouds]:
     """For each method, its first run with the KL and its first without."""
     rows: dict[str, figures.Clouds] = {}
     for subject in subjects:
+        if subject.run is None:
+            continue
         results = subject.results
         history = subject.run.history()
         arrays = history.arrays
@@ -268,19 +289,15 @@ def gather(paths: Sequence[Path], device: torch.device, without_kl: bool, cache:
 
     `without_kl` adds the first run's twin, trained with the KL off.
     """
-    subjects = []
+    subjects: list[Subject] = []
     comparisons = []
     sweeps = []
     tested = []
     runs = list[Run]()
     for path in paths:
         if (path / "comparison.json").is_file():
-            comparisons.append(comparison := read_comparison(path))
-            for group in comparison.groups:
-                for method in group.methods:
-                    orders = [Run((path / run).resolve()) for run in method.runs]
-                    name = ", ".join(filter(None, (method.method, group.name)))
-                    subjects.append(_subject(name, orders, device, cache, group.name))
+            comparisons.append((stored := StoredComparison(path)).comparison)
+            subjects += _compared(stored, device, cache)
         elif (path / "sweep.json").is_file():
             sweeps.append(read_sweep(path))
             runs += filter(None, [best_run(path, sweeps[-1])])
@@ -292,23 +309,42 @@ def gather(paths: Sequence[Path], device: torch.device, without_kl: bool, cache:
             raise IconError(f"A model's report shows it on a cache's test split. Give {path} a --cache.")
     is_alone = len(runs) == 1 and not subjects
     for name, run in zip(run_names(runs), runs, strict=True):
-        subjects.append(_subject(name, [run], device, cache, is_alone=is_alone))
+        subjects.append(_subject(name, run, device, cache, is_alone))
     uses = Counter(subject.name for subject in subjects)
     for position, subject in enumerate(subjects, 1):
         if uses[subject.name] > 1:
             subject.name += f" ({position})"
     if without_kl and subjects:
         twin = _twin_without_kl(subjects[0].run, device, cache)
-        subjects.append(_subject(f"{subjects[0].name}, kl_weight=0", [twin], device, cache))
+        subjects.append(_subject(f"{subjects[0].name}, kl_weight=0", twin, device, cache))
     return Gathered(subjects, comparisons, sweeps, tested)
 
 
-def _subject(
-    name: str, runs: list[Run], device: torch.device, cache: Path | None, group: str = "", is_alone: bool = False
-) -> Subject:
-    curves = np.array([run.finished_history().counts.step_accuracies for run in runs], dtype=float)
-    findings = _findings_of(runs[0], cache, SHOWN_ALONE if is_alone else SHOWN_AMONG_OTHERS)
-    return Subject(name, runs[0], runs[0].results(), _factors(runs[0], device, cache), curves, group, findings)
+def _subject(name: str, run: Run, device: torch.device, cache: Path | None, is_alone: bool = False) -> Subject:
+    results = run.results()
+    findings = _findings_of(run, cache, SHOWN_ALONE if is_alone else SHOWN_AMONG_OTHERS)
+    curves = np.array([results.step_accuracies], float)
+    return Subject(name, run, run.header, results, _factors(run, device, cache), curves, "", findings)
+
+
+def _compared(stored: StoredComparison, device: torch.device, cache: Path | None) -> Iterator[Subject]:
+    """Pictures, losses and latents are there only while the runs are."""
+    for group in stored.comparison.groups:
+        names = names_in(group)
+        for method in group.methods:
+            name = ", ".join(filter(None, (names[method.method], group.name)))
+            first, *_ = records = [stored.records[link] for link in method.runs]
+            run = stored.run(method.runs[0])
+            findings = _findings_of(run, cache, SHOWN_AMONG_OTHERS) if run else _counted_findings(first)
+            curves = np.array([record.results.step_accuracies for record in records], float)
+            factors = _factors(run, device, cache) if run else {}
+            yield Subject(name, run, first.header, first.results, factors, curves, group.name, findings, True)
+
+
+def _counted_findings(record: RunRecord) -> Findings:
+    labels, predicted = zip(*(pair for *pair, count in record.answers for _ in range(count)), strict=True)
+    wrong = sum(count for label, given, count in record.answers if label != given)
+    return Findings(ByClass.of(record.results.class_order, labels, predicted), {}, wrong)
 
 
 def _factors(run: Run, device: torch.device, cache_path: Path | None) -> Mapping[str, Breakdown]:
@@ -322,8 +358,8 @@ def _factors(run: Run, device: torch.device, cache_path: Path | None) -> Mapping
         return {}
 
 
-def _twin_without_kl(run: Run, device: torch.device, cache: Path | None) -> Run:
-    if not run.recipe.config.get("kl_weight") or run.recipe.stabilizer:
+def _twin_without_kl(run: Run | None, device: torch.device, cache: Path | None) -> Run:
+    if not run or not run.recipe.config.get("kl_weight") or run.recipe.stabilizer:
         raise IconError("--without-kl needs a plain run of icon or icon-paper that has the KL on.")
     config = make_config(run.recipe.config | {"kl_weight": 0})
     return Trainer(run.open_cache(cache), device, run.path.parent).train(config)
@@ -351,5 +387,7 @@ def _own_settings(run: Run, runs: Sequence[Run]) -> list[str]:
     changed = []
     for key, value in run.recipe.config.items():
         differs = any(other.recipe.config.get(key) != value for other in (runs if key in SCENARIO_KEYS else alike))
-        changed += [f"{key}={value!s:.{LONGEST_VALUE}}"] if differs and key != "method" and value is not None else []
+        changed += (
+            [f"{key}={value!s:.{LONGEST_VALUE}}"] if differs and key not in NOT_IN_NAMES and value is not None else []
+        )
     return [*([run.recipe.stabilizer.objective] if run.recipe.stabilizer else []), *changed[:MOST_KEYS]]

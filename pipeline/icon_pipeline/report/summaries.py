@@ -129,7 +129,8 @@ def runs_table(runs: Mapping[str, Results]) -> Table:
         sizes = len(results.class_order), len(results.classes_seen)
         figures = results.avg_accuracy, results.last_accuracy, results.forgetting
         rows.append([name, *map(str, sizes), *map(number, figures), size(results.state_bytes)])
-    return Table(["Run", "Classes", "Tasks", "Avg", "Last", "Forgetting", "State"], {"": rows})
+    title = "Run" if results.evaluated_on == "test" else "Run, on validation rows"
+    return Table([title, "Classes", "Tasks", "Avg", "Last", "Forgetting", "State"], {"": rows})
 
 
 def matrix_table(results: Results) -> Table:

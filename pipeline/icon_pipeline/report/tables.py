@@ -14,7 +14,7 @@ from typing import Any
 from icon_core.errors import IconError, plural
 from icon_pipeline.environment import printable
 
-NOTE_WIDTH = 80
+NARROWEST_NOTE = 40
 SPLITS_A_CELL = re.compile(r'[",;\x00-\x1f\x85\u2028\u2029]')  # in some spreadsheet. `csv` quotes only its own
 FORMULA = re.compile(r"(?!-\d+\Z)(\s*[=+\-@]|[\t\r])")
 LATEX = {
@@ -86,18 +86,17 @@ def as_markdown(table: Table) -> str:
 
 
 def as_latex(table: Table) -> str:
-    """Needs the booktabs package."""
-
     def text(cell: str) -> str:
         plain = "".join(LATEX.get(character, character) for character in printable(" ".join(cell.split())))
         plain = re.sub(r"-\{\}(?!-)", "-", plain)
+        plain = re.sub(r"(^|(?<=[ }]))-(?=\d+\.\d)", "$-$", plain)
         return rf"{{\bfseries\boldmath {plain}}}" if isinstance(cell, Best) else plain
 
     def line(cells: Iterable[str]) -> str:
         return " & ".join(cells) + r" \\"
 
     columns = len(table.header)
-    lines = [rf"\begin{{tabular}}{{l{'r' * (columns - 1)}}}", r"\toprule"]
+    lines = [r"% Needs \usepackage{booktabs}.", rf"\begin{{tabular}}{{l{'r' * (columns - 1)}}}", r"\toprule"]
     if spans := table.spans:
         lines.append(line(rf"\multicolumn{{{end - start}}}{{c}}{{{text(title)}}}" for title, start, end in spans))
         lines.append(" ".join(rf"\cmidrule(lr){{{start + 1}-{end}}}" for title, start, end in spans if title))
@@ -108,7 +107,9 @@ def as_latex(table: Table) -> str:
             lines.append(line([rf"\multicolumn{{{columns}}}{{l}}{{\emph{{{text(title)}}}}}"]))
         lines += (line(map(text, row)) for row in rows)
     lines.append(r"\bottomrule")
-    for part in (part for note in table.notes for part in textwrap.wrap(note, NOTE_WIDTH)):
+    cells = zip(table.header, *(row for rows in table.sections.values() for row in rows), strict=True)
+    width = max(NARROWEST_NOTE, sum(2 + max(map(len, column)) for column in cells))  # or a note would widen it
+    for part in (part for note in table.notes for part in textwrap.wrap(note, width)):
         lines.append(line([rf"\multicolumn{{{columns}}}{{l}}{{\footnotesize {text(part)}}}"]))
     return "\n".join([*lines, r"\end{tabular}"]) + "\n"
 

@@ -13,7 +13,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
@@ -30,7 +30,7 @@ from icon_pipeline.environment import cpu_count, explained, log, progress, requi
 from icon_pipeline.io import Json, is_vacant, read_json, results_folder, write_file, write_json
 from icon_pipeline.options import LOADED, load_plugins, parse_value, read_config, split_assignment, split_list
 from icon_pipeline.records import ConfigValues, Frozen
-from icon_pipeline.runs.config import make_config
+from icon_pipeline.runs.config import SCENARIO_KEYS, make_config
 from icon_pipeline.runs.folder import RUNS, EvaluatedOn
 from icon_pipeline.runs.store import Run
 from icon_pipeline.runs.training import Trainer, steps_in_share
@@ -39,6 +39,7 @@ ASKED_AT_ONCE = 4  # not the number of jobs, so that the search does not depend 
 VALIDATION_SHARE = 0.2
 PRUNING_RUNGS = ((0.2, 1), (0.5, 1 / 5), (1.0, 1 / 10))  # the share of the tasks, and of the trials that get there
 MOST_TRIALS = 10_000
+EDGE = 0.05  # of a range
 METRICS = {"avg": "avg_accuracy", "last": "last_accuracy"}
 Scorer = Callable[[Sequence[ConfigValues], float], Iterator[Counts | str]]
 """From flat configs and the share of the tasks to train on, to each config's validation counts, or its failure."""
@@ -83,6 +84,8 @@ def parse_space(texts: Sequence[str]) -> Space:
     """Each text is KEY=A,B,C or KEY=LOW:HIGH, with :log for a logarithmic range."""
     space: Space = {}
     for key, text in map(split_assignment, texts):
+        if key in space:
+            raise IconError(f"{key} is given twice, and one would be lost. Give all its values at once.")
         if ":" not in text and split_list(text):
             space[key] = [parse_value(item) for item in split_list(text)]
             continue
@@ -243,13 +246,31 @@ def run_sweep(path: Path, values: Json, plan: SweepPlan, device: torch.device, o
             failure = next(trial for trial in listed if isinstance(trial, FailedTrial))
             raise IconError(f"No trial reached the last task. {failure.error}")
         chosen = config_of(best.settings)
-        for_training = {key: value for key, value in chosen.items() if value is not None and key != "validation"}
+        unset = SCENARIO_KEYS - {"method", *values, *best.settings} | {"validation"}  # these are for its user to choose
+        for_training = {key: value for key, value in chosen.items() if value is not None and key not in unset}
         write_file(file := out / "best.toml", tomli_w.dumps(for_training))
         run = Trainer(cache, device, out / "trials", quiet=True).train(make_config(chosen))  # which finds the trial's
-        found: Json = {"best": BestTrial.among(dict(best)), "caveats": run.results().feature_caveats}
+        tied = [one.settings for one in trials if one.merit(metric) == ranked(trials)[0].merit(metric)]
+        caveats = [*run.results().feature_caveats, *edges_reached(space, tied, chosen)]
+        found: Json = {"best": BestTrial.among(dict(best)), "caveats": caveats}
         results = SweepResults(config_file=str(file), metric=metric, trials=listed, **found)
         write_json(out / "sweep.json", results.as_json())
     return results
+
+
+def edges_reached(space: Space, best: Sequence[ConfigValues], config: ConfigValues) -> Iterator[str]:
+    """Where all the equally `best` trials lie at one end of what was tried, and the setting could go further."""
+    for key, options in space.items():
+        values = options[:2] if isinstance(options, Range) else options
+        if len(set(map(str, values))) < 2 or not all(type(value) in (int, float) for value in values):
+            continue
+        scale = math.log if isinstance(options, Range) and options.is_logarithmic else float
+        margin = EDGE * (scale(values[1]) - scale(values[0])) if isinstance(options, Range) else 0
+        for word, end, outward in (("lower", min(values), -1), ("upper", max(values), 1)):
+            if all(abs(scale(settings[key]) - scale(end)) <= margin for settings in best):
+                with suppress(IconError):
+                    make_config(config | {key: end + outward * (1 if type(config[key]) is int else 1e-9)})
+                    yield f"The best {key} is at the {word} edge of those tried, {end:g}. A better one may lie beyond."
 
 
 def read_sweep(folder: Path) -> SweepResults:
