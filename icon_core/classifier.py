@@ -47,7 +47,7 @@ class Classifier(torch.nn.Module):
         self.space = space
         self.seed = seed
         self.device = device
-        if kind.needs_aligned_text:
+        if not kind.reads_inner(settings):
             space = replace(space, dimensions=space.own_dimensions, inner_dimensions=0)
         self.begin(settings, space)
         self.feature_map: FeatureMap | None = None
@@ -208,8 +208,8 @@ class Benchmark:
     groups: Tensor | None = field(default=None, kw_only=True)
 
     def tested_rows(self, step: int) -> Indices:
-        """The test rows of the tasks up to `step`, in task order."""
-        return np.concatenate(self.scenario.test_rows[: step + 1])
+        """In task order."""
+        return np.concatenate(self.scenario.tested_after(step))
 
 
 class Predictions(NamedTuple):
@@ -243,7 +243,7 @@ def predict_tested(classifier: Classifier, benchmark: Benchmark, step: int) -> P
         probabilities, classes = classifier.top(benchmark.test_features[rows], among=scenario.classes_seen[step])
         predictions = classes[:, 0].numpy()
         confidences = probabilities[:, 0].double().numpy()
-    ends = np.cumsum([len(task) for task in scenario.test_rows[:step]], dtype=int)
+    ends = np.cumsum([len(task) for task in scenario.tested_after(step)[:-1]], dtype=int)
     correct = [int(hits.sum()) for hits in np.split(predictions == labels, ends)]
     return Predictions(labels, predictions, confidences, correct)
 
@@ -254,6 +254,7 @@ def novelty_auroc(classifier: Classifier, benchmark: Benchmark, step: int) -> fl
     known = benchmark.tested_rows(step)
     rows = np.concatenate(scenario.test_rows)
     unknown = rows[benchmark.test_labels[rows].cpu().numpy() >= scenario.classes_seen[step]]
+    known = known[~np.isin(known, unknown)]
     if not len(known) or not len(unknown):
         return None
     novelty = classifier.novelty(benchmark.test_features[np.concatenate([known, unknown])])

@@ -91,8 +91,7 @@ class Learner(nn.Module):
     Attributes:
         defaults: Its `Settings`, with their default values.
         revision: Raise it when the same settings come to mean another method. Earlier runs are then not reused.
-        needs_aligned_text: Whether it can only run where images and texts share a space. It is then given the
-            backbone's own feature alone, without what `--inner` has joined to it.
+        needs_aligned_text: Whether it can only run where images and texts share a space.
         uses_texts: Whether it reads `Task.texts`. If so, it cannot learn a class that has no text.
         upper_bound: Whether it keeps or sees more than a continual learner may.
         sees_future: Whether it is to be given all tasks at the first step.
@@ -132,6 +131,11 @@ class Learner(nn.Module):
         self.settings = settings
         self.space = space
         self.uses_texts = self.needs_aligned_text
+
+    @classmethod
+    def reads_inner(cls, settings: Any) -> bool:
+        """Whether it is given the inner part of a feature too. Texts are aligned only with the backbone's own."""
+        return not cls.needs_aligned_text
 
     def learn(self, task: Task) -> None:
         """Updates the state from one task. Gradients are off; turn them on with `torch.enable_grad()`."""

@@ -13,7 +13,7 @@ BINS = 10
 
 @dataclass(frozen=True)
 class Counts:
-    """`correct[s][t]` of task t's `totals[t]` test rows were right after step s, for t ≤ s.
+    """`correct[s][t]` of task t's `totals[t]` test rows were right after step s, for t ≤ s, or for every t.
 
     A task with no test rows has no accuracy: it is None in the matrix, and left out of every mean.
     """
@@ -66,7 +66,7 @@ class Counts:
 
     def _histories(self) -> list[list[float]]:
         columns = list(zip(*self.accuracy_matrix, strict=True))[:-1]
-        return [[accuracy for accuracy in column if accuracy is not None] for column in columns]
+        return [[one for one in column[task:] if one is not None] for task, column in enumerate(columns)]
 
 
 def _percent(correct: int, total: int) -> float | None:
@@ -184,3 +184,18 @@ def shift_breakdown(values: Floats, hits: NDArray[np.bool_], true_scores: Floats
     """Of an intervention, where 0 changes nothing. The values beyond half of the largest are extreme."""
     found = breakdown(values, hits, true_scores, np.abs(values) > np.abs(values).max() / 2)
     return ShiftBreakdown(**vars(found), shifted_accuracy=100 * float(hits[values != 0].mean()))
+
+
+def accuracy_interval(hits: NDArray[np.bool_], groups: NDArray[np.int64] | None = None) -> tuple[float, float]:
+    """Wilson's, at 95%. Rows of one group count for less, as far as they are right or wrong together."""
+    from scipy.special import ndtri
+
+    share = float(hits.mean())
+    rows = float(len(hits))
+    if groups is not None:
+        variance = np.square(np.bincount(groups, hits - share)).sum() / rows**2
+        rows = min(rows, share * (1 - share) / variance) if variance else len(np.unique(groups))
+    added = float(ndtri(0.975)) ** 2 / rows
+    middle = (share + added / 2) / (1 + added)
+    margin = (added * share * (1 - share) + added**2 / 4) ** 0.5 / (1 + added)
+    return 100 * max(0, min(share, middle - margin)), 100 * min(1, max(share, middle + margin))

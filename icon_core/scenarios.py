@@ -26,9 +26,13 @@ class Scenario:
     train_rows: list[Indices]
     test_rows: list[Indices]
     main_classes: list[list[int]] | None = None  # where tasks are blurred, the positions that each is tested on
+    tests_all_tasks: bool = False  # after every one, and not only those so far
 
     def __len__(self) -> int:
         return len(self.train_rows)
+
+    def tested_after(self, step: int) -> list[Indices]:
+        return self.test_rows if self.tests_all_tasks else self.test_rows[: step + 1]
 
     def positions(self, labels: Indices) -> Indices:
         """Each label's position in the class order, or -1 for a class that takes no part."""

@@ -11,7 +11,7 @@ class FeatureSpace:
         dimensions: The width of a feature.
         text_dimensions: The width of a class text's embedding, or 0 where there are none.
         text_aligned: Whether the cosine between a feature and a text means something, as with CLIP.
-        inner_dimensions: How many of the last dimensions `--inner` has joined to the backbone's own feature.
+        inner_dimensions: How many of the last dimensions come from an inner block, after the backbone's own feature.
             Texts are aligned only with the dimensions before those.
 
     Example:

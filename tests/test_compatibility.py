@@ -86,7 +86,7 @@ def test_extract_finds_the_cache_complete_and_then_resumes_and_extends_it(icon, 
     assert icon.json(*EXTRACT)["rows_written"] == 0
     assert content_of("cache.zarr") == before
     Path("cache.zarr/test/features/done/0.json").unlink()
-    summary = icon.json(*EXTRACT, "--shifts", "rotation,blur")
+    summary = icon.json(*EXTRACT[:-1], "rotation,blur")
     assert summary["complete"] and "views/test-blur" in summary["tables"]
     np.testing.assert_allclose(open_cache("cache.zarr").load("test").features, expected["test_features"], atol=2e-3)
 
@@ -155,6 +155,9 @@ def test_comparison(icon, recorded_revisions, no_training):
     icon("report", "comparison")
     assert "Last − ncm" in Path("report.html").read_text()
     before = stored("comparison/comparison.json")
+    for difference in before.get("groups", [before])[0]["methods"][1]["difference"].values():
+        assert "[{:+.2f}, {:+.2f}]".format(*difference["interval"]) in Path("report.html").read_text()
+        difference["interval"] = None  # a new comparison of one order has none
     flags = "--methods ncm,lda --orders 1 --tasks 2 --out comparison"
     assert holds(
         icon.json("compare", "--cache", "cache.zarr", *flags.split())["groups"][0]["methods"],
@@ -300,6 +303,9 @@ def test_a_joined_cache_with_unlabelled_rows_and_corrections_and_its_model_with_
     source = expected["info"]["source"]  # format 7 says the same in other keys
     assert (source.pop("int8_levelling"), source["backbone"]["preprocessing"].pop("decoding")) == (True, 2)
     source["backbone"]["preprocessing"] |= {"white": None, "colour_profiles": True}
+    added = IconClassifier.load("joined.icon")._model.learner.coarse_weights.few_rows
+    assert not added.weight and not added.bank.any()
+    expected["info"]["state_bytes"] += added.weight.nbytes + added.bank.nbytes
     assert holds(icon.json("info", "joined.icon"), expected["info"])
     found = icon.json("predict", "joined.icon", "photos/blue", "pile", "--top-k", 9)
     for entry, stored_entry in zip(found, expected["predictions"], strict=True):

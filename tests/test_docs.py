@@ -49,8 +49,9 @@ def readers_folder(prebuilt, clip, monkeypatch):
     monkeypatch.setattr(
         extract,
         "extract_features",
-        lambda name, out, o, *more: extract_features(name, out, o.changed(backbone=clip), *more),
+        lambda name, out, o, *more, **keys: extract_features(name, out, o.changed(backbone=clip), *more, **keys),
     )
+    monkeypatch.setattr("icon_pipeline.cache.choosing.CANDIDATES", {clip: 1})
     prebuilt(write_readers_files, clip)
 
 

@@ -79,8 +79,8 @@ def test_a_missing_extra_is_answered_with_its_command(icon, monkeypatch, extra, 
     assert "pip install not_installed" in icon.fails(*command.split())
 
 
-def test_demo(icon, clip):
-    results = icon.json("demo", "--backbone", clip)
-    assert sorted(results["class_order"])[:2] == ["eight", "five"]
-    assert results["last_accuracy"] > 50
-    assert "icon, kl_weight=0" in Path(results["report"]).read_text()
+def test_demo(icon, clip, monkeypatch):
+    monkeypatch.setattr("icon_pipeline.cache.choosing.CANDIDATES", {clip: 1})
+    results = icon.json("demo")
+    assert results["accuracy"] > 50 and "Warning" not in icon.err and "Chose" in icon.err
+    assert "eight" in Path(results["report"]).read_text()

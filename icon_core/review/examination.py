@@ -185,7 +185,7 @@ class Folds:
         head = TwoCovariances(moments or self._moments(self.folds >= 0))
 
         def scores(unit: Tensor) -> Scores:
-            found: Scores = head(self.input_map(unit))
+            found = {"two_covariances": head(self.input_map(unit))["two_covariances"]}
             if self.texts is not None:
                 found["zero_shot"] = nce_logits(unit[:, : self.texts.shape[1]], self.texts, CLIP_TEMPERATURE)
             return found

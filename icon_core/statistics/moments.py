@@ -59,14 +59,25 @@ class InputMap(nn.Module):
 class JoinedMap(nn.Module):
     """An `InputMap` for the backbone's own feature, and one for the inner blocks that are joined to it.
 
-    The first is thus mapped as it would be alone. The second is never rotated, which would take a large matrix.
+    The first is thus mapped as it would be alone. The second is never rotated, which would take a large matrix. It is
+    folded: cut into pieces of a width, which are added up. That loses little, since it spans few directions, and unlike
+    principal axes it does not depend on the first task.
     """
 
-    def __init__(self, own_dimensions: int, inner_dimensions: int) -> None:
+    def __init__(self, own_dimensions: int, inner_dimensions: int, folded_width: int) -> None:
         super().__init__()
         self.widths = [own_dimensions, inner_dimensions]
+        self.folded_width = folded_width
         self.own = InputMap(own_dimensions)
-        self.inner = InputMap(inner_dimensions)
+        self.inner = InputMap(folded_width)
+
+    def _parts(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        own, inner = features.split(self.widths, 1)
+        pieces = F.pad(inner, (0, -self.widths[1] % self.folded_width)).unflatten(1, (-1, self.folded_width))
+        return own, pieces.sum(1)
+
+    def _joined(self, own: Tensor, folded: Tensor) -> Tensor:
+        return F.pad(torch.cat([own, folded], -1), (0, self.widths[1] - self.folded_width))
 
     @property
     def is_rotated(self) -> bool:
@@ -74,20 +85,21 @@ class JoinedMap(nn.Module):
 
     @property
     def centre(self) -> Tensor:
-        return torch.cat([self.own.centre, self.inner.centre])
+        return self._joined(self.own.centre, self.inner.centre)
 
     def fit(self, features: Tensor, rotate: bool = True) -> None:
-        own, inner = features.split(self.widths, 1)
+        own, inner = self._parts(features)
         self.own.fit(own, rotate)
         self.inner.fit(inner, rotate=False)
+        self.inner.axes = self.inner.axes * (self.widths[1] / self.folded_width) ** 0.5  # it weighs as it would whole
 
     def forward(self, features: Tensor) -> Tensor:
-        own, inner = features.split(self.widths, 1)
+        own, inner = self._parts(features)
         return torch.cat([self.own(own), self.inner(inner)], 1)
 
     def inverse(self, points: Tensor) -> Tensor:
-        own, inner = points.split(self.widths, 1)
-        return torch.cat([self.own.inverse(own), self.inner.inverse(inner)], 1)
+        own, inner = points.split([self.widths[0], self.folded_width], 1)
+        return self._joined(self.own.inverse(own), self.inner.inverse(inner))
 
     def to_space_of(self, other: nn.Module) -> tuple[Tensor, Tensor]:
         assert isinstance(other, JoinedMap)

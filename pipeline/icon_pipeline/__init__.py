@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from icon_pipeline.api.estimator import IconClassifier
-    from icon_pipeline.api.functions import extract, load_model, open_cache, run_scenario
+    from icon_pipeline.api.functions import extract, fit, load_model, open_cache, run_scenario
 
-__all__ = ["IconClassifier", "extract", "load_model", "open_cache", "run_scenario"]
+__all__ = ["IconClassifier", "extract", "fit", "load_model", "open_cache", "run_scenario"]
 
 # ONNX Runtime sends usage statistics unless this is set before it loads.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")

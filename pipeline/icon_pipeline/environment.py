@@ -31,7 +31,6 @@ HUB_PAUSE_SECONDS = 2.0
 EXTRAS = {
     "dicom": ["pydicom"],
     "heic": ["pillow_heif"],
-    "hf": ["transformers"],
     "onnx": ["onnx", "onnxruntime", "onnxscript"],
     "openvino": ["openvino", "onnx", "onnxscript"],
     "ray": ["ray"],
@@ -94,9 +93,8 @@ def is_installed(extra: str) -> bool:
     return all(importlib.util.find_spec(module) for module in EXTRAS[extra])
 
 
-def require(extra: str, purpose: str, modules: Sequence[str] = ()) -> None:
-    """`modules` are those of the extra that only this purpose needs."""
-    if missing := [module for module in modules or EXTRAS[extra] if importlib.util.find_spec(module) is None]:
+def require(extra: str, purpose: str) -> None:
+    if missing := [module for module in EXTRAS[extra] if importlib.util.find_spec(module) is None]:
         raise IconError(f"{purpose} needs the '{extra}' extra. Install it with: pip install {' '.join(missing)}")
 
 

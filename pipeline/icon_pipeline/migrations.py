@@ -63,7 +63,7 @@ def _encoder(version: int, description: Json) -> None:
         description["precision"] = "int8-unsmoothed"
 
 
-def _settings(version: int, method: str, settings: Json) -> None:
+def _settings(version: int, method: str, settings: Json, has_inner: bool) -> None:
     is_the_papers = method in ("icon-paper", "icon-joint")
     if version < 2 and (is_the_papers or method == "icon") and settings["latent_dim"] >= 8192:
         settings["latent_dim"] = "all"
@@ -73,6 +73,10 @@ def _settings(version: int, method: str, settings: Json) -> None:
         settings |= {"principal_axes": True, "linear_coupling": False}
     if version < 5 and is_the_papers:
         settings |= {"head_steps": 1, "dropout": 0.0}
+    if version < 7 and is_the_papers:
+        settings["inner"] = has_inner
+    if version < 7 and method == "icon":
+        settings["inner_width"] = "all" if has_inner else 384
 
 
 def _cache(version: int, header: Json, _: Arrays) -> None:
@@ -96,7 +100,9 @@ def _run(version: int, header: Json, _: Arrays) -> None:
     recipe = header["recipe"]
     if recipe["backbone"]:
         _backbone(version, recipe["backbone"])
-    _settings(version, recipe["config"]["method"], recipe["config"])
+    _settings(version, recipe["config"]["method"], recipe["config"], bool((recipe["backbone"] or {}).get("inner")))
+    if version < 7:
+        recipe["config"]["blurry_test"] = "main" if recipe["config"].get("blurry") else "all"
     if version < 2:
         recipe["code"] = {"revision": 1, "plugin": None}
     if version < 4:
@@ -108,7 +114,7 @@ def _model(version: int, header: Json, tensors: Arrays) -> None:
     header["source"] = header["source"] or None
     if header["source"]:
         _encoder(version, header["source"])
-    _settings(version, header["method"], header["settings"])
+    _settings(version, header["method"], header["settings"], bool(header["space"].get("inner_dimensions")))
     if version < 3:
         names = "state/mixtures.moments.counts", "state/moments.counts", "state/counts"
         counts = next((tensors[name].tolist() for name in names if name in tensors), None)
@@ -150,6 +156,10 @@ def _icon(version: int, header: Json, tensors: Arrays) -> None:
         tensors.setdefault("state/trusts_waiting_rows", np.ones(int(version < 4), np.float32))
     for part in ("coarse", "fine") if version < 6 else ():
         tensors[f"state/{part}_weights.labels"] = np.full_like(np.asarray(tensors[f"state/{part}_weights.filled"]), -1)
+    if version < 7:
+        bank = np.zeros((len(tensors["state/coarse_weights.filled"]), 32), np.float16)
+        tensors["state/coarse_weights.few_rows.weight"] = np.zeros((), np.float32)
+        tensors["state/coarse_weights.few_rows.bank"] = bank
 
 
 def _icon_2_to_3(tensors: Arrays) -> None:

@@ -91,7 +91,7 @@ class ExtractOptions(ReadingOptions):
     text_encoder: Annotated[str | None, Flag("A SPEC or none. By default the backbone's text tower.")] = None
     prompts: Texts = ()  # from both --prompt and --prompts
 
-    inner: Annotated[bool, Flag("Join a ViT's inner tokens to its feature: wider, and more accurate.")] = False
+    inner: Annotated[bool | None, Flag("Also store a ViT's inner tokens, which is the default.")] = None
     adapt: Annotated[bool, Flag("First tune a ViT on the first task's training images.")] = False
     adapt_classes: Annotated[Texts | None, NotEmpty, Flag("Adapt on these: a list, a file, or all.", None, str)] = None
 

@@ -82,7 +82,7 @@ def test_one_row_at_a_time_ends_like_one_batch_and_seldom_trains_the_network(mon
 def test_a_mislabelled_early_row_never_turns_the_classifier_around():
     model = fitted(*rows(range(3), 1))
     model.learn(rows([0], 1)[0] + 0.5 * DATA.train_features[1], torch.tensor([1]), 3)
-    assert model.learner.coarse_weights.weights["two_covariances"] == pytest.approx(0.01)
+    assert model.learner.coarse_weights.weights["two_covariances"] == pytest.approx(0.01 * 18 / WIDTH)  # its least
     assert model.top(rows([2], 1)[0])[1].item() == 2
 
 
@@ -98,7 +98,8 @@ def test_a_class_that_waits_for_the_network_keeps_its_coarse_score(ten):
     model.learn(*rows([10, 11], 30), 12)
     learner, tested = model.learner, DATA.test_features[::20]
     assert len(learner.rehearsed) == 10
-    differences = (learner.score(tested) - learner.coarse_weights(learner.coarse_scores(tested))).abs().amax(0)
+    coarse = learner.coarse_weights(learner.tempered(learner.coarse_scores(tested), learner.coarse_head))
+    differences = (learner.score(tested) - coarse).abs().amax(0)
     assert differences[:10].all() and not differences[10:].any()
 
 

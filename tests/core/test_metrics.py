@@ -2,8 +2,16 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy.stats import binomtest
 
-from icon_core.metrics import Counts, bootstrap_interval, calibration_error, margin_over_runs_and_rows, row_shares
+from icon_core.metrics import (
+    Counts,
+    accuracy_interval,
+    bootstrap_interval,
+    calibration_error,
+    margin_over_runs_and_rows,
+    row_shares,
+)
 
 
 def test_a_table_with_unequal_tasks():
@@ -60,3 +68,11 @@ def test_an_interval_covers_both_the_runs_and_the_rows(runs, of_runs, of_rows):
     differences += 0.3 * noise(size=(runs, 400, 1000))
     excludes_zero = np.abs(differences.sum(1).mean(0)) > margin_over_runs_and_rows(differences)
     assert 0.01 <= excludes_zero.mean() <= 0.07
+
+
+def test_an_accuracys_interval_counts_a_group_once():
+    hits = np.arange(20) < 15
+    assert accuracy_interval(hits) == pytest.approx(
+        [100 * end for end in binomtest(15, 20).proportion_ci(method="wilson")]
+    )
+    assert accuracy_interval(hits.repeat(9), np.arange(20).repeat(9)) == pytest.approx(accuracy_interval(hits))

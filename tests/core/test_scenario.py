@@ -1,9 +1,14 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from icon_core import scenarios
+from icon_core.classifier import run_tasks
 from icon_core.errors import IconError
+from icon_core.metrics import Counts
 from icon_core.scenarios import (
     blurred,
     by_class,
@@ -15,6 +20,7 @@ from icon_core.scenarios import (
     seeded_order,
     task_sizes,
 )
+from samples import benchmark, classifier
 
 LABELS = np.arange(1000) % 10
 PLAIN = by_class(range(9, -1, -1), [4, 3, 3], LABELS, LABELS)
@@ -89,3 +95,12 @@ def test_blurring_deals_out_a_share_of_each_class_and_no_pinned_row(seed):
     assert np.array_equal(rows_by_task(scenario), np.where(rows_by_task(PLAIN), 90, 5))
     assert sorted(np.concatenate(scenario.train_rows)) == list(range(1000))
     assert pinned[scenario.train_rows[0]].sum() == 50 and scenario.test_rows == PLAIN.test_rows
+
+
+def test_a_blurry_stream_is_tested_on_every_class_at_every_step():
+    data = benchmark(tasks=3)
+    scenario = scenarios.blurred(data.scenario, data.train_labels.numpy(), 0.2, np.random.default_rng(0))
+    steps = run_tasks(classifier("ncm"), replace(data, scenario=replace(scenario, tests_all_tasks=True)))
+    assert [(len(step.predictions.labels), len(step.predictions.correct)) for step in steps] == [(90, 3)] * 3
+    counts = Counts([[8, 1, 1], [6, 9, 1], [5, 7, 9]], [10, 10, 10])
+    assert (counts.average, counts.forgetting, counts.backward_transfer) == pytest.approx((470 / 9, 25, -25))

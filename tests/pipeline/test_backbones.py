@@ -24,7 +24,7 @@ from samples import CPU, EYE, TINY, picture
 
 
 def test_open_clip_path_equals_open_clip(icon, extract, photos, clip):
-    icon(*extract, "--prompt", "a photo of {}", "--prompt", "{}, drawn")
+    icon(*extract, "--no-inner", "--prompt", "a photo of {}", "--prompt", "{}, drawn")
     name, cache = clip.removeprefix("open_clip:"), open_cache("photos.zarr")
     model, preprocess = open_clip.create_model_from_pretrained(name)
     images = torch.stack([preprocess(Image.open(path)) for path in sorted(photos.glob("test/*/*"))])
@@ -107,12 +107,12 @@ def test_transformers_models(kind, size):
 
     states = getattr(model, "vision_model", model)(images, output_hidden_states=True, **options).hidden_states
     patches = [F.layer_norm(tokens[:, -((size // 8) ** 2) :], (32,)).mean(1) for tokens in states[1:]]
-    joined = torch.cat([F.normalize(part) for part in (expected, *patches)], 1)
+    joined = torch.cat([expected, *map(F.normalize, patches)], 1)
     torch.testing.assert_close(backbone.joining((1, 2)).vit(images), joined, atol=1e-4, rtol=1e-4)
 
 
 def test_siglip_path_equals_transformers(icon, extract, photos, siglip):
-    icon(*extract, "--backbone", siglip)
+    icon(*extract, "--no-inner", "--backbone", siglip)
     folder, cache = siglip.removeprefix("hf:"), open_cache("photos.zarr")
     model, processor = (
         transformers.AutoModel.from_pretrained(folder),

@@ -108,7 +108,7 @@ def no_graph(network, example, any_batch=False):
 
 
 def another_graph(network, example, any_batch=False):
-    other = torch.nn.Sequential(torch.nn.Conv2d(3, 16, example.shape[-1]), torch.nn.Flatten())
+    other = torch.nn.Sequential(torch.nn.Conv2d(3, 16 + 32, example.shape[-1]), torch.nn.Flatten())
     return graph_file(other, example, any_batch)
 
 

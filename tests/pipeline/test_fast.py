@@ -40,7 +40,7 @@ def backbone_flags(request):
 
 
 def features(path, split="test"):
-    return torch.from_numpy(open_cache(path).load(split).features).float()
+    return torch.from_numpy(open_cache(path).without_inner().load(split).features).float()
 
 
 def error_to(exact, path):

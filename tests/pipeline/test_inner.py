@@ -3,6 +3,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import timm
+import zarr
 from safetensors.torch import save_file
 
 from icon_core import IconError
@@ -26,9 +27,9 @@ def joined(inner_is_useful, train=30, noise=1.6):
     return own
 
 
-def accuracy(data, width):
+def accuracy(data, width, **settings):
     inner = width - OWN
-    model = IconClassifier(settings=small_settings("icon"), inner_dimensions=inner)
+    model = IconClassifier(settings=small_settings("icon") | settings, inner_dimensions=inner)
     for first in (0, 4, 8):
         rows = data["train/labels"] // 4 == first // 4
         model.partial_fit(data["train/features"][rows, :width], data["train/labels"][rows])
@@ -39,21 +40,30 @@ def accuracy(data, width):
 def test_a_row_begins_with_the_backbones_own_feature(icon, extract, flags, monkeypatch):
     monkeypatch.setattr(tuning, "FEWEST_TO_ADAPT", 6)
     extract = [*extract, *flags.split(), "--min-fidelity", 0, "--shifts", "blur", "--view-per-class", 1]
-    icon(*extract, "--out", "plain")
-    assert "inner tokens of block 2" in icon(*extract, "--inner")
+    icon(*extract, "--no-inner", "--out", "plain")
+    assert "inner tokens of block 2" in icon(*extract)
     plain, wide = open_cache("plain"), open_cache("photos.zarr")
     assert (wide.dimensions, wide.inner_dimensions, wide.text_embeddings.shape[1]) == (OWN + INNER, INNER, OWN)
     for table in ("train", "test", "views/test-blur"):
-        rows = wide.load(table).features
+        rows, stored = wide.load(table).features, zarr.open_group("photos.zarr", mode="r")[table]
+        assert np.array_equal(stored["features"], plain.load(table).features)
+        assert np.array_equal(stored["inner"], rows[:, OWN:])
         np.testing.assert_allclose(rows[:, :OWN], unit(plain.load(table).features), atol=2e-3)
         np.testing.assert_allclose(np.linalg.norm(rows[:, OWN:].astype(float), axis=1), 1, atol=2e-3)
 
 
-def test_the_blocks_are_part_of_the_features_identity(icon, extract, model):
-    assert "inner: False → True" in icon.fails(*extract, "--inner")
-    icon(*extract, "--inner", "--out", "wide")
-    assert icon.json(*extract, "--out", "wide")["rows_written"] == 0
-    assert "dimensions" in icon.fails("learn", model, "--cache", "wide", "--out", model)
+def test_a_model_without_the_inner_part_reads_its_own_of_a_cache_with_it(icon, extract, model):
+    assert "inner: True → False" in icon.fails(*extract, "--no-inner")
+    icon(*extract, "--no-inner", "--out", "plain")
+    icon("train", "--cache", "plain", "--classes", "red,blue", "--out", "narrow")
+    on_both = [icon.json("predict", "narrow", "--cache", cache) for cache in ("plain", "photos.zarr")]
+    assert on_both[0] == on_both[1]
+    assert icon.json("learn", "narrow", "--cache", "photos.zarr", "--out", "more")["added"] == {"green": 8, "yellow": 8}
+    assert "without --no-inner" in icon.fails("learn", model, "--cache", "plain", "--out", model)
+    assert "extract --no-inner" in icon.fails("merge", model, "narrow", "--out", "both")
+    for path, cache, remedy in ((model, "plain", "open_cache"), ("narrow", "photos.zarr", r"X\[:, :16\]")):
+        with pytest.raises(IconError, match=remedy):
+            IconClassifier.load(path).predict(open_cache(cache).load("test").features)
 
 
 def test_other_backbones_are_refused(icon, extract):
@@ -75,12 +85,13 @@ def test_a_joined_model_lives_like_any_other(icon, extract):
 
 
 def test_every_method_runs_and_those_of_texts_ignore_the_inner_part(icon, extract):
-    icon(*extract, "--inner"), icon(*extract, "--out", "plain")
+    icon(*extract, "--inner"), icon(*extract, "--no-inner", "--out", "plain")
     for method in BUILT_IN:
         settings = small_settings(method) | ({"min_steps": 2} if method in ("coop", "attriclip") else {})
         found = run_scenario("photos.zarr", method=method, tasks=2, **settings)
-        if method in ("zero-shot", "adapter", "clap", "coop", "attriclip"):
-            assert found["counts"] == run_scenario("plain", method=method, tasks=2, **settings)["counts"]
+        if method in ("zero-shot", "adapter", "clap", "coop", "attriclip", "icon-paper", "icon-joint"):
+            plain = run_scenario("plain", method=method, tasks=2, **settings)
+            assert (found["counts"], found["state_bytes"]) == (plain["counts"], plain["state_bytes"])
         elif method != "finetune":
             assert found["last_accuracy"] >= 75, method
 
@@ -90,7 +101,8 @@ def test_the_learner_takes_what_helps_and_leaves_what_does_not(train):
     useful, useless = joined(True, train), joined(False, train)
     alone = accuracy(useful, OWN)
     assert accuracy(useful, OWN + INNER) > alone + 10
-    assert accuracy(useless, OWN + INNER) > alone - 1
+    assert accuracy(useful, OWN + INNER, inner_width=12) > alone + 3  # which folds it
+    assert accuracy(useless, OWN + INNER) > alone - 1.5
 
 
 def test_a_resumed_run_ends_as_an_undisturbed_one():

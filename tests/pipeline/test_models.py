@@ -73,7 +73,7 @@ def test_a_moved_backbone_can_be_named_again(icon, extract, siglip):
 
 
 def test_imported_features_predict_once_their_backbone_is_named(icon, extract, make_cache, clip):
-    icon(*extract)
+    icon(*extract, "--no-inner")
     rows = open_cache("photos.zarr").load("train")
     arrays = {"train/features": rows.features, "train/labels": np.array(sorted(COLOURS))[rows.labels]}
     for name, flags in (("bare", []), ("named", ["--backbone", clip])):

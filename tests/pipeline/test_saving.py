@@ -69,7 +69,7 @@ def full_classes():
 
 
 def test_the_heads_that_are_made_for_scoring_count_toward_a_graphs_size(full_classes, monkeypatch):
-    monkeypatch.setattr(graphs, "LARGEST_GRAPH", full_classes.state_bytes + 1)
+    monkeypatch.setattr(graphs, "LARGEST_GRAPH", 2 * full_classes.learner.mixtures.centres.nbytes * 1.5)
     with pytest.raises(IconError, match="2 GB"):
         graphs.graph_from_features(full_classes)
 

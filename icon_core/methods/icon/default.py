@@ -11,19 +11,22 @@ from torch import Tensor
 
 from icon_core.errors import Diverged
 from icon_core.learner import Task, assign_state, grown, scoring_batches, seeded
-from icon_core.methods.icon.head_weights import BANK_ROWS, FINE_PRIORS, INNER, Prior, with_inner
+from icon_core.methods.icon.head_weights import BANK_ROWS, FINE_PRIORS, INNER, Prior, coarse_priors, with_inner
 from icon_core.methods.icon.paper import Batch, NetworkSettings
 from icon_core.methods.icon.state import SHARE_THAT_MAY_WAIT, IconSettings, IconState, with_stand_in
 from icon_core.methods.memory import dealt_folds, hold_out_rows, ranks_by
-from icon_core.objectives import group_sums
+from icon_core.objectives import CLIP_TEMPERATURE, group_sums, nce_logits
 from icon_core.statistics.moments import ShrunkMoments
 
 ROWS_THAT_MAY_WAIT = 32  # for the network's next training
+REPEATS = 4  # of a known class's rows: to redraw a boundary for another domain takes longer than to draw a new one
+MOST_REPEATED = 10_000
 ROWS_FOR_ONE_FOLD = 300
 WIDEST_FOR_ALL_FOLDS = 1024  # each fold inverts a covariance
 ROWS_SAMPLED_A_CLASS = 500  # in place of rows that are not at hand
 ROWS_GONE_OVER = 10_000  # of all classes together, after a correction, an edit or a merge
 RECENCY = 1.2  # rows of the classes that the network has just learned are easier than later ones, by about this
+TEXTS_ALONE = 1.2  # texts get this much more weight by themselves than beside the images
 EXEMPLAR_SHARE = 0.1  # of the replayed rows
 ANCHORED_SHARE = 0.25  # of the replayed rows, those that the KL is estimated on
 USUAL = 0.4  # this quantile of the squared distances in a class lies between its sets of near-duplicates, given three
@@ -39,7 +42,7 @@ HELD_OUT_A_CLASS = 30
 
 class Icon(IconState):
     defaults = IconSettings()
-    revision = 3
+    revision = 4
     checks_itself = calibrated = True
     # These concern only the network, and that of an appended learner is not used.
     _settings_free_in_a_merge = (*NetworkSettings.model_fields, "new_share", "statistical_replay", "adjust_logits")
@@ -83,9 +86,9 @@ class Icon(IconState):
         """The network learns the rows that it has not seen from samples of them, and goes over the others again."""
         self.score_as_today()
         self._restore_novelty()
-        self.coarse_weights.refit()
-        self._refit_fine_weights()
         counts = self.mixtures.moments.counts
+        self._refit_coarse_weights(counts)
+        self._refit_fine_weights()
         if (self.waiting_rows > SHARE_THAT_MAY_WAIT * counts).any():
             again = counts.clamp_max(ROWS_GONE_OVER // len(counts))
             rows = self.waiting_rows.clamp_max(ROWS_SAMPLED_A_CLASS).maximum(again)
@@ -113,12 +116,28 @@ class Icon(IconState):
         has_rows = len(self.coarse_weights.filled) >= ROWS_CROSS_SCORED and len(task.labels) >= ROWS_FOR_ONE_FOLD
         is_wide = self.space.own_dimensions > WIDEST_FOR_ALL_FOLDS
         for fold, moments in folds(task, self.mixtures.moments, one_is_enough=has_rows or is_wide):
-            head = None if moments is self.mixtures.moments else self.coarse_head_of(moments)
+            head = self.coarse_head if moments is self.mixtures.moments else self.coarse_head_of(moments)
             for rows in scoring_batches(fold, task.classes):
                 scores = self.coarse_scores(raw[rows], head)
-                self.coarse_weights.deposit(scores, task.labels[rows])
+                self.coarse_weights.deposit(self.tempered(scores, head), task.labels[rows])
                 self.novelty_scale.deposit(scores["two_covariances"], learned)
-        self.coarse_weights.refit()
+        counts = grown(self.mixtures.moments.counts, task.classes) + task.labels.bincount(minlength=task.classes)
+        # A class's only row cannot be held out, but it still shows what its text is worth.
+        only = (counts[task.labels] == 1).nonzero()[:ROWS_CROSS_SCORED, 0]
+        for rows in scoring_batches(only, task.classes) if self.uses_texts and len(only) else ():
+            by_text = TEXTS_ALONE * nce_logits(raw[rows, : self.space.own_dimensions], self.texts, CLIP_TEMPERATURE)
+            scores = dict.fromkeys(self.coarse_weights.scores, torch.zeros_like(by_text))
+            self.coarse_weights.deposit(scores | {"zero_shot": by_text}, task.labels[rows])
+        self._refit_coarse_weights(counts)
+
+    def _refit_coarse_weights(self, counts: Tensor) -> None:
+        """A weight near 1 says that the classes are as the likelihood has them, and small ones then need no help."""
+        priors = coarse_priors(int(counts.sum() - counts.count_nonzero()), self.mapped_space.dimensions)
+        given = self.coarse_weights.weights["few_rows"]
+        self.coarse_weights.refit(**priors, few_rows=Prior(given, 0))
+        weight = self.coarse_weights.weights["two_covariances"]
+        if (needed := min(1, max(0, 1.5 - 2.5 * weight))) != given:
+            self.coarse_weights.refit(**priors, few_rows=Prior(needed, 0))
 
     def _weigh_fine_heads(self, held: Task) -> None:
         newest = torch.arange(len(held.labels), device=held.labels.device)[-BANK_ROWS:]
@@ -142,7 +161,7 @@ class Icon(IconState):
         if not len(task.labels):
             return
         self.drop_heads()
-        names = "input_map", "fit_head_weights", "clusters", "rank", "ridge"
+        names = "input_map", "fit_head_weights", "clusters", "rank", "ridge", "inner_width"
         values = tuple(getattr(self.settings, name) for name in names)
         key = "icon statistics", task.index, part, seed, self.input_map.is_rotated, values
         if task.shared is not None and key in task.shared:
@@ -156,14 +175,16 @@ class Icon(IconState):
     def rehearse(self, task: Task, waiting: Tensor) -> None:
         """`waiting` counts each earlier class's rows that the network has not seen. Samples stand in for them."""
         if self.settings.nce_head:
+            repeated = min(REPEATS * int((task.labels < len(self.rehearsed)).sum()), MOST_REPEATED)
             if waiting.any():
                 features, labels = next(self.mixtures.batches(waiting.nonzero()[:, 0], int(waiting.sum())))
                 task = replace(task, features=torch.cat([task.features, features]))
                 task = replace(task, labels=torch.cat([task.labels, labels]))
-            self._train_network(task)
+            self._train_network(task, len(task.labels) + repeated)
         self.rehearsed = self.mixtures.moments.counts.clone()
 
-    def _train_network(self, task: Task) -> None:
+    def _train_network(self, task: Task, rows: int) -> None:
+        """It takes as many steps as a task of that many `rows`."""
         settings = self.settings
         counts = task.labels.bincount(minlength=task.classes)
         if settings.statistical_replay:
@@ -180,7 +201,7 @@ class Icon(IconState):
         priors = (counts > 0) * (new / present)
         priors[earlier] += (settings.batch_size - new) / max(1, len(earlier))
         log_priors = priors.clamp_min(1e-3).log() if settings.adjust_logits else None
-        rows = round(len(task.labels) / settings.new_share)
+        rows = round(rows / settings.new_share)
         self.latest_pta = [self.network.learn(task, self._batches(task, earlier, new), rows, log_priors)]
 
     def _batches(self, task: Task, earlier: Tensor, new: int) -> Iterator[Batch]:

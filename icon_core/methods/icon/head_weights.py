@@ -32,6 +32,7 @@ COARSE_PRIORS = {
     "two_covariances": Prior(0.12, 0.3, least=0.01),
     "zero_shot": Prior(0.5, 0.35, least=0),
     "inner_two_covariances": Prior(0, 0.1, least=0),
+    "few_rows": Prior(1, 0),
 }
 FINE_PRIORS = {
     "two_covariances": Prior(0, 0.01),
@@ -42,6 +43,15 @@ FINE_PRIORS = {
     "class_mean": Prior(-1.5, 1),
     "zero_shot": Prior(0.5, 0.35),
 }
+
+
+def coarse_priors(freedom: int, dimensions: int) -> dict[str, Prior]:
+    """A likelihood counts every dimension as evidence of its own, which only a covariance of many rows makes it."""
+    share = min(1, (12 + 6 * freedom) / dimensions)
+    own = Prior(*(share * value for value in COARSE_PRIORS["two_covariances"]))
+    inner = COARSE_PRIORS[INNER + "two_covariances"]
+    inner = inner._replace(mean=(1 - share) * own.mean, deviation=min(inner.deviation, own.deviation))
+    return {"two_covariances": own, INNER + "two_covariances": inner}
 
 
 def with_inner(priors: Mapping[str, Prior], share: float) -> dict[str, Prior]:
@@ -136,18 +146,22 @@ class HeadWeights(nn.Module):
         """Damped Newton steps on the log-loss of `offsets + margins @ gains`, under a unit normal prior."""
         offsets = offsets.masked_fill(torch.arange(RIVALS, device=margins.device) >= self.filled[:, None], -torch.inf)
 
+        votes = (self.labels + 1).bincount()[self.labels + 1].double().rsqrt()  # or large classes would decide alone
+        votes = (votes / votes.mean())[:, None]
+
         def logits(gains: Tensor) -> Tensor:
             return offsets + margins @ gains
 
         def loss(gains: Tensor) -> Tensor:
-            return logits(gains).logsumexp(1).sum() + gains.square().sum() / 2
+            return (votes * logits(gains).logsumexp(1, keepdim=True)).sum() + gains.square().sum() / 2
 
         gains = margins.new_zeros(margins.shape[2])
         for _ in range(NEWTON_STEPS):
             weighted = logits(gains).softmax(1)[..., None] * margins
             expected = weighted.sum(1)
-            hessian = weighted.flatten(0, 1).T @ margins.flatten(0, 1) - expected.T @ expected
-            step = torch.linalg.solve(with_ridge(hessian, 1.0), expected.sum(0) + gains)
+            hessian = (votes[..., None] * weighted).flatten(0, 1).T @ margins.flatten(0, 1)
+            hessian -= (votes * expected).T @ expected
+            step = torch.linalg.solve(with_ridge(hessian, 1.0), (votes * expected).sum(0) + gains)
             before = loss(gains)
             while loss(gains - step) > before and step.norm() > 1e-9:
                 step = step / 2

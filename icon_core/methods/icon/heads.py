@@ -154,6 +154,8 @@ class TwoCovariances(Derived):
     precisions: Tensor  # (K + 1, classes); the last is of all other axes
     pulls: Tensor  # (K, classes): each centre times its precisions
     constants: Tensor
+    directions: Tensor  # (K, classes): of the whitened means
+    mean_errors: Tensor  # (classes,): in units of a row's deviation
 
     def __init__(self, moments: ShrunkMoments) -> None:
         super().__init__()
@@ -175,13 +177,15 @@ class TwoCovariances(Derived):
             precisions=precisions.T.contiguous(),
             pulls=(centres * precisions[:, :-1]).T.contiguous(),
             constants=-((centres.square() * precisions[:, :-1]).sum(1) + log_determinants) / 2,
+            directions=(F.normalize(means, eps=SHORTEST) @ axes.T).T.contiguous(),
+            mean_errors=counts[:, 0].clamp_min(1).rsqrt(),
         )
 
     def whitened(self, features: Tensor) -> Tensor:
         return (features - self.middle) @ self.whitener * self.scale
 
     def forward(self, features: Tensor) -> Scores:
-        """Log-likelihoods (rows, classes), up to a constant.
+        """Log-likelihoods (rows, classes), up to a constant, and the cosines to the means.
 
         A plain or blurred image lies nearer the middle than a vivid one of its class. So each row is first stretched
         by the most likely factor a, whose log-prior is STIFFNESS · (log a − a² / 2).
@@ -195,7 +199,10 @@ class TwoCovariances(Derived):
         # The positive root of lengths·a² − agreements·a = freedom, in the form that cancels nothing.
         outward = (agreements.square() + 4 * freedom * lengths).sqrt() + agreements.abs()
         stretches = torch.where(agreements > 0, outward / (2 * lengths), 2 * freedom / outward)
-        return {"two_covariances": stretches * agreements / 2 + freedom * stretches.log() + self.constants}
+        return {
+            "two_covariances": stretches * agreements / 2 + freedom * stretches.log() + self.constants,
+            "cosine": along @ self.directions / points.norm(dim=1, keepdim=True).clamp_min(SHORTEST),
+        }
 
 
 def _scale_to_unit_variance(moments: ShrunkMoments) -> float:

@@ -223,6 +223,7 @@ class PaperSettings(NetworkSettings):
     posterior_std: float = Field(default=0.6, gt=0)
     principal_axes: bool = False
     linear_coupling: bool = True
+    inner: bool = False  # whether it reads what is joined to the backbone's own feature
 
     def steps(self, rows: int, epochs: float | None = None) -> int:
         """`epochs` is None for the NCE stage."""
@@ -248,6 +249,10 @@ class PaperIcon(FlowLearner):
 
     defaults = PaperSettings()
     settings: PaperSettings
+
+    @classmethod
+    def reads_inner(cls, settings: PaperSettings) -> bool:
+        return settings.inner
 
     def __init__(self, settings: PaperSettings, space: FeatureSpace) -> None:
         network = IconNetwork(settings, space, fixed_texts=True, sheared=settings.linear_coupling)

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
 from typing import Literal, Self
 
@@ -29,6 +30,10 @@ ROWS_FOR_HALF_TRUST = 8
 ROWS_FOR_HALF_NCE = 100
 SOFT_MAXIMUM_TEMPERATURE = 0.3
 STAND_IN_WEIGHT = 0.15
+FEW_ROWS_SHARPNESS = 7.0
+TEXT_BIAS_REMOVED = 0.5
+LEAD_OF_ONE_ROW = 0.7
+ROWS_FOR_HALF_A_DISTANCE = 10
 REVISION_1_SCORES = ("nce", "class_likelihood", "pooled_likelihood", "nearest_centres", "class_mean", "zero_shot")
 
 
@@ -49,6 +54,7 @@ class IconSettings(NetworkSettings):
     rank: int = Field(default=32, ge=0, le=8192)
     ridge: float = Field(default=0.3, gt=0)
     class_weight: float = Field(default=0.4, ge=0)
+    inner_width: LatentDim = 384
     input_map: bool = True
     statistical_replay: bool = True
     adjust_logits: bool = True
@@ -71,13 +77,17 @@ class IconState(FlowLearner, Additive):
     settings: IconSettings
 
     def __init__(self, settings: IconSettings, space: FeatureSpace) -> None:
-        super().__init__(settings, space, IconNetwork(settings, space, fixed_texts=False))
+        inner = space.inner_dimensions
+        folded = inner if settings.inner_width == "all" else min(inner, settings.inner_width)
+        mapped = replace(space, dimensions=space.own_dimensions + folded, inner_dimensions=folded)
+        super().__init__(settings, space, IconNetwork(settings, mapped, fixed_texts=False))
+        self.mapped_space = mapped  # of what the input map gives
         if not settings.nce_head:
             del self.network
         if space.inner_dimensions:
-            self.input_map = JoinedMap(space.own_dimensions, space.inner_dimensions)
+            self.input_map = JoinedMap(space.own_dimensions, inner, folded)
         self.mixtures = self.no_statistics()
-        self.memory = Memory(settings.memory, space.dimensions)
+        self.memory = Memory(settings.memory, mapped.dimensions)
         self.uses_texts = settings.zero_shot_head and space.text_aligned
         self.texts: Tensor = nn.Buffer(torch.zeros(0, space.text_dimensions))
         # each class's rows when the network was last trained
@@ -86,7 +96,8 @@ class IconState(FlowLearner, Additive):
         self.revision_1_weights: Tensor = nn.Buffer(torch.zeros(0))
         # likewise, of format 3. A length, since a graph cannot branch on a value
         self.trusts_waiting_rows: Tensor = nn.Buffer(torch.zeros(0))
-        in_use = {"two_covariances": True, "nce": settings.nce_head, "class_likelihood": settings.likelihood_head}
+        in_use = {"nce": settings.nce_head, "class_likelihood": settings.likelihood_head}
+        in_use |= dict.fromkeys(("two_covariances", "few_rows"), True)
         in_use |= dict.fromkeys(("nearest_centres", "class_mean"), settings.centre_head)
         in_use["zero_shot"] = self.uses_texts
         in_use |= {INNER + name: used and space.inner_dimensions > 0 for name, used in in_use.items()}
@@ -116,11 +127,12 @@ class IconState(FlowLearner, Additive):
         return self.coarse_head_of(self.mixtures.moments)
 
     def coarse_head_of(self, moments: ShrunkMoments) -> ByPart:
-        return ByPart(self.space, lambda width: TwoCovariances(moments.leading(width)))
+        return ByPart(self.mapped_space, lambda width: TwoCovariances(moments.leading(width)))
 
     @cached_property
     def fine_heads(self) -> ByPart:
-        return ByPart(self.space, lambda width: MixtureHeads(self.mixtures.leading(width), self.settings.class_weight))
+        weight = self.settings.class_weight
+        return ByPart(self.mapped_space, lambda width: MixtureHeads(self.mixtures.leading(width), weight))
 
     def drop_heads(self) -> None:
         vars(self).pop("coarse_head", None)
@@ -193,7 +205,8 @@ class IconState(FlowLearner, Additive):
         return self.mixtures
 
     def no_statistics(self) -> ClassMixtures:
-        return ClassMixtures(self.space.dimensions, self.settings.clusters, self.settings.rank, self.settings.ridge)
+        settings = self.settings
+        return ClassMixtures(self.mapped_space.dimensions, settings.clusters, settings.rank, settings.ridge)
 
     def means(self, counts: Tensor) -> Tensor:
         return self.mixtures.moments.means
@@ -259,7 +272,7 @@ class IconState(FlowLearner, Additive):
 
         With the heads' scores s, fitted weights a and b, and the class's n `trusted_rows`, which the network has seen:
 
-            coarse = a₁·s_two_covariances + a₂·s_zero_shot
+            coarse = a₁·s_two_covariances + a₂·s_zero_shot + s_few_rows
             fine   = Σ b·s over all heads, where a stand-in takes the place of s_nce as far as n is small
             trust  = (n − 1)³ / ((n − 1)³ + 8³)
             logit  = coarse + trust · ((fine − soft_max(fine)) − (coarse − soft_max(coarse)))
@@ -267,7 +280,7 @@ class IconState(FlowLearner, Additive):
         Rows that wait earn no trust: the fine heads would lose their class to those that the network knows.
         """
         scores = with_stand_in(self.head_scores(raw), self.trained_rows)
-        coarse = self.coarse_weights(scores)
+        coarse = self.coarse_weights(self.tempered(scores, self.coarse_head))
         fine = self.fine_weights(scores)
         evidence = (trusted_rows - 1).clamp_min(0).float() ** 3
         trust = evidence / (evidence + ROWS_FOR_HALF_TRUST**3)
@@ -275,10 +288,37 @@ class IconState(FlowLearner, Additive):
 
     def coarse_scores(self, raw: Tensor, head: ByPart | None = None) -> Scores:
         """Those that mean the same for a class of any size. `head` takes the place of the state's own."""
-        scores: Scores = (head or self.coarse_head)(self.input_map(raw))
+        head = head or self.coarse_head
+        scores: Scores = head(self.input_map(raw))
+        errors = head.own.get_buffer("mean_errors")
+        cosines = scores.pop("cosine") + scores.pop(INNER + "cosine", 0)
+        scores["few_rows"] = errors * (FEW_ROWS_SHARPNESS * cosines + LEAD_OF_ONE_ROW * errors)
         if self.uses_texts:
-            scores["zero_shot"] = nce_logits(raw[:, : self.space.own_dimensions], self.texts, CLIP_TEMPERATURE)
+            own = self.space.own_dimensions
+            # Some texts are near all images of a domain, and would win from classes that have little else to show.
+            middle = F.pad(head.own.get_buffer("middle"), (0, self.mapped_space.inner_dimensions))
+            biases = self.input_map.inverse(middle[None])[:, :own] @ self.texts.T / CLIP_TEMPERATURE
+            removed = TEXT_BIAS_REMOVED * self._scarcities(head)
+            by_text = nce_logits(raw[:, :own], self.texts, CLIP_TEMPERATURE)
+            scores["zero_shot"] = by_text - removed * (biases - biases.mean())
         return scores
+
+    def tempered(self, scores: Scores, head: ByPart) -> Scores:
+        """Weights that suit large classes would let a small one lose too surely, so its gap to the best shrinks."""
+        shares = 1 / (1 + ROWS_FOR_HALF_A_DISTANCE * self._scarcities(head).square())
+
+        def shrunk(likelihoods: Tensor) -> Tensor:
+            return likelihoods + (shares / shares.max() - 1) * (likelihoods - likelihoods.amax(1, keepdim=True))
+
+        own = scores["two_covariances"]
+        found = {"two_covariances": shrunk(own)}
+        if (inner := scores.get(INNER + "two_covariances")) is not None:
+            found[INNER + "two_covariances"] = shrunk(own + inner) - shrunk(own)
+        return scores | found
+
+    def _scarcities(self, head: ByPart) -> Tensor:
+        """For each class 1 / √rows, as far as small classes need help. A model of format 6 gives none."""
+        return head.own.get_buffer("mean_errors") * self.coarse_weights.scores["few_rows"].weight
 
     def head_scores(self, raw: Tensor) -> Scores:
         settings = self.settings

@@ -51,7 +51,7 @@ class IconClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
             `settings__epochs`.
         random_state: Seeds the learner: an integer, a NumPy or PyTorch generator, or None for NumPy's global one.
         device: `auto`, `cpu`, `cuda` or `cuda:N`.
-        inner_dimensions: For rows that `--inner` made, the cache's attribute of that name. `icon` can then weigh their
+        inner_dimensions: For a cache's rows, its attribute of that name. `icon` can then weigh their two
             parts. Texts that are narrower than the rows say the same.
 
     Attributes:
@@ -174,6 +174,9 @@ class IconClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         """The features, provided that they have the columns that were learned from."""
         check_is_fitted(self)
         features = read_features(X, fewest_columns=1)
+        space = self._model.space
+        if features.shape[1] != space.dimensions and (remedy := _remedy_for_width(features, space)):
+            raise IconError(f"X has {features.shape[1]} features, and this model takes {space.dimensions}. {remedy}")
         with reading("X"):
             validate_data(self, X if hasattr(X, "columns") else features, reset=False, skip_check_array=True)
         return features
@@ -231,6 +234,14 @@ class IconClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         if model.feature_names:
             self.feature_names_in_ = np.array(model.feature_names, dtype=object)
         return self
+
+
+def _remedy_for_width(features: Tensor, space: FeatureSpace) -> str | None:
+    if features.shape[1] == space.own_dimensions:
+        return "It reads the inner part too, as in open_cache(path).load(split).features."
+    if len(features) > 1 and begins_with_a_part(features.numpy(), space.dimensions):
+        return f"It reads no inner part, so give it X[:, :{space.dimensions}]."
+    return None
 
 
 def _continued(earlier: Model, method: str, settings: Settings, device: torch.device) -> Model:

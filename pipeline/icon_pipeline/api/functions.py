@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from icon_core.errors import IconError
+from icon_pipeline.backbones.base import Backbone
 from icon_pipeline.backbones.loading import module_backbone, read_preprocessing
 from icon_pipeline.cache import extraction
 from icon_pipeline.cache.reader import Cache
@@ -22,6 +23,28 @@ from icon_pipeline.runs.config import make_config
 from icon_pipeline.runs.training import Trainer
 
 AnyPath = str | os.PathLike[str]
+
+
+def fit(source: Any, out: AnyPath = "model.icon", *, force: bool = False, **options: Any) -> dict[str, Any]:
+    """Makes a tested model and its report from images, as `icon fit` does. Repeat it when they have changed.
+
+    Args:
+        source: What `extract` takes as its dataset.
+        out: The model's file. Its cache and its report are written beside it.
+        force: Learns a batch that would be held back.
+        **options: Those of `extract`. Without a `backbone`, it chooses one.
+
+    Returns:
+        What `icon fit --json` prints.
+
+    Example:
+        >>> fit("photos", "fitted.icon")["accuracy"]
+        100.0
+    """
+    from icon_pipeline.api.fitting import fit_model  # only here, since a report's libraries are slow to import
+
+    dataset, checked, module = _read(source, options)
+    return fit_model(dataset, Path(out), checked, module, force).as_json()
 
 
 def extract(dataset: Any = None, out: AnyPath | None = None, **options: Any) -> Cache:
@@ -47,14 +70,18 @@ def extract(dataset: Any = None, out: AnyPath | None = None, **options: Any) -> 
         >>> cache.class_names
         ['blue', 'green', 'red', 'yellow']
     """
+    source, checked, module = _read(dataset, options)
+    return extraction.extract_features(source, Path(out) if out else None, checked, module).cache
+
+
+def _read(dataset: Any, options: dict[str, Any]) -> tuple[object, ExtractOptions, Backbone | None]:
     module = None
     if isinstance(options.get("backbone"), nn.Module):
         module = module_backbone(options.pop("backbone"), read_preprocessing(options.pop("preprocessing", None)))
         if strangers := sorted(options.keys() & {"weights", "image_size"}):
             raise IconError(f"{strangers[0]} is for a backbone that is named by a SPEC, not for a module.")
     source = os.fspath(dataset) if isinstance(dataset, os.PathLike) else dataset
-    checked = checked_options(ExtractOptions(), options)
-    return extraction.extract_features(source, Path(out) if out else None, checked, module).cache
+    return source, checked_options(ExtractOptions(), options), module
 
 
 def open_cache(path: AnyPath) -> Cache:

@@ -17,7 +17,7 @@ from icon_core.optimisation import linear_of
 from icon_pipeline.backbones import base
 from icon_pipeline.backbones.vit import AttentionPool, Block, ClassToken, Stem, ViT
 from icon_pipeline.description import Preprocessing
-from icon_pipeline.environment import is_downloaded, require
+from icon_pipeline.environment import is_downloaded
 
 CLASS_TOKEN_KINDS = ("vit", "dinov2", "dinov2_with_registers")
 IMAGE_TEXT_KINDS = ("clip", "siglip")
@@ -191,8 +191,6 @@ def _text_tower(name: str, model: Any) -> base.TextTower:
     def tokenizer() -> Any:
         import transformers
 
-        if kind == "siglip":
-            require("hf", "SigLIP's tokenizer", ["sentencepiece"])
         return _opened(transformers.AutoTokenizer, name, VOCABULARY_FILES, ["tokenizer_config.json"])
 
     def embed(prompts: list[str]) -> Tensor:

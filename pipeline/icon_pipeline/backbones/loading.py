@@ -24,7 +24,7 @@ from icon_pipeline.backbones.vit import Update, ViT
 from icon_pipeline.description import BackboneIdentity, EncoderDescription, Preprocessing, conflicts
 from icon_pipeline.devices import CPU
 from icon_pipeline.digests import digest
-from icon_pipeline.environment import explained, require
+from icon_pipeline.environment import explained
 from icon_pipeline.io import Json, absent, kept_path, make_room_beside, refuse_pointer
 from icon_pipeline.migrations import VERIFIED_BACKBONE
 from icon_pipeline.tensor_files import read_arrays, write_tensors
@@ -41,8 +41,6 @@ def split_spec(spec: str) -> tuple[str, str]:
     prefix, _, name = spec.partition(":")
     if prefix not in LIBRARIES or not name:
         raise IconError(f"{spec!r} is no model spec. Write open_clip:ARCHITECTURE/TAG, timm:NAME or hf:REPO.")
-    if prefix == "hf":
-        require("hf", spec)
     return prefix, name
 
 

@@ -98,7 +98,7 @@ class AttentionPool(nn.Module):
 class ViT(nn.Module):
     """Images (batch, 3, size, size) to features. `merge` patch tokens are merged away in each block.
 
-    With `inner` blocks, the feature is followed by the mean patch token after each, all at unit length.
+    With `inner` blocks, the feature is followed by the mean patch token after each, at unit length.
     """
 
     def __init__(self, stem: Stem, first_norm: nn.Module, blocks: Sequence[Block], head: nn.Module) -> None:
@@ -130,7 +130,19 @@ class ViT(nn.Module):
         features: Tensor = self.head(tokens, sizes)
         if not inner:
             return features
-        return torch.cat([F.normalize(part.float(), dim=1) for part in (features, *inner)], 1)
+        return torch.cat([features.float(), *(F.normalize(part, dim=1) for part in inner)], 1)
+
+
+class EvenParts(nn.Module):
+    """Gives the own feature of joined rows unit length, as their inner part has, so that neither drowns the other."""
+
+    def __init__(self, inner_dimensions: int) -> None:
+        super().__init__()
+        self.inner_dimensions = inner_dimensions
+
+    def forward(self, rows: Tensor) -> Tensor:
+        own, inner = rows.tensor_split([rows.shape[-1] - self.inner_dimensions], -1)
+        return torch.cat([F.normalize(own, dim=-1), inner], -1) if self.inner_dimensions else rows
 
 
 def _mean_patch(tokens: Tensor, sizes: Tensor | None, first_patch: int) -> Tensor:

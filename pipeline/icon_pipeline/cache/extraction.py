@@ -17,6 +17,7 @@ from icon_pipeline.backbones.base import Backbone
 from icon_pipeline.backbones.loading import load_backbone, load_described_backbone
 from icon_pipeline.backbones.texts import embed_classes, text_settings
 from icon_pipeline.backbones.vit import Update
+from icon_pipeline.cache.choosing import Begun, Candidate, choose_backbone
 from icon_pipeline.cache.reader import Cache, CacheHeader, DrawnSplit
 from icon_pipeline.cache.updating import Changes, revise, stored_reasons, view_plans
 from icon_pipeline.cache.writer import existing_cache, refuse_changes, root_columns, write_cache
@@ -53,6 +54,7 @@ class Extracted:
     changes: Changes | None  # of the dataset, since the cache was last brought up to date
     corrections_changed: bool
     texts_replaced: bool
+    candidates: list[Candidate]  # if it has chosen the backbone
 
 
 @dataclass
@@ -109,9 +111,12 @@ class Extractor:
 
 
 def extract_features(
-    source: object, out: Path | None, options: ExtractOptions, module: Backbone | None = None
+    source: object, out: Path | None, options: ExtractOptions, module: Backbone | None = None, chooses: bool = False
 ) -> Extracted:
-    """`source` is what `load_dataset` takes, and `module` takes the place of a backbone that the options name."""
+    """`source` is what `load_dataset` takes, and `module` takes the place of a backbone that the options name.
+
+    If it `chooses`, a new cache gets the backbone that does best on its images.
+    """
     has_dataset = source is not None or options.unlabelled is not None
     if not has_dataset and not (options.corrections and out):
         raise IconError("Give --dataset or --unlabelled. To correct a cache, give --corrections and its --out.")
@@ -128,13 +133,24 @@ def extract_features(
         dataset, provenance = _read(source, options, out, cache, module) if has_dataset else (None, {})
         revision = revise(cache, dataset, options)
         views = view_plans(cache, revision, options if has_dataset else None)
+        candidates: list[Candidate] = []
         if cache:
             extractor = Extractor.of(cache, options, module)
             texts, texts_replaced = _continued_texts(cache, extractor, revision.table.classes)
         else:
             rows = len(revision.table) + sum(len(plan.places) for plan in views.values())
-            extractor, texts, table = _begun(revision.table, options, module, rows, hidden_beside(out, "icon-tuning"))
-            revision = replace(revision, table=table)
+            begin = functools.partial(_begun, revision.table, options, rows, hidden_beside(out, "icon-tuning"))
+            if chooses:
+                (encoder, header, texts), sampled, candidates = choose_backbone(revision.table, begin)
+                revision = revision.knowing(sampled)
+            else:
+                size = None if options.fast else options.image_size
+                encoder, header, texts = begin(module or load_backbone(options.backbone, options.weights, size))
+            if header.settings.adapted:
+                chosen, _ = first_task(revision.table.split("train"), options.adapt_classes, options.seed)
+                tuned_on = np.isin(np.arange(len(revision.table)), chosen)
+                revision = replace(revision, table=revision.table.changed(tuned_on=tuned_on))
+            extractor = Extractor(header, encoder.backbone.update, options, encoder.backbone, encoder)
             texts_replaced = False
         table = revision.table
         if has_dataset:
@@ -157,7 +173,7 @@ def extract_features(
         shutil.rmtree(hidden_beside(out, "icon-tuning"), ignore_errors=True)
         if written:
             _warn_of_equal_features(Cache(out))
-    return Extracted(Cache(out), written, revision.changes, corrections_changed, texts_replaced)
+    return Extracted(Cache(out), written, revision.changes, corrections_changed, texts_replaced, candidates)
 
 
 def _with_remembered(options: ExtractOptions, cache: Cache, has_dataset: bool) -> ExtractOptions:
@@ -234,19 +250,12 @@ def _spellings(table: ImageTable, options: ExtractOptions, cache: Cache | None, 
     return {} if table.origin.is_published else joined_spellings(train.labels, features_of, decided)
 
 
-def _begun(
-    table: ImageTable, options: ExtractOptions, module: Backbone | None, rows: int, scratch: Path
-) -> tuple[Extractor, NDArray[np.float32] | None, ImageTable]:
-    """A new cache's encoder and class texts, and its table with the rows that the backbone was adapted on."""
-    backbone = module or load_backbone(options.backbone, options.weights, None if options.fast else options.image_size)
+def _begun(table: ImageTable, options: ExtractOptions, rows: int, scratch: Path, backbone: Backbone) -> Begun:
     backbone = backbone.resizing(options.fit.replace("crop", "shortest")) if options.fit else backbone
     text = text_settings(backbone, options.text_encoder, options.prompts)
     texts = embed_classes(backbone, text, table.classes) if text and table.classes else None
     aligned = torch.from_numpy(texts) if text and text.aligned and texts is not None else None
     encoder, description, checks = resolve_encoder(backbone, options, table, aligned, rows, scratch)
-    if description.adapted:
-        chosen, _ = first_task(table.split("train"), options.adapt_classes, options.seed)
-        table = table.changed(tuned_on=np.isin(np.arange(len(table)), chosen))
     header = CacheHeader(
         **dict(checks),
         settings=description.changed(text=text),
@@ -254,7 +263,7 @@ def _begun(
         inner_dimensions=encoder.backbone.inner_dimensions,
         batch_size=options.batch_size or min(encoder.batch_size, options.chunk_size),
     )
-    return Extractor(header, encoder.backbone.update, options, encoder.backbone, encoder), texts, table
+    return Begun(encoder, header, texts)
 
 
 def _continued_texts(cache: Cache, extractor: Extractor, names: list[str]) -> tuple[NDArray[np.float32] | None, bool]:

@@ -16,6 +16,7 @@ from icon_pipeline.digests import digest
 from icon_pipeline.io import Json, Pin, read_json, write_json
 
 COLUMN_CHUNK_ROWS = 65_536
+ROWS_AT_ONCE = 8192
 DIMENSION_NAMES = {
     "class_names": ("class",),
     "text_embeddings": ("class", "text_feature"),
@@ -98,42 +99,48 @@ class FeatureTable(Group):
         self.rows: int = self.attributes["rows"]
         self.shape = self.rows, self.attributes["dimensions"]
         self.chunk_rows: int = self.attributes["chunk_rows"]
+        own = self.shape[1] - self.attributes.get("inner_dimensions", 0)  # before format 7, `features` has both parts
+        parts = {"features": range(own), "inner": range(own, self.shape[1])}
+        self.parts = {name: columns for name, columns in parts.items() if columns}
         self.chunks = range(-(-self.rows // self.chunk_rows))
 
     @staticmethod
-    def create(path: Path, attributes: Json, columns: Columns, dimensions: int, chunk_rows: int) -> None:
-        shape = {"rows": len(columns["labels"]), "dimensions": dimensions, "chunk_rows": chunk_rows}
-        Group.write(path, attributes | shape, columns)
+    def create(path: Path, attributes: Json, columns: Columns, header: Any, chunk_rows: int) -> None:
+        """`header` is its cache's."""
+        shape = {"rows": len(columns["labels"]), "chunk_rows": chunk_rows}
+        Group.write(path, attributes | shape | header.model_dump(include={"dimensions", "inner_dimensions"}), columns)
         FeatureTable(path).create_features()
 
     def create_features(self) -> None:
-        zarr.create_array(
-            self.path / "features",
-            shape=self.shape,
-            chunks=(self.chunk_rows, self.shape[1]),
-            dtype="float16",
-            fill_value=np.nan,
-            compressors=[Crc32cCodec()],
-            dimension_names=("row", "feature"),
-            overwrite=True,
-        )
+        for name, columns in self.parts.items():
+            zarr.create_array(
+                self.path / name,
+                shape=(self.rows, len(columns)),
+                chunks=(self.chunk_rows, len(columns)),
+                dtype="float16",
+                fill_value=np.nan,
+                compressors=[Crc32cCodec()],
+                dimension_names=("row", "feature" if name == "features" else "inner_feature"),
+                overwrite=True,
+            )
 
     @cached_property
-    def _features(self) -> "zarr.Array[Any]":
-        return zarr.open_array(self.place / "features", mode="r+")
+    def _arrays(self) -> "dict[str, zarr.Array[Any]]":
+        return {name: zarr.open_array(self.place / name, mode="r+") for name in self.parts}
 
     def span(self, chunk: int) -> slice:
         return slice(chunk * self.chunk_rows, min((chunk + 1) * self.chunk_rows, self.rows))
 
     def write_chunk(self, chunk: int, features: NDArray[np.float16], left_out: Mapping[int, str]) -> None:
         self._marker_path(chunk).unlink(missing_ok=True)
-        self._features[self.span(chunk)] = features
+        for name, columns in self.parts.items():
+            self._arrays[name][self.span(chunk)] = features[:, columns]
         write_json(self._marker_path(chunk), {"digest": digest(features), "left_out": left_out})
 
     def read_chunk(self, chunk: int) -> NDArray[np.float16] | None:
         """None if it is missing or damaged."""
         try:
-            block = np.asarray(self._features[self.span(chunk)])
+            block = np.hstack([np.asarray(array[self.span(chunk)]) for array in self._arrays.values()])
         except PermissionError:
             raise
         except Exception:
@@ -160,7 +167,7 @@ class FeatureTable(Group):
         chunks = [chunk for chunk in self.chunks if not self._marker(chunk) or self.read_chunk(chunk) is None]
         if chunks and len(chunks) == len(self.chunks):
             self.create_features()
-            vars(self).pop("_features", None)
+            vars(self).pop("_arrays", None)
         return chunks
 
     def damaged(self) -> list[int]:
@@ -217,3 +224,12 @@ def _write_column(path: Path, name: str, values: NDArray[Any]) -> None:
         dimension_names=DIMENSION_NAMES.get(name, ("row",)),
         overwrite=True,
     )
+
+
+def with_even_parts(rows: NDArray[np.float16], inner_dimensions: int) -> NDArray[np.float16]:
+    """In place, as `EvenParts` does. Rows that an earlier format stored so stay as they are."""
+    for start in range(0, len(rows) if inner_dimensions else 0, ROWS_AT_ONCE):
+        own = rows[start : start + ROWS_AT_ONCE, :-inner_dimensions]
+        lengths = np.linalg.norm(own.astype(np.float32), axis=1, keepdims=True)
+        own /= np.where(np.isclose(lengths, 1, atol=1e-3), 1, lengths)
+    return rows

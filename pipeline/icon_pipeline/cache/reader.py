@@ -1,5 +1,6 @@
 """Reading a cache, and what it says of itself."""
 
+import copy
 import os
 from collections.abc import Sequence
 from contextlib import suppress
@@ -14,7 +15,7 @@ from pydantic import Field
 
 from icon_core.errors import IconError
 from icon_core.scenarios import Indices, joined_sets
-from icon_pipeline.cache.groups import Damaged, FeatureTable, Group
+from icon_pipeline.cache.groups import Damaged, FeatureTable, Group, with_even_parts
 from icon_pipeline.data.corrections import Corrected, Corrections
 from icon_pipeline.data.table import ASIDE, SPLITS, TEST_COPY, UNLABELLED
 from icon_pipeline.description import Checks, EncoderDescription
@@ -97,7 +98,7 @@ class Rows:
     """A split or a group of views, without the rows that were left out.
 
     Attributes:
-        features: Float16, (rows, dimensions).
+        features: Float16, (rows, dimensions). With an inner part, it and the backbone's own each have unit length.
         labels: Int64, (rows,): positions in the cache's `class_names`, or -1 for unlabelled rows.
         numbers: Int64, (rows,): positions in the stored arrays.
         paths: Each row's image file. Where the images are no files, the name that the dataset has for it.
@@ -124,7 +125,8 @@ class Rows:
     def only(self, kept: NDArray[np.bool_]) -> "Rows":
         """For testing, so without the columns that only training reads."""
         columns = self.features[kept], self.labels[kept], self.numbers[kept], self.class_names, self.ids[kept]
-        return Rows(*columns, None if self.digests is None else self.digests[kept], self.folder)
+        digests, groups = (None if values is None else values[kept] for values in (self.digests, self.groups))
+        return Rows(*columns, digests, self.folder, groups=groups)
 
 
 def is_cache(path: Path, called: Path | None = None) -> bool:
@@ -140,7 +142,7 @@ class Cache(Group):
     Attributes:
         path: Its folder.
         dimensions: The width of a feature.
-        inner_dimensions: How many of those, at its end, come from `--inner`.
+        inner_dimensions: How many of those, at its end, come from an inner block.
         class_names: One for each label.
         text_embeddings: Float32, (classes, text dimensions), or None.
         text_aligned: Whether those share a space with the features.
@@ -167,6 +169,15 @@ class Cache(Group):
         self.inner_dimensions = self.header.inner_dimensions
         self.text_aligned = bool(self.description.text and self.description.text.aligned)
         self.images_folder = (path / folder).resolve() if (folder := self.header.images_folder) else None
+
+    def without_inner(self) -> "Cache":
+        """As if it had been extracted with `--no-inner`."""
+        part = copy.copy(self)
+        part.dimensions -= self.inner_dimensions
+        part.inner_dimensions = 0
+        if backbone := self.description.backbone:
+            part.description = self.description.changed(backbone=backbone.changed(inner=()))
+        return part
 
     @cached_property
     def class_names(self) -> list[str]:
@@ -248,7 +259,8 @@ class Cache(Group):
         table = self.table(name)
         features = table.read()
         kept = np.flatnonzero(~np.isnan(features[:, 0]))
-        features = features if len(kept) == table.rows else features[kept]
+        features = np.ascontiguousarray(features[slice(None) if len(kept) == table.rows else kept, : self.dimensions])
+        features = with_even_parts(features, 0 if self.description.is_imported else self.inner_dimensions)
         columns = {key: table.column(key)[kept] for key in table.attributes["columns"]}
         if "source_row" in columns:
             split = name.removeprefix("views/").partition("-")[0]

@@ -7,7 +7,7 @@ import os
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -72,6 +72,13 @@ class Revision:
     pictures: dict[int, int]  # of the corrected files
     changes: Changes | None
     remembered: Json  # for the header
+
+    def knowing(self, features: Mapping[int, NDArray[np.float16]]) -> "Revision":
+        """Of a new cache, with the features of some of its table's rows."""
+        if not features:
+            return self
+        known = np.pad(np.stack(list(features.values())), ((0, 1), (0, 0)), constant_values=np.nan)
+        return replace(self, features=known, places=positions_of(range(len(self.table)), features))
 
     def header(self, header: CacheHeader) -> CacheHeader:
         if self.changes:

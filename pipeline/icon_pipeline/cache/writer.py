@@ -128,7 +128,7 @@ def _write_empty(path: Path, plan: CachePlan) -> None:
     Group.write(path, CACHE.stamp | plan.header.changed(dataset_fingerprint=None).as_json(), plan.columns)
     for name in plan.tables.keys() & TABLES:
         table = plan.tables[name]
-        FeatureTable.create(path / name, table.attributes, table.columns, plan.header.dimensions, plan.chunk_rows)
+        FeatureTable.create(path / name, table.attributes, table.columns, plan.header, plan.chunk_rows)
     if plan.corrections:
         digests, *texts = zip(*((*images, label) for images, label in plan.corrections.items()), strict=True)
         columns = np.array(digests, np.int64), *(np.array(column, object) for column in texts)
@@ -142,7 +142,7 @@ def _opened(cache: Cache, name: str, plan: TablePlan, chunk_rows: int) -> Featur
     if name not in TABLES and not (path.exists() and cache.table(name).holds(plan.columns)):
         Group.write(path.parent, {}, {})
         with appearing_whole(path) as scratch:
-            FeatureTable.create(scratch, plan.attributes, plan.columns, cache.dimensions, chunk_rows)
+            FeatureTable.create(scratch, plan.attributes, plan.columns, cache.header, chunk_rows)
     (table := cache.table(name)).repair(plan.columns)
     return table
 

@@ -15,12 +15,13 @@ from icon_pipeline.commands.rendering import messages_on_stderr, note
 USER_ERROR = 2
 INTERRUPTED = 130
 GROUPS: dict[str, tuple[Callable[..., None], ...]] = {
+    "Start here": (models.fit, models.demo),
     "Features": (caches.extract, caches.import_, caches.info, caches.review),
-    "Runs": (runs.train, runs.evaluate, runs.report, runs.stabilize, runs.demo),
+    "Runs": (runs.train, runs.evaluate, runs.report, runs.stabilize),
     "Experiments": (runs.compare, runs.sweep, runs.synthetic),
     "Models": (models.predict, models.learn, models.edit, models.merge, models.export),
 }
-NO_PLUGINS = caches.extract, caches.import_, caches.info, runs.synthetic, runs.demo
+NO_PLUGINS = caches.extract, caches.import_, caches.info, runs.synthetic, models.demo
 REMEDIES = {
     errno.ENOSPC: "The disk is full. Free some space and repeat the command.",
     errno.EDQUOT: "The disk quota is used up. Free some space and repeat the command.",

@@ -34,7 +34,7 @@ def extract(
     said = [f"Changed {done.changes.in_words()}."] if done.changes else []
     said += [f"Wrote {plural(done.rows_written, 'row')}."] if done.rows_written else []
     outcome = " ".join(said) or outcome
-    more = {key: value for key, value in vars(done).items() if key != "cache"}
+    more = {key: value for key, value in vars(done).items() if key not in ("cache", "candidates")}
     show(summary.as_json() | more, cache_facts(summary), outcome)
 
 

@@ -24,6 +24,7 @@ OF_READING = ("root", "layout", "column", "class_names", "keep_label", "strict")
 # Given twice, these are likely meant to add up. Any other flag is meant to overrule the earlier one.
 INPUTS = {"dataset", "cache", "unlabelled", "corrections", "class_names", "prompts", "against", "model", "repeat"}
 LISTS = {"methods", "columns", "classes", "adapt_classes", "shifts", "factors"}
+OF_FIT = (*ReadingOptions.model_fields, "corrections", "weights", "fit", "inner", "precision", "device")
 CLASSES = "Only these classes, in this order: cat,dog or 0-49 or a .txt file."
 BASELINES = "zero-shot, ncm, lda, fecam, ranpac, logistic, adapter, clap, coop, attriclip, finetune, replay or joint"
 OF_SCENARIO: dict[str, tuple[type, str]] = {
@@ -116,15 +117,16 @@ def _named(given: Json, *names: str) -> Json:
 
 
 def _require_dataset(given: Json) -> None:
-    if given["root"] or (given["dataset"] is not None and not Path(given["dataset"]).exists()):
+    if given.get("root") or (given.get("dataset") is not None and not Path(given["dataset"]).exists()):
         from icon_pipeline.data.sources import require_dataset
 
         require_dataset(given["dataset"], given["root"])
 
 
 def _extract_options(given: Json) -> ExtractOptions:
-    templates = [*(given["prompt"] or ()), *(options.read_prompts(given["prompts"]) if given["prompts"] else ())]
-    prompts = {"prompts": templates} if given["prompt"] or given["prompts"] else {}
+    typed, listed = given.get("prompt"), given.get("prompts")
+    templates = [*(typed or ()), *(options.read_prompts(listed) if listed else ())]
+    prompts = {"prompts": templates} if typed or listed else {}
     checked = checked_options(ExtractOptions(), _named(given, *OF_EXTRACT) | prompts)
     _require_dataset(given)
     require_present("weights file", checked.weights)
@@ -174,6 +176,7 @@ Assignments = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", h
 Method = Annotated[str | None, Option(help=f"icon (the default), icon-paper, icon-joint, {BASELINES}.")]
 CachePath = Annotated[Path, existing("cache", "A cache from icon extract or icon import.")]
 ModelPath = Annotated[Path, Argument(metavar="MODEL", callback=present("model or run"), help="A run or a model.")]
+Chosen = Annotated[str | None, Option(help="open_clip:NAME/TAG, timm:NAME or hf:REPO. By default it tries three.")]
 MovedBackbone = Annotated[str | None, Option(help="The SPEC of the model's backbone, if its folder has moved.")]
 Weights = Annotated[Path | None, _as_in_extract("weights", present("weights file"))]
 ImageSize = Annotated[int | None, _as_in_extract("image_size")]
@@ -189,6 +192,10 @@ OF_DEVICE: Json = {"device": Annotated[str | None, Option(help="auto (the defaul
 OF_OUTPUT: Json = {"as_json": Annotated[bool, Option("--json", help="Print the result as JSON, and nothing else.")]}
 
 Extracting = Annotated[ExtractOptions, MadeFrom(_extract_flags(*OF_EXTRACT), _extract_options)]
+Fitting = Annotated[ExtractOptions, MadeFrom(_extract_flags(*OF_FIT) | {"backbone": Chosen}, _extract_options)]
+Demonstrating = Annotated[
+    ExtractOptions, MadeFrom(_extract_flags("weights", "device") | {"backbone": Chosen}, _extract_options)
+]
 Reading = Annotated[Json, MadeFrom(_extract_flags(*OF_READING, "weights") | {"backbone": MovedBackbone}, _reading)]
 Config = Annotated[options.GivenConfig, MadeFrom(OF_CONFIG, _config)]
 Device = Annotated[Any, MadeFrom(OF_DEVICE, _device)]

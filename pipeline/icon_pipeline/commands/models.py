@@ -1,4 +1,4 @@
-"""predict, learn, edit, merge and export."""
+"""fit, demo, predict, learn, edit, merge and export."""
 
 import sys
 from pathlib import Path
@@ -9,14 +9,39 @@ from typer import Argument, Option
 from icon_core.errors import IconError
 from icon_pipeline.commands import flags
 from icon_pipeline.environment import log, printable
-from icon_pipeline.io import require_present
+from icon_pipeline.io import require_present, results_folder
 from icon_pipeline.options import read_class_list
 
+DEMO_IMAGES_A_CLASS = 20
 ModelOut = Annotated[Path, Option(help="The model file to write, such as model.icon.")]
 Images = Annotated[list[Path] | None, Argument(callback=flags.present("file or folder"), help="Images, or folders.")]
 Rejected = Annotated[float | None, Option(help="Mark foreign images unknown, and this share of known ones, as 0.05.")]
 Renames = Annotated[list[str] | None, Option(metavar="OLD=NEW", help="Rename a class, or join two. Repeatable.")]
 Models = Annotated[list[Path], Argument(callback=flags.present("model or run"), help="Made on the same features.")]
+
+
+def fit(
+    options: flags.Fitting,
+    show: flags.Show,
+    dataset: Annotated[str, Argument(metavar="SOURCE", help="A folder of class folders, a manifest or an archive.")],
+    out: ModelOut = Path("model.icon"),
+    force: Annotated[bool, Option("--force", help="Learn new images that would be held back.")] = False,
+) -> None:
+    """From images to a tested model and its report. Repeat it when the images have changed."""
+    from icon_pipeline.api.fitting import fit_model
+
+    result = fit_model(dataset, out, options, None, force)
+    show(result, list(result.in_words()))
+
+
+def demo(
+    options: flags.Demonstrating,
+    show: flags.Show,
+    out: Annotated[Path, Option(help="The folder for the model, its cache and its report.")] = Path("icon-demo"),
+) -> None:
+    """Run icon fit on a few hundred handwritten digits."""
+    with results_folder(out, "demo"):
+        fit(options.changed(per_class=DEMO_IMAGES_A_CLASS), show, "digits", out / "digits-model.icon")
 
 
 def predict(

@@ -9,13 +9,10 @@ from typer import Argument, Context, Exit, Option
 from icon_core.errors import IconError, plural
 from icon_pipeline.commands import flags
 from icon_pipeline.environment import log, require
-from icon_pipeline.io import results_folder
-from icon_pipeline.options import ExtractOptions, parse_assignments, split_list
+from icon_pipeline.options import parse_assignments, split_list
 
 GATE_FAILED = 3
 ORDERS = 3
-DEMO_IMAGE_SIZE = 64
-DEMO_TASKS = 5
 A_RUN = flags.present("run")
 RunOut = Annotated[Path | None, Option(help="The run's folder. By default under runs/, named by its settings.")]
 TestCache = Annotated[Path | None, flags.existing("cache", "For a model, one to test on. For a run, its own if moved.")]
@@ -204,32 +201,3 @@ def synthetic(
 
     result = run_simulation(seeds, parse_assignments(assignments or ()), out)
     show(result, simulation_table(result), "", f"The latents are drawn in {result.figure}.")
-
-
-def demo(
-    device: flags.Device,
-    show: flags.Show,
-    out: Annotated[Path, Option(help="The folder for the cache, the runs and the report.")] = Path("icon-demo"),
-    backbone: Annotated[str, Option(help="A small pretrained backbone.")] = "timm:resnet18.a1_in1k",
-    weights: flags.Weights = None,
-) -> None:
-    """Extract, train, evaluate and report on handwritten digits."""
-    from icon_pipeline.cache.extraction import extract_features
-    from icon_pipeline.operations.evaluation import evaluate_run
-    from icon_pipeline.report.models import evaluation_blocks
-    from icon_pipeline.report.page import write_report
-    from icon_pipeline.runs.config import make_config
-    from icon_pipeline.runs.training import Trainer
-
-    with results_folder(out, "demo"):
-        log.info(f"1/4 Extracting 1,797 handwritten digits with {backbone}, at {DEMO_IMAGE_SIZE} px for speed.")
-        options = ExtractOptions(backbone=backbone, weights=weights, image_size=DEMO_IMAGE_SIZE, device=device)
-        cache = extract_features("digits", out / "digits.zarr", options).cache
-        log.info(f"2/4 Learning the ten digits in {DEMO_TASKS} tasks.")
-        run = Trainer(cache, device, runs=out).train(make_config({"tasks": DEMO_TASKS}))
-        run.mark_latest()
-        log.info("3/4 Evaluating.")
-        results = evaluate_run(run, device)
-        log.info("4/4 Training again without the KL, and writing the report.")
-        files = write_report([run.path], device, out / "report.html", without_kl=True)
-    show(results.as_json() | files, *evaluation_blocks(results), f"Open {files['report']} in a browser.")

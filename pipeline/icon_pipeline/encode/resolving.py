@@ -51,7 +51,8 @@ def resolve_encoder(
     if options.fast and options.precision == "auto" and rows >= QUANTISE_FROM_ROWS and not options.ray:
         precision = "int8" if device.type == "cpu" and is_installed("onnx") else asked
     log.info(f"Running {backbone.spec} in {precision} on {device_name(device)}.")
-    inner = (round(INNER_SHARE_OF_THE_DEPTH * len(backbone.required_vit("--inner").blocks)),) if options.inner else ()
+    has_inner = bool(backbone.vit) if options.inner is None else options.inner
+    inner = (round(INNER_SHARE_OF_THE_DEPTH * len(backbone.required_vit("--inner").blocks)),) if has_inner else ()
     examples = table.split("train" if table.classes else UNLABELLED)
     # A user's own module comes with its own way to resize, and a benchmark's figures are for the usual one.
     has_a_fit = options.fit or table.origin.is_published or backbone.spec.startswith(MODULE_PREFIX)

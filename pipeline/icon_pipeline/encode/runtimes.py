@@ -26,7 +26,7 @@ from icon_pipeline.encode.pixels import patterns
 from icon_pipeline.environment import explained, log
 from icon_pipeline.io import kept_path, make_room_beside, replacing
 
-GRAPH_REVISION = 2
+GRAPH_REVISION = 3
 
 
 def export_graph(network: nn.Module, example: Tensor, name: str, outputs: list[str], any_batch: bool = False) -> Any:

@@ -94,7 +94,10 @@ def _require_same_features(model: Model, other: Model, both: str) -> None:
     if model.learner.uses_texts and other.source and not texts_fit(model, other.source.text):
         changed.append("their text encoders")
     if changed:
-        raise IconError(f"{both} were made on different features ({'; '.join(changed)}), so they cannot be merged.")
+        differ_in_inner = bool(model.space.inner_dimensions) != bool(other.space.inner_dimensions)
+        remedy = "\nOnly one has an inner part. Make it again with icon extract --no-inner." if differ_in_inner else ""
+        causes = "; ".join(changed)
+        raise IconError(f"{both} were made on different features ({causes}), so they cannot be merged.{remedy}")
 
 
 def _changed(model: Model, out: Path, replaced: str | None) -> Changed:

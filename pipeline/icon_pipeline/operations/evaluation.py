@@ -198,6 +198,7 @@ class Assessment(ByClass):
     model: str
     images: int
     accuracy: float
+    interval: tuple[float, float]  # 95%
     mistakes: list[Mistake]  # the most confident first
     unknown_classes: list[str]  # to the model, so that their images count as wrong
     already_learned: int  # images that were left out for that reason
@@ -271,6 +272,7 @@ def assessment(path: Path, model: Model, rows: Rows, answers: Answers, left_out:
         model=str(path),
         images=len(answers.labels),
         accuracy=100 * answers.hits.mean(),
+        interval=metrics.accuracy_interval(answers.hits, rows.groups),
         mistakes=answers.mistakes(rows.ids),
         unknown_classes=sorted(set(answers.labels) - set(model.all_names)),
         already_learned=left_out,

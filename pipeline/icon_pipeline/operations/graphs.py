@@ -19,6 +19,7 @@ from icon_core.errors import IconError
 from icon_core.methods.icon.heads import MixtureHeads
 from icon_core.methods.icon.state import IconState
 from icon_pipeline.backbones.base import Backbone
+from icon_pipeline.backbones.vit import EvenParts
 from icon_pipeline.data.images import Levels, UnreadableImage, read_image
 from icon_pipeline.description import Preprocessing
 from icon_pipeline.devices import CPU
@@ -60,7 +61,7 @@ def graph_from_pixels(model: Model, backbone: Backbone, precision: str) -> bytes
     source = model.source
     probe = torch.randint(256, (3, size, size, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
     normalising = Normalising(backbone.preprocessing)
-    classifying = Classifying(model)
+    classifying = Classifying(model, backbone.inner_dimensions)
     if precision == "int8":
         quantised = Encoder(backbone, CPU, source.precision if source.is_int8 else "int8", source.merge_tokens).network
         assert isinstance(quantised, Int8Network)
@@ -116,12 +117,15 @@ class Normalising(nn.Module):
 
 
 class Classifying(nn.Module):
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, inner_dimensions: int = 0) -> None:
+        """With `inner_dimensions`, it takes rows as the backbone gives them."""
         super().__init__()
         self.model = model
+        self.evening = EvenParts(inner_dimensions)
 
     def forward(self, features: Tensor) -> tuple[Tensor, ...]:
-        outputs: tuple[Tensor, ...] = self.model(features.flatten(1).half().float())  # as a cache rounds them
+        rounded = features.flatten(1).half().float()  # as in a cache
+        outputs: tuple[Tensor, ...] = self.model(self.evening(rounded))
         return outputs
 
 

@@ -13,6 +13,7 @@ from icon_core.errors import IconError, plural, some
 from icon_pipeline.backbones.base import Backbone
 from icon_pipeline.backbones.loading import image_tower
 from icon_pipeline.backbones.texts import embed_classes, text_settings
+from icon_pipeline.cache.groups import with_even_parts
 from icon_pipeline.cache.reader import Cache, Rows
 from icon_pipeline.data.copies import with_copies_found
 from icon_pipeline.data.folders import find_images
@@ -38,8 +39,14 @@ def cache_for(model: Model, path: Path) -> Cache:
     """Provided that its features are the model's."""
     cache = Cache(path)
     dimensions = model.space.dimensions
+    cache = cache.without_inner() if cache.dimensions - cache.inner_dimensions == dimensions else cache
     if cache.dimensions != dimensions:
-        raise IconError(f"{path} has features of {cache.dimensions} dimensions, and the model takes {dimensions}.")
+        lacks_inner = cache.dimensions == model.space.own_dimensions
+        remedy = "Extract into a new cache without --no-inner" if lacks_inner else "Extract with the model's --backbone"
+        raise IconError(
+            f"{path} has features of {cache.dimensions} dimensions, and the model takes {dimensions}.\n"
+            f"{remedy}, or give the model the images themselves."
+        )
     if changed := conflicts_with(model, cache.description):
         remedy = " A backbone that was tuned for one cache fits no other." if model.backbone_update else ""
         raise IconError(f"{path} has other features than the model ({'; '.join(changed)}).{remedy} Use --dataset.")
@@ -97,7 +104,8 @@ def encode_images(encoder: Encoder, model: Model, images: Images) -> Encoded:
     with progress("Reading", len(images), "images") as advance:
         chunks = list(encoder.stream(batched(images, CHUNK_ROWS), model.space.dimensions, advance))
     reasons = {at * CHUNK_ROWS + row: why for at, chunk in enumerate(chunks) for row, why in chunk.left_out.items()}
-    return Encoded(np.concatenate([chunk.features for chunk in chunks]), reasons)
+    features = np.concatenate([chunk.features for chunk in chunks])
+    return Encoded(with_even_parts(features, encoder.backbone.inner_dimensions), reasons)
 
 
 def texts_for(model: Model, backbone: Backbone, names: list[str]) -> NDArray[np.float32] | None:

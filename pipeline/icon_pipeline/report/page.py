@@ -88,8 +88,8 @@ class Findings(NamedTuple):
 
 class TestedModel(NamedTuple):
     summary: ModelSummary
-    assessment: Assessment
-    findings: Findings
+    assessment: Assessment | None  # None without test images
+    findings: Findings | None
 
 
 @dataclass
@@ -144,7 +144,6 @@ def confusion_matrix(found: ByClass) -> Matrix:
     return Matrix(names, counts, is_partial)
 
 
-@matplotlib.rc_context(figures.STYLE)
 def write_report(
     paths: Sequence[Path],
     device: torch.device,
@@ -157,7 +156,11 @@ def write_report(
     if figure_format not in FIGURE_FORMATS:
         raise unknown("figure format", figure_format, FIGURE_FORMATS)
     require_free(out)
-    gathered = gather(paths, device, without_kl, cache)
+    return write_page(gather(paths, device, without_kl, cache), out, figure_folder, figure_format)
+
+
+@matplotlib.rc_context(figures.STYLE)
+def write_page(gathered: Gathered, out: Path, figure_folder: Path | None = None, figure_format: str = "pdf") -> Json:
     subjects = gathered.subjects
     overview = dict[str, Figure]()
     for position, sweep in enumerate(gathered.sweeps, 1):
@@ -176,7 +179,7 @@ def write_report(
     named = overview | latents
     for position, (subject, own, losses) in enumerate(details, 1):
         named |= {f"{position}-{subject.name} {title}": figure for title, figure in (own | losses).items()}
-    findings = [(Path(one.summary.path).stem, one.findings) for one in gathered.models]
+    findings = [(Path(one.summary.path).stem, one.findings) for one in gathered.models if one.findings]
     findings = [(one.name, one.findings) for one in subjects] + findings
     for position, (name, found) in enumerate(findings if figure_folder else (), 1):  # the page has each as a table
         if (matrix := confusion_matrix(found.classes)).names:

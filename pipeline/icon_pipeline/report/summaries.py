@@ -140,7 +140,7 @@ def matrix_table(results: Results) -> Table:
     names = results.task_names or [some(classes, 3) for classes in results.task_classes]
     rows = []
     for step, accuracies in enumerate(results.accuracy_matrix):
-        cells = [number(accuracies[task], 1) if task <= step else "" for task in shown]
+        cells = [number(accuracies[task], 1) if task < len(results.counts.correct[step]) else "" for task in shown]
         rows.append([str(step + 1), *cells, number(results.step_accuracies[step], 1), names[step]])
     header = ["After", *(str(task + 1) for task in shown), "All", "Task" if results.task_names else "Classes"]
     notes = []

@@ -1,7 +1,7 @@
 """The one validated config of a run, and the tasks that it makes of a cache."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import takewhile
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -45,6 +45,7 @@ class ScenarioConfig(Settings):
     imbalance: float | None = Field(default=None, gt=0)
     tail: Literal["shuffled", "ordered"] = "shuffled"
     blurry: float | None = Field(default=None, ge=0, lt=1)
+    blurry_test: Literal["all", "main"] = "all"
     task_order: Literal["listed", "seeded"] = "listed"
 
     @field_validator("imbalance")
@@ -195,6 +196,7 @@ def _under_protocols(scenario: Scenario, config: ScenarioConfig, train: Rows) ->
         scenario = scenarios.few_shot(scenario, train.labels, config.shots, random)
     if config.blurry:
         scenario = scenarios.blurred(scenario, train.labels, config.blurry, random, pinned=train.tuned_on)
+        scenario = replace(scenario, tests_all_tasks=config.blurry_test == "all")
     return scenario
 
 

@@ -181,8 +181,8 @@ class History:
 
     def hits(self) -> list[NDArray[np.bool_]]:
         """For each step, which of the rows tested were right."""
-        tested = np.cumsum(self.tally.totals)
-        return [np.unpackbits(self.arrays[f"hits/{s}"], count=tested[s]).astype(bool) for s in range(self.steps_done)]
+        tested = [sum(self.tally.totals[: len(tasks)]) for tasks in self.tally.correct]
+        return [np.unpackbits(self.arrays[f"hits/{step}"], count=rows).astype(bool) for step, rows in enumerate(tested)]
 
     def calibration_error(self) -> float | None:
         confidences = self.arrays["confidences"].astype(np.float64)

@@ -251,7 +251,8 @@ def run_sweep(path: Path, values: Json, plan: SweepPlan, device: torch.device, o
         write_file(file := out / "best.toml", tomli_w.dumps(for_training))
         run = Trainer(cache, device, out / "trials", quiet=True).train(make_config(chosen))  # which finds the trial's
         tied = [one.settings for one in trials if one.merit(metric) == ranked(trials)[0].merit(metric)]
-        caveats = [*run.results().feature_caveats, *edges_reached(space, tied, chosen)]
+        open_ended = {key: one for key, one in space.items() if (key, chosen[key]) != ("latent_dim", cache.dimensions)}
+        caveats = [*run.results().feature_caveats, *edges_reached(open_ended, tied, chosen)]
         found: Json = {"best": BestTrial.among(dict(best)), "caveats": caveats}
         results = SweepResults(config_file=str(file), metric=metric, trials=listed, **found)
         write_json(out / "sweep.json", results.as_json())
