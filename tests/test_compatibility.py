@@ -26,7 +26,7 @@ from icon_pipeline.runs.store import Run
 from icon_pipeline.tensor_files import stored_metadata
 from samples import SMALL, picture, write_classes
 
-VERSIONS = ["v1", "v2", "v3", "v4", "v5", "v6"]
+VERSIONS = ["v1", "v2", "v3", "v4", "v5", "v6", "v7"]
 FIXTURES = Path(__file__).parent / "fixtures"
 EXTRACT = [*samples.EXTRACT.split(), "--out", "cache.zarr", "--views", 1, "--shifts", "rotation"]
 
@@ -156,7 +156,8 @@ def test_comparison(icon, recorded_revisions, no_training):
     assert "Last − ncm" in Path("report.html").read_text()
     before = stored("comparison/comparison.json")
     for difference in before.get("groups", [before])[0]["methods"][1]["difference"].values():
-        assert "[{:+.2f}, {:+.2f}]".format(*difference["interval"]) in Path("report.html").read_text()
+        shown = "{:+.2f} [{:+.2f}, {:+.2f}]" if difference["interval"] else "{:+.2f}"
+        assert shown.format(difference["mean"], *difference["interval"] or ()) in Path("report.html").read_text()
         difference["interval"] = None  # a new comparison of one order has none
     flags = "--methods ncm,lda --orders 1 --tasks 2 --out comparison"
     assert holds(
@@ -183,7 +184,7 @@ def test_model(expected, method):
     if method == "icon" and "novelty" in between:
         np.testing.assert_allclose(model.novelty(between["rows"]), between["novelty"], atol=1e-6)
     if method not in ("icon-joint", "coop", "attriclip"):  # which need all tasks, or a text tower
-        model.partial_fit(-features[:3], ["new"] * 3, texts=texts_for(model, -features[0])).save("more.icon")
+        model.partial_fit(-features[:3], ["new"] * 3, texts=texts_for(model, -features[0, :16])).save("more.icon")
         assert "new" in IconClassifier.load("more.icon").classes_
 
 
@@ -200,7 +201,8 @@ def test_a_cache_grows_and_its_run_still_opens(icon, expected, is_edited):
     if is_edited:
         picture((0, 0, 0)).save(Path("photos", before.table("train").column("source_id")[0]))
     again = rows if is_edited and not has_contents else 1 + is_edited  # the unreadable image is tried again
-    assert icon.json(*command)["rows_written"] == 2 + again
+    views = 2 + 7 + 2 * is_edited if before.version >= 7 else 0  # which follow their images from then on
+    assert icon.json(*command)["rows_written"] == 2 + again + views
     assert set(open_cache("cache.zarr").table("test").column("source_id").tolist()) > tested
     results = icon.json("evaluate", "run")
     assert results["accuracy_matrix"] == expected["run"] and (is_edited or results["check"]["differing"] == 0)
@@ -368,3 +370,16 @@ def test_a_migration_adds_a_setting_and_a_buffer(expected, recorded_revisions, m
     assert run_scenario("cache.zarr", method="lda", tasks=2, sharpness=1)["run"] == str(old)
     new = Run(Path(run_scenario("cache.zarr", method="lda", tasks=2)["run"]))
     assert (new.version, new.model(torch.device("cpu")).learner.bonus.item()) == (RUN.version, 0.5)
+
+
+def test_a_cache_with_an_inner_array_and_an_image_set_aside_and_its_model_of_two_shares(icon):
+    expected = unpack("v7")["joined"]
+    assert holds(icon.json("info", "joined.icon"), expected["info"])
+    found = icon.json("predict", "joined.icon", "photos/blue", "pile", "--top-k", 9)
+    for entry, stored_entry in zip(found, expected["predictions"], strict=True):
+        now, then = ({one["label"]: one["probability"] for one in each["top"]} for each in (entry, stored_entry))
+        assert now == pytest.approx(then, abs=1e-3)
+    summary = icon.json(*samples.EXTRACT.split(), "--out", "joined.zarr")
+    assert (summary["changes"], summary["inner_dimensions"], len(summary["set_aside"])) == (None, 32, 1)
+    synced = icon.json("learn", "joined.icon", "--cache", "joined.zarr", "--sync", "--out", "joined.icon")
+    assert synced["already_learned"] and icon.json("info", "joined.icon")["class_counts"]["black"] == 3

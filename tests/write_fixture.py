@@ -68,11 +68,14 @@ def write_joined():
     shutil.copytree("photos/green", "pile")
     for file in Path("pile").iterdir():
         file.write_bytes(file.read_bytes() + b"\0")
-    Path("corrections.csv").write_text(f"path,label\n{min(Path('pile').iterdir())},lime")
-    icon(f"{samples.EXTRACT} --inner --unlabelled pile --corrections corrections.csv --out joined.zarr")
+    first, second, *_ = sorted(Path("pile").iterdir())
+    Path("corrections.csv").write_text(f"path,label,leave_out\n{first},lime,\n{second},,yes")
+    samples.write_classes(Path("more"), 3, {"black": (9, 9, 9)})
+    icon(f"{samples.EXTRACT} --unlabelled pile --corrections corrections.csv --out joined.zarr")
     icon(f"train --cache joined.zarr --tasks 2 {assignments('icon')} --out it")
     icon("learn it --name pink --out joined.icon")
     shutil.rmtree("it")
+    icon("learn joined.icon --dataset more --out joined.icon")
     return {"info": icon("info joined.icon"), "predictions": icon("predict joined.icon photos/blue pile --top-k 9")}
 
 

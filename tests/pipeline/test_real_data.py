@@ -57,3 +57,14 @@ def test_forty_classes_by_name_beside_sixty_learned(imported):
     hits = model.partial_fit([], [], texts=texts).predict(test.features) == test.labels
     gains = 100.0 * hits - 100 * ((test.features @ normalize(cache.text_embeddings).T).argmax(1) == test.labels)
     assert gains.mean() >= 3 and gains[is_named].mean() >= -3
+
+
+def test_one_image_a_class_alone_and_beside_large_classes(imported):
+    cache = imported("cifar100-clip-b16")
+    train, test, texts = cache.load("train"), cache.load("test"), dict(enumerate(cache.text_embeddings))
+    firsts = np.unique(train.labels, return_index=True)[1]
+    alone = IconClassifier().fit(train.features[firsts], train.labels[firsts], texts=texts)
+    accuracy = alone.score(test.features, test.labels)
+    assert accuracy > 0.63 and abs(alone.predict_proba(test.features).max(1).mean() - accuracy) < 0.1
+    mixed = IconClassifier().fit(train.features[train.labels < 60], train.labels[train.labels < 60])
+    assert mixed.partial_fit(train.features[firsts[60:]], range(60, 100)).score(test.features, test.labels) > 0.6

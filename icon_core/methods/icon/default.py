@@ -26,7 +26,8 @@ WIDEST_FOR_ALL_FOLDS = 1024  # each fold inverts a covariance
 ROWS_SAMPLED_A_CLASS = 500  # in place of rows that are not at hand
 ROWS_GONE_OVER = 10_000  # of all classes together, after a correction, an edit or a merge
 RECENCY = 1.2  # rows of the classes that the network has just learned are easier than later ones, by about this
-TEXTS_ALONE = 1.2  # texts get this much more weight by themselves than beside the images
+# Texts that get a weight w by themselves get (w − 0.36) / 0.8 beside images, which show much of what weak texts do.
+TEXTS_ALONE = {"few_rows": 0.36, "zero_shot": 0.8}
 EXEMPLAR_SHARE = 0.1  # of the replayed rows
 ANCHORED_SHARE = 0.25  # of the replayed rows, those that the KL is estimated on
 USUAL = 0.4  # this quantile of the squared distances in a class lies between its sets of near-duplicates, given three
@@ -125,9 +126,9 @@ class Icon(IconState):
         # A class's only row cannot be held out, but it still shows what its text is worth.
         only = (counts[task.labels] == 1).nonzero()[:ROWS_CROSS_SCORED, 0]
         for rows in scoring_batches(only, task.classes) if self.uses_texts and len(only) else ():
-            by_text = TEXTS_ALONE * nce_logits(raw[rows, : self.space.own_dimensions], self.texts, CLIP_TEMPERATURE)
-            scores = dict.fromkeys(self.coarse_weights.scores, torch.zeros_like(by_text))
-            self.coarse_weights.deposit(scores | {"zero_shot": by_text}, task.labels[rows])
+            by_text = nce_logits(raw[rows, : self.space.own_dimensions], self.texts, CLIP_TEMPERATURE)
+            scores = {name: TEXTS_ALONE.get(name, 0) * by_text for name in self.coarse_weights.scores}
+            self.coarse_weights.deposit(scores, task.labels[rows])
         self._refit_coarse_weights(counts)
 
     def _refit_coarse_weights(self, counts: Tensor) -> None:
@@ -300,7 +301,8 @@ def folds(task: Task, earlier: ShrunkMoments, one_is_enough: bool) -> Iterator[t
     """
     labels = task.labels
     ranks = ranks_by(torch.rand(len(labels), device=labels.device), labels)
-    dealt = ranks % FOLDS if task.groups is None else dealt_folds(labels, task.groups, FOLDS)
+    # Small classes take turns, or a fold would take a row from each, and leave a far weaker model than the whole.
+    dealt = (ranks + labels) % FOLDS if task.groups is None else dealt_folds(labels, task.groups, FOLDS)
     counts = grown(earlier.counts, task.classes) + labels.bincount(minlength=task.classes)
     by_rank = ranks.argsort(stable=True)
     wanted = ROWS_CROSS_SCORED

@@ -30,10 +30,10 @@ ROWS_FOR_HALF_TRUST = 8
 ROWS_FOR_HALF_NCE = 100
 SOFT_MAXIMUM_TEMPERATURE = 0.3
 STAND_IN_WEIGHT = 0.15
-FEW_ROWS_SHARPNESS = 7.0
-TEXT_BIAS_REMOVED = 0.5
-LEAD_OF_ONE_ROW = 0.7
-ROWS_FOR_HALF_A_DISTANCE = 10
+FEW_ROWS_SHARPNESS = 8.0
+TEXT_BIAS_REMOVED = 0.6
+LEAD_OF_ONE_ROW = 1.2
+ROWS_FOR_HALF_A_DISTANCE = 1
 REVISION_1_SCORES = ("nce", "class_likelihood", "pooled_likelihood", "nearest_centres", "class_mean", "zero_shot")
 
 
@@ -292,7 +292,8 @@ class IconState(FlowLearner, Additive):
         scores: Scores = head(self.input_map(raw))
         errors = head.own.get_buffer("mean_errors")
         cosines = scores.pop("cosine") + scores.pop(INNER + "cosine", 0)
-        scores["few_rows"] = errors * (FEW_ROWS_SHARPNESS * cosines + LEAD_OF_ONE_ROW * errors)
+        gaps = cosines - cosines.amax(1, keepdim=True)  # or a small class would gain on a large one that is nearer
+        scores["few_rows"] = errors * (FEW_ROWS_SHARPNESS * gaps + LEAD_OF_ONE_ROW * errors)
         if self.uses_texts:
             own = self.space.own_dimensions
             # Some texts are near all images of a domain, and would win from classes that have little else to show.
