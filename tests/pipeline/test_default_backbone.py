@@ -30,7 +30,7 @@ def test_its_features_and_texts_are_open_clips(icon, reference, tmp_path):
             (tmp_path / "photos" / split / name).mkdir(parents=True)
             Image.fromarray(load_sample_image(file)[:, :width]).save(f"photos/{split}/{name}/1.png")
     icon("extract", "--dataset", "photos", "--precision", "fp32", "--device", "cpu")
-    cache, (model, preprocess) = open_cache("data/photos.zarr"), reference
+    cache, (model, preprocess) = open_cache("data/photos.zarr").without_inner(), reference
     images = torch.stack([preprocess(Image.open(f"photos/test/{name}/1.png")) for name in PHOTOS])
     tokens = open_clip.get_tokenizer("ViT-B-16-quickgelu")([f"a photo of a {name}." for name in PHOTOS])
     with torch.no_grad():

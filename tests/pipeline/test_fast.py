@@ -142,7 +142,7 @@ def test_only_a_small_job_is_told_that_it_saves_nothing(caplog, rows, saves):
 def test_the_update_travels_into_views_and_models(icon, extract, siglip, flags):
     icon(*extract, "--backbone", siglip, "--fast", "--image-size", 16, *flags.split())
     icon(*extract, "--backbone", siglip, "--fast", "--shifts", "blur", *flags.split())
-    views = open_cache("photos.zarr").load("views/test-blur")
+    views = open_cache("photos.zarr").without_inner().load("views/test-blur")
     assert torch.cosine_similarity(features("photos.zarr"), torch.tensor(views.features[::5]).float()).min() > 0.9995
     assert "saw unlabelled images of later tasks" in icon(
         "train", "--cache", "photos.zarr", "--tasks", 2, "--out", "run"
