@@ -10,16 +10,26 @@ import numpy as np
 from PIL import Image
 
 
-def run_icon(*arguments, folder):
-    """Runs `icon` as its own process, and returns its seconds, its peak megabytes and its output."""
+def run_icon(*arguments, folder, checkout=None):
+    """`checkout` holds another commit's code to run."""
+    paths = (
+        {"PYTHONPATH": os.pathsep.join(str(checkout.resolve() / part) for part in ("", "pipeline"))} if checkout else {}
+    )
+    return run_python("-P", "-m", "icon_pipeline", *arguments, folder=folder, **paths)
+
+
+def run_python(*arguments, folder, **environment):
+    """As a process of its own. Returns its seconds, its peak megabytes and its output."""
     start = time.perf_counter()
-    command = [sys.executable, "-m", "icon_pipeline", *map(str, arguments)]
-    with subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, text=True) as process:
+    command = [sys.executable, *map(str, arguments)]
+    with subprocess.Popen(
+        command, cwd=folder, stdout=subprocess.PIPE, text=True, env=os.environ | environment
+    ) as process:
         assert process.stdout
         output = process.stdout.read()
         _, status, usage = os.wait4(process.pid, 0)
     if status:
-        raise SystemExit(f"icon {arguments[0]} failed")
+        raise SystemExit(f"{' '.join(command)} failed")
     return time.perf_counter() - start, usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3), output
 
 

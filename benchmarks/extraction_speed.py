@@ -1,125 +1,128 @@
-"""`icon extract` against a plain open_clip loop, in one process, on the same JPEG files.
+"""The whole of `icon extract` against the scripts of peer.py, each as a process of its own, with CLIP ViT-B/16.
 
-ViT-B/16 gets random weights, which serve for timing. The model is loaded once, outside every timing.
-Ours runs from listing the files to the finished cache, with its fidelity check. That takes
-the same time for any number of images, so the rate without it is shown too.
+Each first runs on four images, which builds what it keeps. The cosine is to open_clip in fp32, on 16 images. The peak
+is the best rate of one small matrix product on every core, in that precision.
 """
 
 import argparse
+import os
 import shutil
 import tempfile
-import time
+import timeit
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
+import onnx
 import open_clip
 import torch
 from safetensors.torch import save_file
 from torchvision.datasets import ImageFolder
 
-from common import write_photos
-from icon_pipeline.backbones.loading import load_backbone
-from icon_pipeline.cache import extraction
-from icon_pipeline.devices import choose_device
-from icon_pipeline.encode.resolving import resolve_encoder
-from icon_pipeline.environment import cpu_count
-from icon_pipeline.options import ExtractOptions
+from common import run_icon, run_python, write_photos
+from icon_core.learner import threads_for
+from icon_pipeline import open_cache
+from icon_pipeline.devices import choose_device, cpu_has_bf16
+from peer import ARCHITECTURE
 
-ARCHITECTURE = "ViT-B-16-quickgelu"
-VARIANTS: dict[str, dict[str, dict[str, object]]] = {
-    "cpu": {
-        "fp32": {"precision": "fp32"},
-        "int8": {"precision": "int8"},
-        "int8, 4 merged": {"precision": "int8", "merge_tokens": 4},
-        "int8, 16 merged": {"precision": "int8", "merge_tokens": 16},
-    },
-    "cuda": {
-        "fp32": {"precision": "fp32"},
-        "fp16": {"precision": "fp16"},
-        "bf16": {"precision": "bf16"},
-        "fp16, compiled": {"precision": "fp16", "compile": True},
-    },
+OPERATIONS_AN_IMAGE = 35.1e9  # of the whole network, whose last block icon computes for one token alone
+PEERS = {
+    "fp16": ["open_clip"],
+    "bf16": ["open_clip", "openvino"],  # ONNX Runtime has no bf16 on x86
+    "fp32": ["open_clip", "onnxruntime", "openvino"],
+    "int8": ["onnxruntime", "openvino"],
 }
 
 
-@torch.no_grad()
-def plain_loop(model, preprocess, photos, device, batch_size):
-    workers = min(cpu_count(), 16) if device.type == "cuda" else 0  # on a CPU the model needs every core
-    loader = torch.utils.data.DataLoader(ImageFolder(photos, preprocess), batch_size, num_workers=workers)
-    return torch.cat([model.encode_image(images.to(device)).cpu() for images, _ in loader])
+def product_on_onnxruntime(operator, inputs, weights, outputs):
+    import onnxruntime
+
+    def declared(name, dtype):
+        return onnx.helper.make_tensor_value_info(name, onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), None)
+
+    matrix = onnx.numpy_helper.from_array(np.ones((768, 768), weights), "w")
+    node = onnx.helper.make_node(operator, ["x", "w"], ["y"])
+    graph = onnx.helper.make_graph([node], "product", [declared("x", inputs)], [declared("y", outputs)], [matrix])
+    model = onnx.helper.make_model_gen_version(graph, opset_imports=[onnx.helper.make_opsetid("", 17)])
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    session = onnxruntime.InferenceSession(model.SerializeToString(), options)
+    return partial(session.run, None, {"x": np.ones((768, 768), inputs)})
 
 
-def ours(backbone, photos, device, options):
-    out = photos.with_name("cache")
-    shutil.rmtree(out, ignore_errors=True)
-    chosen = ExtractOptions(device=str(device), text_encoder="none", min_fidelity=0, **options)
-    cache = extraction.extract_features(str(photos), out, chosen.changed(test_share=0), backbone).cache
-    return torch.from_numpy(cache.load("train").features).float()
+def matrix_peak(precision):
+    """Operations a second."""
+    if precision == "bf16":
+        product = partial(torch.mm, *torch.ones(2, 768, 768, dtype=torch.bfloat16))
+    else:
+        kinds = ("MatMulInteger", "u1", "i1", "i4") if precision == "int8" else ("MatMul", "f4", "f4", "f4")
+        product = product_on_onnxruntime(*kinds)
+    count = 20 * (threads := torch.get_num_threads())
+    with threads_for(0), ThreadPoolExecutor(threads, initializer=torch.get_num_threads) as pool:
+        seconds = timeit.repeat(lambda: list(pool.map(lambda _: product(), range(count))), number=1, repeat=12)
+    return count * 2 * 768**3 / min(seconds)
 
 
-def timed(work):
-    """The seconds in all, the seconds without the set-up, and the features."""
-    begin, set_up = resolve_encoder, []
+def run(way, precision, photos, weights, scratch, earlier):
+    """Its seconds, its peak megabytes, and the features in the order of `ImageFolder`."""
+    if way not in ("icon", "earlier"):
+        script = Path(__file__).resolve().with_name("peer.py")
+        seconds, memory, _ = run_python(script, way, precision, weights, photos, scratch, "peer.npz", folder=scratch)
+        return seconds, memory, np.load(scratch / "peer.npz")["features"]
+    shutil.rmtree(out := scratch / "cache.zarr", ignore_errors=True)
+    flags = ["--precision", precision, *(["--weights", weights] if weights != "openai" else [])]
+    checkout = earlier if way == "earlier" else None
+    seconds, memory, _ = run_icon(
+        "extract", "--dataset", photos, "--out", out, *flags, folder=scratch, checkout=checkout
+    )
+    splits = list(map((cache := open_cache(out)).load, cache.splits))
+    found = {name: row[:512] for rows in splits for name, row in zip(rows.ids, rows.features, strict=True)}
+    names = [Path(path).relative_to(photos).as_posix() for path, _ in ImageFolder(photos).samples]
+    return seconds, memory, np.stack([found.get(name, np.full(512, np.nan)) for name in names])
 
-    def timed_begin(*arguments):
-        start = time.perf_counter()
-        result = begin(*arguments)
-        set_up.append(time.perf_counter() - start)
-        return result
 
-    with mock.patch.object(extraction, "resolve_encoder", timed_begin):
-        start = time.perf_counter()
-        features = work()
-        seconds = time.perf_counter() - start
-    return seconds, seconds - sum(set_up), features
-
-
-def main():
+def main(scratch):
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--images", type=int, help="by default 48 on a CPU and 8,192 on CUDA")
-    parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--device", default="auto")
+    parser.add_argument(
+        "photos", nargs="?", type=Path, help="class folders; by default made up, as the weights then are"
+    )
+    parser.add_argument("--only", nargs="+", default=[], metavar="PRECISION:WAY")
+    parser.add_argument("--earlier", type=Path, help="the checkout of another commit, to run as well")
     arguments = parser.parse_args()
-    device = choose_device(arguments.device)
-    count = arguments.images or (8192 if device.type == "cuda" else 48)
+    is_cpu = choose_device().type == "cpu"
+    photos, weights = arguments.photos, "openai"
+    if not photos:
+        write_photos(photos := scratch / "photos", 600 if is_cpu else 6000, (500, 375))
+        save_file(open_clip.create_model(ARCHITECTURE).state_dict(), weights := str(scratch / "random.safetensors"))
+    model, preprocess = open_clip.create_model_from_pretrained(ARCHITECTURE, weights)
+    images = ImageFolder(photos := photos.resolve(), preprocess)
+    sample = np.linspace(0, len(images) - 1, 16, dtype=int)
+    with torch.no_grad():
+        exact = model.eval().encode_image(torch.stack([images[row][0] for row in sample]))
+    for number, row in enumerate(sample[::4]):
+        (folder := scratch / "few" / f"class{number % 2}").mkdir(parents=True, exist_ok=True)
+        shutil.copy(images.samples[row][0], folder)
 
-    with tempfile.TemporaryDirectory() as folder:
-        photos, few, weights = Path(folder, "photos"), Path(folder, "few"), Path(folder, "random.safetensors")
-        write_photos(photos, count, (500, 375))
-        write_photos(few, max(8, count // 8), (500, 375))
-        torch.manual_seed(0)
-        model, _, preprocess = open_clip.create_model_and_transforms(ARCHITECTURE)
-        save_file(model.state_dict(), weights)
-        backbone = load_backbone(f"open_clip:{ARCHITECTURE}/openai", weights)
-        plain = partial(plain_loop, model.eval().to(device), preprocess)
-
-        sizes = (64, 128, 256, 512) if device.type == "cuda" else (2, 4, 8)
-        plain(few, device, sizes[0])
-        best = min(sizes, key=lambda size: timed(partial(plain, few, device, size))[0])
-        contenders = {f"plain, batch {size}": partial(plain, photos, device, size) for size in (32, best)}
-        for name, options in VARIANTS[device.type].items():
-            if options["precision"] == "int8" or options.get("compile"):
-                ours(backbone, few, device, options)  # quantising and compiling are paid once for each machine
-            contenders[f"icon {name}"] = partial(ours, backbone, photos, device, options)
-
-        times, features = {name: list[list[float]]() for name in contenders}, {}
-        for _ in range(arguments.repeats):
-            for name, work in contenders.items():
-                *seconds, features[name] = timed(work)
-                times[name].append(seconds)
-
-    rates = {name: count / np.median(seconds, axis=0) for name, seconds in times.items()}
-    reference = max((name for name in rates if name.startswith("plain")), key=lambda name: rates[name][0])
-    print(f"{count} images, {device}, {torch.get_num_threads()} threads, median of {arguments.repeats}")
-    for name, (whole, running) in rates.items():
-        cosine, plain_rate = torch.cosine_similarity(features[name], features[reference]).min(), rates[reference][0]
-        print(
-            f"{name:22} {whole:7.2f} images/s, {whole / plain_rate:.2f}×; "
-            f"without set-up {running:7.2f}, {running / plain_rate:.2f}×; least cosine {cosine:.6f}"
-        )
+    precisions = [*["bf16"] * cpu_has_bf16(), "fp32", "int8"] if is_cpu else ["fp16", "fp32"]
+    print(f"{len(images)} images on {os.cpu_count()} threads" + ("" if is_cpu else " and a GPU"))
+    print("| Precision | Way | Seconds | Times icon's speed | Cosine | Share of the peak | MB | MB the first time |")
+    for precision in precisions:
+        ways = ["icon", *["earlier"] * bool(arguments.earlier), *(PEERS[precision] if is_cpu else ["open_clip"])]
+        ours = None
+        for way in (way for way in ways if not arguments.only or f"{precision}:{way}" in arguments.only):
+            _, setting_up, _ = run(way, precision, scratch / "few", weights, scratch, arguments.earlier)
+            peak = matrix_peak(precision) if is_cpu else np.nan
+            seconds, memory, features = run(way, precision, photos, weights, scratch, arguments.earlier)
+            ours = ours or seconds
+            cosine = torch.cosine_similarity(torch.from_numpy(features[sample]).float(), exact).nanmean()
+            share = OPERATIONS_AN_IMAGE * len(images) / seconds / peak
+            cells = (
+                f"{seconds:.1f} | {ours / seconds:.2f} | {cosine:.4f} | {share:.2f} | {memory:.0f} | {setting_up:.0f}"
+            )
+            print(f"| {precision} | {way} | {cells} |", flush=True)
 
 
 if __name__ == "__main__":
-    main()
+    with tempfile.TemporaryDirectory() as temporary:
+        main(Path(temporary))

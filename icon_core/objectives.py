@@ -1,11 +1,14 @@
 """The paper's maths: volume-preserving flows (GIN), the Gaussian posterior on their latent, and the losses."""
 
+import functools
 import math
-from typing import NamedTuple
+import sys
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
+import scipy
 import torch
 import torch.nn.functional as F
-from FrEIA.modules import GINCouplingBlock
 from torch import Tensor, nn
 
 LOG_STD_REACH = 1.5  # how far log σ may move from its start, either way
@@ -28,6 +31,20 @@ class Gaussian(NamedTuple):
         return Gaussian(self.mean[rows], self.log_std[rows])
 
 
+@functools.cache
+def _freia() -> Any:
+    """FrEIA imports `scipy.stats` for a block that we do not use, which takes a second. It now waits for that use."""
+    rotations = SimpleNamespace(rvs=lambda size: scipy.stats.special_ortho_group.rvs(size))
+    stand_in: Any = SimpleNamespace(special_ortho_group=rotations)
+    sys.modules.setdefault("scipy.stats", stand_in)
+    try:
+        import FrEIA.modules
+    finally:
+        if sys.modules["scipy.stats"] is stand_in:
+            del sys.modules["scipy.stats"]
+    return FrEIA.modules
+
+
 class GIN(nn.Module):
     """An invertible map with |det J| = 1 that starts as the identity (Sorrenson et al., 2020)."""
 
@@ -41,7 +58,7 @@ class GIN(nn.Module):
             return nn.Sequential(nn.Linear(inputs, width), nn.ReLU(), last)
 
         self.blocks = nn.ModuleList(
-            GINCouplingBlock([(dimensions,)], subnet_constructor=subnet, clamp=clamp, clamp_activation="TANH")
+            _freia().GINCouplingBlock([(dimensions,)], subnet_constructor=subnet, clamp=clamp, clamp_activation="TANH")
             for _ in range(blocks)
         )
         self.shuffles: Tensor = nn.Buffer(torch.rand(blocks, dimensions).argsort(1))

@@ -24,6 +24,7 @@ from icon_core.methods import BUILT_IN, METHODS
 from icon_core.optimisation import Fitting
 from icon_pipeline import commands, environment, options
 from icon_pipeline.backbones import loading
+from icon_pipeline.encode import runtimes
 
 settings.register_profile(
     "icon", derandomize=True, max_examples=30, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -85,6 +86,13 @@ def brief_training(request, monkeypatch):
         for method, changes in samples.BRIEF.items():
             monkeypatch.setattr(METHODS[method], "defaults", METHODS[method].defaults.model_copy(update=changes))
         monkeypatch.setattr("icon_pipeline.encode.tuning.FEWEST_STEPS", 10)
+
+
+@pytest.fixture(autouse=True)
+def graphs_only_where_tested(request, monkeypatch):
+    """Building one takes longer than most tests. int8 has no other way."""
+    if not request.node.get_closest_marker("graphs"):
+        monkeypatch.setattr(runtimes, "fastest_runtime", lambda precision: "onnxruntime" * ("int8" in precision))
 
 
 @pytest.fixture(autouse=True)

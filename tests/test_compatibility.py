@@ -18,7 +18,7 @@ from icon_core.methods.baselines.closed_form import Lda, LdaSettings
 from icon_pipeline import IconClassifier, open_cache, run_scenario
 from icon_pipeline.backbones.loading import load_described_backbone
 from icon_pipeline.description import EncoderDescription
-from icon_pipeline.encode import runtimes
+from icon_pipeline.encode import quantising
 from icon_pipeline.encode.encoder import Encoder
 from icon_pipeline.migrations import CACHE, MODEL, RUN
 from icon_pipeline.runs import training
@@ -260,7 +260,7 @@ def test_a_stored_model_decodes_as_it_did_and_a_new_one_by_todays_rule(icon, mon
 
 def test_int8_features_of_format_1_go_on_without_smoothing(monkeypatch):
     unpack("v1")
-    monkeypatch.setattr(runtimes, "smoothed", None)
+    monkeypatch.setattr(quantising, "smoothed", None)
     cache, model = stored("cache.zarr/zarr.json")["attributes"], json.loads(stored_metadata(Path("lda.icon"))["header"])
     cache["settings"]["precision"] = model["source"]["precision"] = "int8"
     migrated = CACHE.migrated(1, cache)[0]["settings"], MODEL.migrated(1, model)[0]["source"]

@@ -1,13 +1,15 @@
+import ntpath
 import shutil
 import subprocess
 import sys
 import zipfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import hatchling.build
 import pytest
 
-from icon_pipeline import environment
+from icon_pipeline import commands, environment, io
 
 ROOT = Path(__file__).parents[1]
 
@@ -70,13 +72,21 @@ def test_the_wheel_holds_the_two_packages_and_their_data(tmp_path, monkeypatch):
     assert {"icon_pipeline/data/protocols.json", "icon_pipeline/report/templates/report.html"} <= set(names)
 
 
-@pytest.mark.parametrize(
-    ("extra", "command"), [("onnx", "export run --out m --onnx"), ("ray", "extract --dataset digits --ray local")]
-)
-def test_a_missing_extra_is_answered_with_its_command(icon, monkeypatch, extra, command):
-    Path("run").mkdir()
-    monkeypatch.setitem(environment.EXTRAS, extra, ["not_installed"])
-    assert "pip install not_installed" in icon.fails(*command.split())
+def test_a_missing_extra_is_answered_with_its_command(icon, monkeypatch):
+    monkeypatch.setitem(environment.EXTRAS, "ray", ["not_installed"])
+    assert "pip install not_installed" in icon.fails("extract", "--dataset", "digits", "--ray", "local")
+
+
+def test_the_programs_own_arguments_are_left_for_typer_to_expand(monkeypatch):
+    given = []
+    monkeypatch.setattr(commands, "PROGRAM", lambda arguments, **options: given.append(arguments))
+    monkeypatch.setattr(sys, "argv", ["icon", "predict", "model.icon", "*.jpg"])
+    assert (commands.run(), given) == (0, [None])
+
+
+def test_stored_paths_have_forward_slashes_on_windows(monkeypatch):
+    monkeypatch.setattr(io, "os", SimpleNamespace(path=ntpath, sep="\\", fsencode=str.encode))
+    assert io.posix_path(r"C:\work\photos\cat", r"C:\work\data") == "../photos/cat"
 
 
 def test_demo(icon, clip, monkeypatch):

@@ -31,8 +31,6 @@ HUB_PAUSE_SECONDS = 2.0
 EXTRAS = {
     "dicom": ["pydicom"],
     "heic": ["pillow_heif"],
-    "onnx": ["onnx", "onnxruntime", "onnxscript"],
-    "openvino": ["openvino", "onnx", "onnxscript"],
     "ray": ["ray"],
     "sweep": ["optuna"],
     "tensorboard": ["tensorboard"],
@@ -87,10 +85,6 @@ def in_threads(function: Callable[[Item], Result], items: Iterable[Item]) -> lis
     """For work that lets go of the interpreter's lock, as decoding and hashing do."""
     with ThreadPoolExecutor(cpu_count()) as pool:
         return list(pool.map(function, items))
-
-
-def is_installed(extra: str) -> bool:
-    return all(importlib.util.find_spec(module) for module in EXTRAS[extra])
 
 
 def require(extra: str, purpose: str) -> None:

@@ -67,9 +67,14 @@ def as_text(name: str) -> str:
     return os.fsencode(name).decode("utf-8", "backslashreplace")
 
 
+def posix_path(path: str | Path, start: Path) -> str:
+    """From `start`, as text with forward slashes, so that what Windows stores opens anywhere."""
+    return as_text(os.path.relpath(path, start).replace(os.sep, "/"))
+
+
 def relative_to(folder: Path, path: Path | None) -> str | None:
     with suppress(ValueError):  # another drive has no relative path
-        return as_text(os.path.relpath(path.resolve(), folder.resolve())) if path else None
+        return posix_path(path.resolve(), folder.resolve()) if path else None
     return None
 
 
@@ -330,11 +335,16 @@ def kept_path(name: str) -> Path:
     return path
 
 
+def bytes_in(path: Path) -> int:
+    """Of a file, or of the files in a folder."""
+    return sum(file.stat().st_size for file in (path.iterdir() if path.is_dir() else [path]))
+
+
 def make_room_beside(newest: Path) -> None:
-    """Deletes the kept files that were used longest ago, until their folder is within its bound."""
+    """Deletes what was used longest ago, until the kept folder is within its bound."""
     with suppress(OSError):  # another command may be doing the same
-        others = [path for path in newest.parent.glob("[!.]*") if path != newest and path.is_file()]
-        total = newest.stat().st_size
+        others = [path for path in newest.parent.glob("[!.]*") if path != newest]
+        total = bytes_in(newest)
         for path in sorted(others, key=lambda path: path.stat().st_mtime_ns, reverse=True):
-            if (total := total + path.stat().st_size) > MOST_BYTES_KEPT:
-                path.unlink()
+            if (total := total + bytes_in(path)) > MOST_BYTES_KEPT:
+                shutil.rmtree(path) if path.is_dir() else path.unlink()

@@ -205,7 +205,6 @@ RUN = Format("icon-run", 7, _run)
 MODEL = Format("icon-model", 7, _model)  # a run's checkpoint is a model too
 COMPARISON = Format("icon-comparison", 5, _comparison)
 TUNING_PROGRESS = Format("icon-tuning")
-VERIFIED_BACKBONE = Format("icon-backbone")
 
 
 def missing_digests(cache: Any, stored: Any, features: NDArray[Any], dataset: Any) -> NDArray[np.int64]:

@@ -99,7 +99,7 @@ class ExtractOptions(ReadingOptions):
     precision: Annotated[str, Flag("auto, fp32, fp16, bf16 or int8.", SPEED)] = "auto"
     merge_tokens: Annotated[int, NotNegative, Flag("Tokens merged in each block: faster, less exact.", SPEED)] = 0
     min_fidelity: Annotated[float | None, Flag("The least mean cosine to the exact features to accept.", SPEED)] = None
-    device: Annotated[str, BeforeValidator(str), Flag("auto, cpu, cuda or cuda:N.", SPEED)] = "auto"
+    device: Annotated[str, BeforeValidator(str), Flag("auto, cpu, cuda, cuda:N or mps.", SPEED)] = "auto"
     batch_size: Annotated[int | None, Positive, Flag("By default what suits the device.", SPEED)] = None
     chunk_size: Annotated[int, Field(ge=1, le=65_536), Flag("Rows that are stored at a time.", SPEED)] = 256
     compile: Annotated[bool | None, Flag("Use torch.compile. Unasked, only large jobs are compiled.", SPEED)] = None

@@ -142,14 +142,3 @@ def test_replay_from_statistics_is_what_keeps_old_classes():
 def test_a_loss_that_is_not_a_number_stops_at_its_step():
     with pytest.raises(Diverged, match=r"loss became (nan|inf) at step \d"):
         trained("replay", lr=1e6, weight_decay=1e6)
-
-
-@pytest.mark.cuda
-@pytest.mark.parametrize("method", BUILT_IN)
-def test_on_cuda(method):
-    learner, steps = trained(method, device=torch.device("cuda"))
-    assert steps[-1].predictions.correct[-1] >= 27
-    on_cpu = classifier(method)
-    on_cpu.load_state(learner.state(), learner.tasks_learned)
-    features = benchmark().test_features
-    torch.testing.assert_close(on_cpu.probabilities(features), learner.probabilities(features), atol=1e-3, rtol=0)

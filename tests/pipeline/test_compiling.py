@@ -1,36 +1,38 @@
-"""On a processor without bf16, OpenVINO runs the same graphs in fp32."""
+"""The kept graphs, and `torch.compile`. On a processor without bf16, OpenVINO runs its graphs in fp32."""
 
 import os
+import shutil
 import subprocess
 import sys
-from contextlib import nullcontext
 from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
 
 import numpy as np
 import pytest
+import timm
 import torch
 
-from icon_core import IconError
-from icon_pipeline import environment, open_cache
+from icon_pipeline import open_cache
 from icon_pipeline.backbones.loading import load_backbone
-from icon_pipeline.encode import encoder as compiling
 from icon_pipeline.encode import resolving, runtimes
 from icon_pipeline.encode.encoder import Encoder, fidelity_between, torch_compiled, when_to_compile
-from icon_pipeline.encode.runtimes import graph_file
-from samples import write_classes
+from icon_pipeline.model import state as models
+from samples import CPU, write_classes
 
-CPU, RUNTIMES = torch.device("cpu"), {"bf16": "OpenVINO", "fp32": "ONNX Runtime"}
+pytestmark = pytest.mark.graphs
 LEAST_COSINE = {"bf16": 0.99, "fp32": 0.99999}
+BUILDING = "Building the backbone's graph"
 
 
-@pytest.fixture(params=RUNTIMES)
+@pytest.fixture(params=["bf16 openvino", "fp32 openvino", "fp32 onnxruntime"])
 def precision(request, monkeypatch):
-    """Of a job that is large enough for another runtime, on a processor that suits both."""
-    monkeypatch.setattr(compiling, "cpu_has_bf16", lambda: True)
-    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX2")
+    precision, runtime = request.param.split()
+    if not find_spec(runtime):
+        pytest.skip("OpenVINO is installed on x86 alone")
+    monkeypatch.setattr(runtimes, "fastest_runtime", lambda precision: runtime)
     monkeypatch.setattr("icon_pipeline.devices.cpu_has_bf16", lambda: True)
-    monkeypatch.setattr(compiling, "FROM_ROWS_A_THREAD", 0)
-    return request.param
+    return precision
 
 
 def rows_of(name):
@@ -39,7 +41,7 @@ def rows_of(name):
 
 def test_a_compiled_backbone_serves_batch_after_batch(icon, extract, monkeypatch):
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))  # which needs no C compiler
-    icon(*extract, "--out", "plain.zarr")
+    icon(*extract, "--no-compile", "--out", "plain.zarr")
     icon(*extract, "--compile", "--batch-size", 4)
     found, expected = (open_cache(name).load("train").features for name in ("photos.zarr", "plain.zarr"))
     np.testing.assert_allclose(found, expected, atol=3e-3)
@@ -61,89 +63,92 @@ def test_compiling_falls_back_unless_it_was_asked_for(icon, extract, monkeypatch
 @pytest.mark.parametrize(
     ("asked", "device", "rows", "expected"),
     [
-        (None, "cpu", 7_999, "never"),
-        (None, "cpu", 8_000, "for another runtime"),
+        (None, "cpu", 1, "to a graph"),
+        (None, "mps", 500_000, "never"),
         (None, "cuda", 8_000, "never"),
         (None, "cuda", 500_000, "if possible"),
         (False, "cpu", 500_000, "never"),
         (True, "cpu", 1, "always"),
     ],
 )
-def test_only_large_jobs_are_compiled_unasked(monkeypatch, asked, device, rows, expected):
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 8)
+def test_what_is_compiled_unasked(asked, device, rows, expected):
     assert when_to_compile(asked, torch.device(device), rows) == expected
 
 
-def test_another_runtime_continues_a_cache_that_pytorch_began(icon, extract, precision, photos):
-    job = *extract, "--precision", precision, "--inner"
+@pytest.mark.parametrize(
+    ("instructions", "has_bf16", "expected"),
+    [
+        ("AVX2", False, ["onnxruntime", None, "onnxruntime"]),
+        ("AVX512", False, ["openvino", None, "onnxruntime"]),
+        ("AVX512", True, ["openvino", "openvino", "onnxruntime"]),
+    ],
+)
+def test_the_runtime_follows_from_the_processor(monkeypatch, instructions, has_bf16, expected):
+    monkeypatch.setattr(runtimes, "cpu_has_bf16", lambda: has_bf16)
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: instructions)
+    monkeypatch.setattr("importlib.util.find_spec", lambda name: name)
+    assert list(map(runtimes.fastest_runtime, ("fp32", "bf16", "int8"))) == expected
+
+
+def test_a_graph_continues_a_cache_that_pytorch_began_and_is_kept(icon, extract, precision, photos, clip, two_threads):
+    job = *extract, "--precision", precision, "--merge-tokens", 2
     icon(*job, "--no-compile")
-    assert RUNTIMES[precision] not in icon.err
+    assert BUILDING not in icon.err
     before = rows_of("photos.zarr")
-    write_classes(photos / "train", 4, {"pink": (250, 120, 200)})
+    write_classes(photos / "train", 5, {"pink": (250, 120, 200)})
     icon(*job)
-    assert f"Compiling the backbone with {RUNTIMES[precision]}." in icon.err and "PyTorch" not in icon.err
-    icon(*extract, "--inner", "--no-compile", "--out", "exact.zarr")
+    assert BUILDING in icon.err and "PyTorch" not in icon.err
+    icon(*job, "--precision", "fp32", "--no-compile", "--out", "exact.zarr")
     grown = rows_of("photos.zarr")
     assert len(grown) > len(before) and all((grown == row).all(1).any() for row in before)
     assert fidelity_between(grown, rows_of("exact.zarr"), 32).min_cosine > LEAST_COSINE[precision]
 
-
-def test_another_runtime_takes_the_batches_that_fill_every_core(clip, precision, two_threads):
-    encoder = Encoder(backbone := load_backbone(clip), CPU, precision, merge_tokens=2, compiling="for another runtime")
-    runtime, taken, size = encoder.runtime, [], backbone.preprocessing.size
-    assert isinstance(runtime, {"bf16": runtimes.Bf16Network, "fp32": runtimes.Fp32Network}[precision])
-    encoder.runtime = lambda inputs: taken.append(len(inputs)) or runtime(inputs)
-    images = list(np.random.default_rng(0).integers(256, size=(6, size, size, 3), dtype=np.uint8) // 4)
-    images = [image + np.uint8(36 * number) for number, image in enumerate(images)]
-    found = torch.cat([encoder(images[:5]), encoder(images[5:])])
-    exact = Encoder(backbone, CPU, merge_tokens=2)(images)
-    assert taken == [5] and torch.cdist(found, exact).argmin(1).tolist() == list(range(6))
-    assert fidelity_between(found, exact).min_cosine > LEAST_COSINE[precision]
-    encoder.fidelity(images[:1])
-    assert taken == [5, 1]  # the sample is smaller than the cores of a large machine
+    kept = Encoder.described(open_cache("photos.zarr").description, pytest.fail, CPU)
+    images = [np.full((32, 32, 3), 36 * number, np.uint8) for number in range(7)]
+    found = torch.cat([kept(images[:1]), kept(images[1:6]), kept(images[6:])])
+    exact = Encoder(load_backbone(clip).joining((2,)), CPU, merge_tokens=2)(images)
+    assert fidelity_between(found, exact, 32).min_cosine > LEAST_COSINE[precision]
+    assert torch.cdist(found, exact).argmin(1).tolist() == list(range(7))
 
 
-def no_graph(network, example, any_batch=False):
-    return nullcontext("nothing.onnx")
+def test_a_convolutional_network_runs_as_a_graph_too():
+    torch.save(timm.create_model("test_resnet").state_dict(), "weights.pth")
+    backbone = load_backbone("timm:test_resnet", Path("weights.pth"), 64)
+    images = list(np.random.default_rng(0).integers(256, size=(3, 64, 64, 3), dtype=np.uint8))
+    encoder = Encoder(backbone, CPU, compiling="to a graph")
+    assert isinstance(encoder.network, runtimes.Graph)
+    torch.testing.assert_close(encoder(images), Encoder(backbone, CPU)(images), atol=1e-4, rtol=1e-3)
 
 
-def another_graph(network, example, any_batch=False):
-    other = torch.nn.Sequential(torch.nn.Conv2d(3, 16 + 32, example.shape[-1]), torch.nn.Flatten())
-    return graph_file(other, example, any_batch)
+def test_predict_loads_the_library_only_to_build_the_graph(icon, model, monkeypatch):
+    shutil.rmtree(".cache", ignore_errors=True)
+    loads, load = [], models.load_described_backbone
+    monkeypatch.setattr(models, "load_described_backbone", lambda *given: loads.append(1) or load(*given))
+    first, second = (icon.json("predict", model, "photos/test") for _ in range(2))
+    assert first == second and len(loads) == 1
+    (graph,) = Path(".cache").rglob("graph.onnx")
+    graph.write_text("damaged")
+    assert "Delete that folder" in icon.fails("predict", model, "photos/test")
 
 
-@pytest.mark.parametrize(
-    ("graph", "said"),
-    [(None, "pip install not_installed"), (no_graph, "Could not compile"), (another_graph, "cosine of only")],
-)
-def test_without_a_sound_runtime_pytorch_does_the_job(icon, extract, precision, monkeypatch, graph, said):
-    extra = {"bf16": "openvino", "fp32": "onnx"}[precision]
-    if graph:
-        monkeypatch.setattr(runtimes, "graph_file", graph)
-    else:
-        monkeypatch.setitem(environment.EXTRAS, extra, ["not_installed"])
-    icon(*extract, "--precision", precision)
-    assert icon.err.count(said) == 1
-    icon(*extract, "--precision", precision, "--no-compile", "--out", "plain.zarr")
+def failing(network, *arguments, **options):
+    raise RuntimeError("no such operator")
+
+
+def negating_the_own_feature(network, *arguments, exported=runtimes.exported, **options):
+    """The inner part is as it should be, and must not hide that."""
+    signs = torch.nn.Linear(48, 48, bias=False)
+    signs.weight.data = torch.tensor([-1.0] * 16 + [1.0] * 32).diag()
+    return exported(torch.nn.Sequential(network, signs), *arguments, **options)
+
+
+@pytest.mark.parametrize(("export", "said"), [(failing, "no such operator"), (negating_the_own_feature, "only -1")])
+def test_without_a_sound_graph_pytorch_does_the_job(icon, extract, monkeypatch, export, said):
+    monkeypatch.setattr(runtimes, "exported", export)
+    icon(*extract)
+    assert icon.err.count(said) == 1 and not list(Path(".cache").rglob("graph.onnx"))
+    icon(*extract, "--no-compile", "--out", "plain.zarr")
     assert torch.equal(rows_of("photos.zarr"), rows_of("plain.zarr"))
-
-
-def test_the_inner_blocks_do_not_hide_that_a_runtime_gets_the_own_feature_wrong(clip):
-    backbone, signs = load_backbone(clip).joining((1, 2)), torch.tensor([-1] * 16 + [1] * 64)
-
-    def build(vit, example):
-        return lambda images: signs * vit(images)
-
-    with pytest.raises(IconError, match="cosine of only -1"):  # of the whole row it is 1/3
-        compiling._checked("it", build, backbone.vit, backbone, least_cosine=0.3)
-
-
-def test_no_runtime_is_used_on_a_processor_that_it_does_not_suit(clip, precision, monkeypatch):
-    monkeypatch.setattr(compiling, "cpu_has_bf16", lambda: False)
-    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX512")
-    encoder = Encoder(load_backbone(clip), CPU, precision, compiling="for another runtime")
-    assert encoder.runtime is None
-    assert precision != "bf16" or encoder.network.blocks[0].qkv.weight.dtype == torch.bfloat16
 
 
 def test_openvinos_usage_statistics_are_never_loaded(tmp_path, monkeypatch):

@@ -10,7 +10,7 @@ import zarr
 from icon_pipeline import open_cache
 from icon_pipeline.backbones.loading import load_backbone
 from icon_pipeline.encode.encoder import Encoder
-from icon_pipeline.encode.runtimes import SmoothedLinear, smoothed
+from icon_pipeline.encode.quantising import SmoothedLinear, smoothed
 from samples import COLOURS, CPU, flip_a_bit, picture, write_tiny_clip
 
 IMAGES = [np.asarray(picture(colour, size=(32, 32))) for colour in COLOURS.values()]

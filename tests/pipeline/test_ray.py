@@ -13,7 +13,7 @@ from icon_pipeline.options import ExtractOptions
 
 
 def test_two_workers_match_one_process_though_one_is_killed(icon, extract, monkeypatch):
-    extract = [*extract, "--fast", "--image-size", 16, "--inner"]  # the workers must load it tuned and joined
+    extract = [*extract, "--fast", "--image-size", 16, "--no-compile"]  # the workers must load it tuned
     icon(*extract, "--chunk-size", 2)
     report, killed = writer.report_unreadable, []
 
@@ -63,7 +63,9 @@ def test_an_imported_ray_is_kept_local_and_a_changed_one_is_refused(monkeypatch)
 @pytest.mark.parametrize(
     ("device", "precision", "free", "expected"),
     [
-        ("auto", "fp16", 3, ("cuda", 3)),
+        ("auto", "fp16", 3, ("auto", 3)),  # for they may not be NVIDIA's
+        ("cuda", "fp16", 3, ("cuda", 3)),
+        ("mps", "fp16", 4, ("mps", 1)),
         ("cpu", "fp32", 4, ("cpu", 4)),
         ("auto", "int8", 4, ("cpu", 4)),
         ("cuda:1", "fp16", 4, ("cuda:1", 1)),

@@ -6,7 +6,6 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-import timm
 import torch
 from PIL import Image
 
@@ -15,44 +14,14 @@ from icon_core import learner
 from icon_core.classifier import run_tasks
 from icon_pipeline import io as keeping
 from icon_pipeline import open_cache
-from icon_pipeline.backbones.loading import image_tower, load_backbone
+from icon_pipeline.backbones.loading import load_backbone
 from icon_pipeline.encode import resolving
 from icon_pipeline.encode.encoder import Encoder
-from icon_pipeline.model import state as models
-
-
-@pytest.mark.parametrize("kind", ["clip", "siglip", "test_vit", "test_vit3"])
-def test_a_ready_backbone_is_the_same_network(request, kind):
-    if kind.startswith("test_"):
-        torch.save(timm.create_model(kind).state_dict(), "weights.pth")
-        backbone = load_backbone(f"timm:{kind}", Path("weights.pth"))
-    else:
-        backbone = load_backbone(request.getfixturevalue(kind))
-    loads, probe = [], torch.randn(backbone.blank_images().shape)
-    for _ in range(2):
-        ready = image_tower(backbone.identity, backbone.weights, lambda: loads.append(1) or backbone)
-    assert len(loads) == (2 if kind == "test_vit3" else 1)  # whose pooling has no plain form
-    torch.testing.assert_close(ready.network(probe), backbone.network(probe), atol=1e-4, rtol=1e-3)
-
-
-def test_predict_loads_the_library_again_only_when_it_must(icon, model, clip, monkeypatch):
-    loads, load = [], models.load_described_backbone
-    monkeypatch.setattr(models, "load_described_backbone", lambda *given: loads.append(1) or load(*given))
-
-    def predicted():
-        return [entry["probability"] for entry in icon.json("predict", model, "photos/test")], len(loads)
-
-    expected = pytest.approx(predicted()[0], abs=1e-4)
-    assert predicted() == (expected, 1)
-    samples.flip_a_bit(*Path(".cache").rglob("backbone-*"))
-    assert predicted() == (expected, 2)
-    os.utime(Path(clip.split(":", 2)[2], "open_clip_model.safetensors"))
-    assert [predicted(), predicted()] == [(expected, 3)] * 2
 
 
 def test_fidelity_is_measured_on_each_datasets_own_images(icon, extract):
     other = samples.write_classes(Path("other"), 2, {"grey": (99, 99, 99), "black": (0, 0, 0)})
-    assert icon.json(*extract, "--precision", "bf16")["fidelity"]["images"] == 16
+    assert icon.json(*extract, "--precision", "bf16")["fidelity"]["images"] == 6
     assert icon.json(*extract, "--precision", "bf16", "--dataset", other, "--out", "o.zarr")["fidelity"]["images"] == 2
 
 

@@ -24,7 +24,7 @@ from icon_core.learner import Settings, plain_torch, seeded
 from icon_core.methods import method_named
 from icon_core.space import FeatureSpace
 from icon_pipeline.cache.reader import Rows
-from icon_pipeline.devices import choose_device
+from icon_pipeline.devices import choose_device, learning_device
 from icon_pipeline.digests import positions_of
 from icon_pipeline.encode.encoder import begins_with_a_part, unstorable_rows
 from icon_pipeline.migrations import MODEL, read_format_4_pickles
@@ -50,7 +50,7 @@ class IconClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         settings: The method's config keys, such as `{"epochs": 4}`. To `set_params` and searches, that one is
             `settings__epochs`.
         random_state: Seeds the learner: an integer, a NumPy or PyTorch generator, or None for NumPy's global one.
-        device: `auto`, `cpu`, `cuda` or `cuda:N`.
+        device: `auto`, `cpu`, `cuda`, `cuda:N` or `mps`.
         inner_dimensions: For a cache's rows, its attribute of that name. `icon` can then weigh their two
             parts. Texts that are narrower than the rows say the same.
 
@@ -184,7 +184,7 @@ class IconClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
     def _learn(
         self, earlier: Model | None, X: Any, y: Any, texts: Mapping[Any, Any] | None, to_come: list[Any]
     ) -> Self:
-        device = choose_device(self.device)
+        device = learning_device(choose_device(self.device))
         with reading("settings"):
             given = dict(self.settings or {})
         settings = validated(method_named(self.method).defaults, given)

@@ -107,7 +107,7 @@ def run_scenario(
     Args:
         cache: A cache, or its folder.
         out: The run's folder. By default under `runs/`, named by its settings.
-        device: `auto`, `cpu`, `cuda` or `cuda:N`.
+        device: `auto`, `cpu`, `cuda`, `cuda:N` or `mps`.
         **config: Config keys, of the scenario and of the method.
 
     Returns:
@@ -162,7 +162,7 @@ def load_model(
 
     Args:
         path: The model's file or the run's folder.
-        device: `auto`, `cpu`, `cuda` or `cuda:N`.
+        device: `auto`, `cpu`, `cuda`, `cuda:N` or `mps`.
         weights: The backbone's weights, if their file has moved.
         backbone: Its SPEC, if its folder has moved, or the module that `extract` was given.
 

@@ -5,7 +5,9 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from icon_core.errors import IconError, unknown
 from icon_core.optimisation import linear_of
@@ -15,6 +17,7 @@ from icon_pipeline.backbones.vit import Block, ClassToken, Stem, ViT
 from icon_pipeline.description import Preprocessing
 
 WEIGHT_FILES = ("open_clip_model.safetensors", "open_clip_pytorch_model.bin")
+DRAWS = ("uniform_", "normal_", "kaiming_uniform_")
 OPENAI_SIZES = ("input_resolution", "context_length", "vocab_size")  # which its state dicts hold as tensors
 
 
@@ -64,10 +67,31 @@ def load_open_clip(request: base.BackboneRequest) -> base.Pretrained:
             raise
 
 
+class _Adopting(TorchFunctionMode):
+    """A model that is made in this block draws no weights, and takes a checkpoint's own in place of copies."""
+
+    def __enter__(self) -> Any:
+        self.swapped = torch.__future__.get_swap_module_params_on_conversion()
+        torch.__future__.set_swap_module_params_on_conversion(True)  # or loading would not go through `module_load`
+        return super().__enter__()  # type: ignore[no-untyped-call]
+
+    def __exit__(self, *error: Any) -> None:
+        torch.__future__.set_swap_module_params_on_conversion(self.swapped)
+        super().__exit__(*error)  # type: ignore[no-untyped-call]
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is Tensor.module_load:
+            return args[1].detach().to(args[0].dtype).contiguous()
+        if function.__name__ in DRAWS and isinstance(weights := args[0] if args else kwargs["tensor"], nn.Parameter):
+            return weights
+        return function(*args, **kwargs or {})
+
+
 def _load(request: base.BackboneRequest, arguments: dict[str, Any]) -> base.Pretrained:
     import open_clip
 
-    clip = open_clip.create_model_from_pretrained(**arguments, return_transform=False)
+    with _Adopting():
+        clip = open_clip.create_model_from_pretrained(**arguments, return_transform=False)
     own = _preprocessing(request.name, clip)
     all_weights_hash = base.hash_of_weights(clip.state_dict().values())
     size = request.image_size or own.size

@@ -29,7 +29,7 @@ from icon_pipeline.data.table import Cells, ImageTable
 from icon_pipeline.description import Preprocessing
 from icon_pipeline.devices import choose_device
 from icon_pipeline.digests import positions_of, row_digests
-from icon_pipeline.encode.encoder import Encoder, Images, Stream, when_to_compile
+from icon_pipeline.encode.encoder import Encoder, Images, Stream
 from icon_pipeline.encode.pixels import decode_readable
 from icon_pipeline.encode.ray import stream_on_ray
 from icon_pipeline.encode.resolving import device_and_precision, resolve_encoder
@@ -101,11 +101,11 @@ class Extractor:
 
     def encoder(self, name: str, rows: int) -> Encoder:
         described = self.header.settings
-        device = self._encoder.device if self._encoder else choose_device(name)
-        compiling = when_to_compile(self.options.compile, device, rows)
-        encoder = self._encoder or Encoder.described(described, self.backbone, device, compiling)
+        encoder = self._encoder or Encoder.described(
+            described, lambda: self.backbone, choose_device(name), self.options.compile, rows
+        )
         # One that was chosen for another precision, or by Ray's driver, may be for another kind of device.
-        is_alike = encoder.precision == described.precision and not (self.options.ray and device.type == "cuda")
+        is_alike = encoder.precision == described.precision and not (self.options.ray and encoder.device.type != "cpu")
         encoder.batch_size = self.options.batch_size or (is_alike and self.header.batch_size) or encoder.batch_size
         return encoder
 
@@ -129,6 +129,8 @@ def extract_features(
     with sole_writer(out):
         cache = existing_cache(out) if has_dataset else Cache(out, is_held=True)
         if cache:
+            if chooses and options.precision == "int8":  # which the chosen backbone may not have borne
+                options = options.model_copy(update={"precision": "auto"})
             options = _with_remembered(options, cache, has_dataset)
         dataset, provenance = _read(source, options, out, cache, module) if has_dataset else (None, {})
         revision = revise(cache, dataset, options)
@@ -139,7 +141,7 @@ def extract_features(
             texts, texts_replaced = _continued_texts(cache, extractor, revision.table.classes)
         else:
             rows = len(revision.table) + sum(len(plan.places) for plan in views.values())
-            begin = functools.partial(_begun, revision.table, options, rows, hidden_beside(out, "icon-tuning"))
+            begin = functools.partial(_begun, revision.table, options, rows, hidden_beside(out, "icon-tuning"), chooses)
             if chooses:
                 (encoder, header, texts), sampled, candidates = choose_backbone(revision.table, begin)
                 revision = revision.knowing(sampled)
@@ -250,12 +252,16 @@ def _spellings(table: ImageTable, options: ExtractOptions, cache: Cache | None, 
     return {} if table.origin.is_published else joined_spellings(train.labels, features_of, decided)
 
 
-def _begun(table: ImageTable, options: ExtractOptions, rows: int, scratch: Path, backbone: Backbone) -> Begun:
+def _begun(
+    table: ImageTable, options: ExtractOptions, rows: int, scratch: Path, chooses: bool, backbone: Backbone
+) -> Begun:
     backbone = backbone.resizing(options.fit.replace("crop", "shortest")) if options.fit else backbone
     text = text_settings(backbone, options.text_encoder, options.prompts)
     texts = embed_classes(backbone, text, table.classes) if text and table.classes else None
     aligned = torch.from_numpy(texts) if text and text.aligned and texts is not None else None
-    encoder, description, checks = resolve_encoder(backbone, options, table, aligned, rows, scratch)
+    encoder, description, checks = resolve_encoder(
+        backbone, options, table, aligned, rows, scratch, insists=not chooses
+    )
     header = CacheHeader(
         **dict(checks),
         settings=description.changed(text=text),
@@ -338,7 +344,7 @@ def _shortcuts(rows: int, encoder: Encoder, images: Cells) -> list[str]:
     backbone = encoder.backbone
     found = []
     if backbone.vit and encoder.precision != "int8":
-        found.append("--precision int8 (it needs the 'onnx' extra, and is faster on most processors)")
+        found.append("--precision int8 (which is faster on most processors)")
     if backbone.vit and backbone.preprocessing.size == backbone.own_size and rows >= FAST_PAYS_FROM_ROWS:
         spread = images[:: max(1, len(images) // PROBE_IMAGES)]
         readable = list(decode_readable(spread, backbone.preprocessing))

@@ -1,6 +1,7 @@
 """The `icon` program. Each command imports what it needs when it runs, so that `--help` is quick."""
 
 import errno
+import gc
 import sys
 from collections.abc import Callable, Sequence
 from importlib import metadata
@@ -14,6 +15,7 @@ from icon_pipeline.commands.rendering import messages_on_stderr, note
 
 USER_ERROR = 2
 INTERRUPTED = 130
+OBJECTS_BETWEEN_COLLECTIONS = 200_000  # at Python's 700, a fifth of the time of importing PyTorch is collecting
 GROUPS: dict[str, tuple[Callable[..., None], ...]] = {
     "Start here": (models.fit, models.demo),
     "Features": (caches.extract, caches.import_, caches.info, caches.review),
@@ -52,10 +54,14 @@ for part in (PROGRAM, *PROGRAM.commands.values()):
             parameter.metavar = ""  # or the help gives a switch the type <bool>
 
 
-def run(arguments: Sequence[str]) -> int:
+def run(arguments: Sequence[str] | None = None) -> int:
+    """Only when Typer reads the program's own arguments does it expand `*` and `~` on Windows, whose shells do not."""
+    given = None if arguments is None else list(arguments)
+    if not (sys.argv[1:] if given is None else given):
+        given = ["--help"]
     try:
         with messages_on_stderr():
-            status = int(PROGRAM(list(arguments) or ["--help"], prog_name="icon", standalone_mode=False) or 0)
+            status = int(PROGRAM(given, prog_name="icon", standalone_mode=False) or 0)
     except (KeyboardInterrupt, typer.Abort):
         status = INTERRUPTED
     except Exception as error:
@@ -89,4 +95,7 @@ def main() -> None:
     if hasattr(sys.stdout, "reconfigure"):
         # Windows would write a redirected result in its own code page, which lacks most letters.
         sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="backslashreplace")
-    sys.exit(run(sys.argv[1:]))
+    gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
+    status = run()
+    gc.freeze()  # or Python would walk through all the libraries once more as it ends
+    sys.exit(status)

@@ -188,7 +188,7 @@ OF_CONFIG: Json = {
     "config": Annotated[list[Path] | None, Option(help="A TOML file of config keys. Repeatable.")],
     "assignments": Assignments,
 }
-OF_DEVICE: Json = {"device": Annotated[str | None, Option(help="auto (the default), cpu, cuda or cuda:N.")]}
+OF_DEVICE: Json = {"device": Annotated[str | None, Option(help="auto (the default), cpu, cuda, cuda:N or mps.")]}
 OF_OUTPUT: Json = {"as_json": Annotated[bool, Option("--json", help="Print the result as JSON, and nothing else.")]}
 
 Extracting = Annotated[ExtractOptions, MadeFrom(_extract_flags(*OF_EXTRACT), _extract_options)]

@@ -9,9 +9,9 @@ from functools import cache
 from typing import Any
 
 import numpy as np
+import scipy  # whose parts are imported at their first use
 from numpy.typing import NDArray
 from PIL import Image
-from scipy import ndimage, sparse
 
 from icon_core.errors import plural
 from icon_core.scenarios import Indices, joined_sets, linked
@@ -56,7 +56,7 @@ def _rings() -> Any:
     places = np.stack([points.imag, points.real])[..., None] + (SIDE - 1) / 2
     down, across = np.maximum(0, 1 - np.abs(places - np.arange(SIDE))).astype(np.float32)
     by_ring = (one.reshape(RINGS, 4, ANGLES, SIDE) for one in (down, across))
-    return sparse.csr_array(np.einsum("rwad,rwac->radc", *by_ring).reshape(-1, SIDE**2) / 4)
+    return scipy.sparse.csr_array(np.einsum("rwad,rwac->radc", *by_ring).reshape(-1, SIDE**2) / 4)
 
 
 def _waves(sketch: Floats) -> Floats:
@@ -71,7 +71,8 @@ def outline_of(sketch: Floats) -> Floats:
 
 
 def _detail(sketch: Floats) -> Floats:
-    return np.asarray(ndimage.gaussian_filter(sketch, DETAIL[0]) - ndimage.gaussian_filter(sketch, DETAIL[1]))
+    blurred = scipy.ndimage.gaussian_filter
+    return np.asarray(blurred(sketch, DETAIL[0]) - blurred(sketch, DETAIL[1]))
 
 
 def difference(first: Floats, second: Floats) -> float:

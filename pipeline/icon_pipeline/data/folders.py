@@ -20,7 +20,7 @@ from icon_pipeline.data.labels import canonical
 from icon_pipeline.data.table import ImageTable, Origin
 from icon_pipeline.digests import digest, file_digest
 from icon_pipeline.environment import explained, log
-from icon_pipeline.io import appearing_whole, as_text, refuse_pointer, sole_writer
+from icon_pipeline.io import appearing_whole, as_text, posix_path, refuse_pointer, sole_writer
 
 # JPEG XL is listed so that it is reported as unreadable.
 EXTENSIONS = (
@@ -141,7 +141,7 @@ def unused(tree: Folder, used: Collection[object]) -> list[str]:
     """All in the tree that is not among the `used` paths, in words."""
 
     def relative(path: str | Path) -> str:
-        return as_text(os.path.relpath(path, tree.path))
+        return posix_path(path, tree.path)
 
     def images_of(folder: Folder) -> Iterator[str]:
         if not any(image in used for image in folder.all_images()):

@@ -20,7 +20,7 @@ from icon_pipeline.data.folders import EXTENSIONS, Folder, PathIndex, find_image
 from icon_pipeline.data.labels import are_several_splits, canonical, split_called, split_in, split_of_path
 from icon_pipeline.data.table import UNLABELLED, ImageTable, Origin
 from icon_pipeline.data.tabular import NoManifest, TableFile, column_for, key_of_column, read_table
-from icon_pipeline.io import WORKBOOKS, as_text
+from icon_pipeline.io import WORKBOOKS, as_text, posix_path
 
 TABLES = (".csv", ".tsv", ".txt", ".jsonl", ".parquet", ".numbers", *WORKBOOKS)
 MOST_TEXT_TABLES = 20  # more are notes on single images
@@ -74,7 +74,7 @@ def read_manifest(path: Path, base: Path, top: Path, chosen: Mapping[str, str], 
         splits = by_folder
         origin.split_source = ["the folders in the paths"]
     elif split in ("test", "val"):
-        origin.split_source = [os.path.relpath(path, top)]
+        origin.split_source = [posix_path(path, top)]
     origin.manifests = [path]
     groups = groups or likely_groups(file, others, list(filter(None, labels)), chosen, origin)
     table = _images_in(file, paths, splits, base, top).changed(
@@ -92,13 +92,13 @@ def read_manifest(path: Path, base: Path, top: Path, chosen: Mapping[str, str], 
 def _images_in(file: TableFile, paths: str | None, splits: list[str], base: Path, top: Path) -> ImageTable:
     """An id is as the file writes it, where that leads from `top` to the image."""
     if file.embedded is not None:
-        ids = [f"{as_text(os.path.relpath(file.path, top))}/{row}" for row in file.lines]
+        ids = [f"{posix_path(file.path, top)}/{row}" for row in file.lines]
         return ImageTable.of(file.embedded, ids=ids, splits=splits)
     ids = [posixpath.normpath(cell.replace("\\", "/")) for cell in _filled(file, file.cells(paths), "path")]
     images = _locate(file, ids, splits, base, top)
     for row, image in enumerate(images):
         if canonical(str(top / ids[row])) != canonical(image):
-            ids[row] = as_text(Path(os.path.relpath(image, top)).as_posix())
+            ids[row] = posix_path(image, top)
     return ImageTable.of(images, ids=ids, splits=splits)
 
 

@@ -16,68 +16,35 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from icon_core.errors import IconError, some
-from icon_core.learner import threads_for
 from icon_core.optimisation import linear_of, linears_in, with_replaced
 from icon_pipeline.backbones.base import Backbone
+from icon_pipeline.backbones.loading import MODULE_PREFIX
 from icon_pipeline.backbones.vit import ViT
 from icon_pipeline.data.images import RawImage
 from icon_pipeline.data.table import Cells
-from icon_pipeline.description import EncoderDescription, Fidelity
-from icon_pipeline.devices import AUTOCAST, computing_in, cpu_has_bf16, device_name, precision_to_continue
+from icon_pipeline.description import BackboneIdentity, EncoderDescription, Fidelity, Preprocessing
+from icon_pipeline.devices import AUTOCAST, CPU, computing_in, device_name, precision_to_continue
+from icon_pipeline.encode import runtimes
 from icon_pipeline.encode.pixels import Pixels, Uploader, View, decode, patterns
-from icon_pipeline.environment import Advance, cause_of, cpu_count, explained, log, require
+from icon_pipeline.encode.runtimes import Graph, Network, data_parallel
+from icon_pipeline.environment import Advance, cause_of, cpu_count, explained, log
 
-Network = Callable[[Tensor], Tensor]
 Images = Sequence[RawImage | View] | Cells
-Compiling = Literal["never", "if possible", "always", "for another runtime"]
+Compiling = Literal["never", "to a graph", "if possible", "always"]
 FROM_ROWS_ON_CUDA = 500_000
-FROM_ROWS_A_THREAD = 1_000
 MIN_FIDELITY = 0.98
-INSTEAD = "Going on with PyTorch."
-CUDA_BATCH = 256
+LEAST_COSINE_OF_A_GRAPH = {"fp32": 0.9999, "bf16": 0.99}  # int8 is judged on the dataset's own images alone
+GPU_BATCH = {"cuda": 256, "mps": 32}
 PIXELS_A_THREAD = 4 * 224**2
+CALLS_A_THREAD = 16  # of a graph, in one batch
 
 
-def when_to_compile(asked: bool | None, device: torch.device, rows: int) -> Compiling:
+def when_to_compile(asked: bool | None, device: torch.device, rows: int = 0) -> Compiling:
     if asked is not None:
         return "always" if asked else "never"
-    if device.type == "cuda":
-        return "if possible" if rows >= FROM_ROWS_ON_CUDA else "never"
-    return "for another runtime" if rows >= FROM_ROWS_A_THREAD * torch.get_num_threads() else "never"
-
-
-def on_another_runtime(vit: nn.Module, backbone: Backbone, precision: str) -> Network | None:
-    """Where one is faster than PyTorch on this processor, and can be built."""
-    try:
-        # Without the processor's bf16, OpenVINO would quietly compute in fp32.
-        if precision == "bf16" and cpu_has_bf16():
-            require("openvino", "A faster bf16")
-            from icon_pipeline.encode.runtimes import Bf16Network
-
-            return _checked("OpenVINO", Bf16Network, vit, backbone, least_cosine=0.99)
-        if precision == "fp32" and torch.backends.cpu.get_cpu_capability() == "AVX2":
-            require("onnx", "A faster fp32")
-            from icon_pipeline.encode.runtimes import Fp32Network
-
-            return _checked("ONNX Runtime", Fp32Network, vit, backbone, least_cosine=0.9999)
-    except IconError as error:
-        log.info(str(error))
-    return None
-
-
-@torch.no_grad()
-def _checked(
-    name: str, build: Callable[[nn.Module, Tensor], Network], vit: nn.Module, backbone: Backbone, least_cosine: float
-) -> Network:
-    """Compared with PyTorch, whose rows it may continue."""
-    log.info(f"Compiling the backbone with {name}.")
-    images = patterns(backbone.preprocessing.size)
-    with explained(f"compile the backbone with {name}", INSTEAD):
-        compiled = build(vit, images)
-        cosine = fidelity_between(compiled(images), vit(images), backbone.inner_dimensions).mean_cosine
-    if cosine < least_cosine:
-        raise IconError(f"{name}'s features have a cosine of only {cosine:.4f} to the exact ones.\n{INSTEAD}")
-    return compiled
+    if device.type == "cpu":
+        return "to a graph"
+    return "if possible" if device.type == "cuda" and rows >= FROM_ROWS_ON_CUDA else "never"
 
 
 def fidelity_between(features: Tensor, exact: Tensor, inner_dimensions: int = 0) -> Fidelity:
@@ -137,66 +104,112 @@ class Encoded(NamedTuple):
 Stream = Generator[Encoded, None, None]
 
 
+class Unloaded(NamedTuple):
+    """A backbone that is loaded only if no graph of it has been kept."""
+
+    identity: BackboneIdentity
+    load: Callable[[], Backbone]
+
+
 class Encoder:
     def __init__(
         self,
-        backbone: Backbone,
+        backbone: Backbone | Unloaded,
         device: torch.device,
         precision: str = "fp32",
         merge_tokens: int = 0,
         compiling: Compiling = "never",
     ) -> None:
-        self.backbone = backbone
+        self._backbone = backbone
         self.device = device
         self.precision = precision
         self.merge_tokens = merge_tokens
-        self.batch_size = self._usual_batch_size()
         self._largest_that_fits: int | None = None
         self._in_use = threading.Lock()
-        self._upload = Uploader(backbone.preprocessing, device)
-        self.runtime: Network | None = None  # takes over the batches that have an image for every core
-        self.network = self._build(compiling)
+        self._upload = Uploader(self.preprocessing, device)
+        self.network = self._graph(compiling) or self._on_pytorch(compiling)
+        self.batch_size = self._usual_batch_size()
 
     @classmethod
     def described(
-        cls, description: EncoderDescription, backbone: Backbone, device: torch.device, compiling: Compiling = "never"
+        cls,
+        description: EncoderDescription,
+        load: Callable[[], Backbone],
+        device: torch.device,
+        compile: bool | None = None,
+        rows: int = 0,
     ) -> Self:
         """For more features like stored ones. Those in int8 are made on the CPU, whatever `device` is."""
-        device = torch.device("cpu") if description.is_int8 else device
+        backbone = Unloaded(description.backbone, load) if description.backbone else load()
+        device = CPU if description.is_int8 else device
         precision = precision_to_continue(description.precision, device)
-        log.info(f"Running {backbone.spec} in {precision} on {device_name(device)}.")
-        return cls(backbone, device, precision, description.merge_tokens, compiling)
+        log.info(f"Running {backbone.identity.spec} in {precision} on {device_name(device)}.")
+        return cls(backbone, device, precision, description.merge_tokens, when_to_compile(compile, device, rows))
 
-    def _build(self, compiling: Compiling) -> Network:
-        backbone = self.backbone
-        network = backbone.merging(self.merge_tokens)
-        if self.precision.startswith("int8"):
-            from icon_pipeline.encode.runtimes import Int8Network
+    @property
+    def backbone(self) -> Backbone:
+        if isinstance(self._backbone, Unloaded):
+            self._backbone = self._backbone.load()
+        return self._backbone
 
-            identity = [backbone.identity.of_the_network(), self.merge_tokens]
-            return Int8Network(network, backbone.blank_images(), identity, smooths=self.precision == "int8")
-        if self.device.type == "cuda":
+    @property
+    def preprocessing(self) -> Preprocessing:
+        return self._backbone.identity.preprocessing
+
+    def reduce_jpegs(self) -> None:
+        self._backbone = self.backbone.preprocessed(reduces_jpegs=True)
+
+    def _graph(self, compiling: Compiling) -> Graph | None:
+        """None where PyTorch is to do the work. A user's own module may hold code that no digest covers."""
+        identity = self._backbone.identity
+        is_int8 = self.precision.startswith("int8")
+        is_wanted = is_int8 or (compiling == "to a graph" and not identity.spec.startswith(MODULE_PREFIX))
+        if not (is_wanted and (runtime := runtimes.fastest_runtime(self.precision))):
+            return None
+        graph = Graph(identity, self.precision, self.merge_tokens, runtime)
+        if graph.is_kept:
+            return graph
+        network = self.backbone.merging(self.merge_tokens)
+        log.info(f"Building the backbone's graph, once, in {graph.folder.parent}.")
+        remedy = "Use --precision fp32." if is_int8 else "Going on with PyTorch. --no-compile does so at once."
+        try:
+            with explained(f"build a graph of this backbone in {self.precision}", remedy):
+                graph.build(network, functools.partial(self._check, graph, network))
+        except IconError as error:
+            if is_int8:
+                raise
+            log.info(" ".join(str(error).splitlines()))
+            return None
+        return graph
+
+    @torch.no_grad()
+    def _check(self, graph: Graph, network: nn.Module) -> None:
+        if least := LEAST_COSINE_OF_A_GRAPH.get(self.precision):
+            images = patterns(self.preprocessing.size)
+            found = torch.cat([graph(images.repeat(torch.get_num_threads(), 1, 1, 1))[:2], graph(images[:1])])
+            cosine = fidelity_between(found, network(images)[[0, 1, 0]], self.backbone.inner_dimensions).min_cosine
+            if cosine < least:
+                raise ValueError(f"its features have a cosine of only {cosine:.4f} to PyTorch's")
+
+    def _on_pytorch(self, compiling: Compiling) -> Network:
+        network = self.backbone.merging(self.merge_tokens)
+        if self.device.type != "cpu":
             network = copy.deepcopy(network).to(self.device)
         if compiling in ("always", "if possible"):
             return torch_compiled(network, required=compiling == "always")
-        if not backbone.vit or self.device.type != "cpu":
-            return network
-        if compiling == "for another runtime":
-            self.runtime = on_another_runtime(network, backbone, self.precision)
-        if self.precision == "fp32":
+        if not self.backbone.vit or self.device.type != "cpu" or self.precision == "fp32":
             return network
         # Autocast would round the weights in the same way at every call.
         dtype = AUTOCAST[self.precision]
         return with_replaced(network, {one: linear_of(one.weight, one.bias).to(dtype) for one in linears_in(network)})
 
     def _usual_batch_size(self) -> int:
-        """A CPU is fastest while a batch's activations stay in its caches."""
-        if self.device.type == "cuda":
-            return CUDA_BATCH
-        if self.precision.startswith("int8"):
-            return 16 * torch.get_num_threads()
-        images = PIXELS_A_THREAD * torch.get_num_threads() / self.backbone.preprocessing.size**2
-        return min(math.ceil(images), CUDA_BATCH)
+        """PyTorch on a CPU is fastest while a batch's activations stay in its caches."""
+        if self.device.type in GPU_BATCH:
+            return GPU_BATCH[self.device.type]
+        if isinstance(self.network, Graph):
+            return CALLS_A_THREAD * torch.get_num_threads() * self.network.images_a_call
+        return min(math.ceil(PIXELS_A_THREAD * torch.get_num_threads() / self.preprocessing.size**2), GPU_BATCH["cuda"])
 
     @property
     def is_exact(self) -> bool:
@@ -225,15 +238,14 @@ class Encoder:
             # Another library's network may not be safe to call from several threads.
             if self.device.type != "cpu" or not isinstance(self.network, ViT) or len(inputs) < threads:
                 return features(inputs)
-            return self.runtime(inputs) if self.runtime else data_parallel(features, inputs.tensor_split(threads))
+            return data_parallel(features, inputs.tensor_split(threads))
 
     @torch.no_grad()
     def fidelity(self, images: Sequence[Pixels]) -> Fidelity:
         """To the backbone's own network in fp32 on the CPU."""
         inputs = self._upload(images).cpu()
-        exact = torch.cat([self.backbone.network(batch) for batch in inputs.split(4)])
-        found = self.runtime(inputs) if self.runtime else self(images)
-        return fidelity_between(found, exact, self.backbone.inner_dimensions)
+        exact = torch.cat([self.backbone.network(batch) for batch in inputs.split(2)])
+        return fidelity_between(self(images), exact, self.backbone.inner_dimensions)
 
     def stream(self, chunks: Sequence[Images], dimensions: int, advance: Advance) -> Stream:
         """A batch never spans two chunks, so a chunk comes out the same whenever and wherever it is made.
@@ -241,7 +253,7 @@ class Encoder:
         The next batch is decoded while one is encoded, and a GPU gets its next chunk before the last is waited for.
         """
         with ThreadPoolExecutor(cpu_count()) as pool:
-            read = functools.partial(decode, preprocessing=self.backbone.preprocessing)
+            read = functools.partial(decode, preprocessing=self.preprocessing)
             decoded = _one_ahead(pool.map(read, batch) for chunk in chunks for batch in batched(chunk, self.batch_size))
             queued = (self._queue(islice(decoded, -(-len(chunk) // self.batch_size)), advance) for chunk in chunks)
             for values, reasons, copied in _one_ahead(queued) if self.device.type == "cuda" else queued:
@@ -266,8 +278,9 @@ class Encoder:
             if pixels := [result for result in results if not isinstance(result, str)]:
                 parts.append(self(pixels))
             advance(len(results))
-        values = torch.cat(parts).to("cpu", non_blocking=True) if parts else None
-        return values, reasons, self.device.type == "cuda" and torch.cuda.current_stream(self.device).record_event()
+        is_cuda = self.device.type == "cuda"  # MPS has no event to wait for, so its copy must block
+        values = torch.cat(parts).to("cpu", non_blocking=is_cuda) if parts else None
+        return values, reasons, is_cuda and torch.cuda.current_stream(self.device).record_event()
 
 
 def batched(items: Any, size: int) -> list[Any]:
@@ -277,14 +290,6 @@ def batched(items: Any, size: int) -> list[Any]:
 def _one_ahead(items: Iterable[Any]) -> Iterator[Any]:
     """Each item comes once the next has been begun."""
     return (item for item, _ in pairwise(chain(items, [None])))
-
-
-def data_parallel(work: Network, parts: Sequence[Tensor]) -> Tensor:
-    """One part on each core. Threads that share a matrix product spin at every layer, which a busy machine punishes."""
-    threads = torch.get_num_threads()
-    # A new thread takes on PyTorch's number of threads when it first asks for it.
-    with threads_for(0), ThreadPoolExecutor(threads, initializer=torch.get_num_threads) as pool:
-        return torch.cat(list(pool.map(work, parts)))
 
 
 def report_unreadable(ids: Any, left_out: Mapping[int, str], strict: bool) -> None:

@@ -141,9 +141,10 @@ class Uploader:
         self.offset = (-mean / std).to(device)
 
     def __call__(self, images: Sequence[Pixels]) -> Tensor:
-        staged = torch.empty((len(images), *images[0].shape), dtype=torch.uint8, pin_memory=self.device.type == "cuda")
+        is_cuda = self.device.type == "cuda"
+        staged = torch.empty((len(images), *images[0].shape), dtype=torch.uint8, pin_memory=is_cuda)
         np.stack(images, out=staged.numpy())
-        pixels = staged.to(self.device, non_blocking=True).permute(0, 3, 1, 2)
+        pixels = staged.to(self.device, non_blocking=is_cuda).permute(0, 3, 1, 2)
         return torch.addcmul(self.offset, pixels, self.scale)
 
 

@@ -93,14 +93,14 @@ def plan_workers(
     cpus = int(total.get("CPU", 1))
     gpus = int(total.get("GPU", 0))
     free_gpus = int(free.get("GPU", 0))
-    if options.device.startswith("cuda:"):
+    if options.device.startswith(("cuda:", "mps")):
         device = options.device
         count = options.workers or 1
     elif options.device == "cpu" or is_int8 or (options.device == "auto" and not gpus):
         device = "cpu"
         count = options.workers or max(1, min(cpus, 2), cpus // 8)
     else:
-        device = "cuda"
+        device = options.device  # Ray counts Apple's and Intel's GPUs too, so `auto` is left to each worker
         count = options.workers or free_gpus
         if not 0 < count <= free_gpus:
             raise IconError(f"{free_gpus} of Ray's {gpus} GPUs are free. Wait, or use fewer --workers or --device cpu.")
@@ -126,7 +126,7 @@ def stream_on_ray(
     with redirect_stdout(sys.stderr), connected(options.ray or "local") as ray:
         device, count, threads = plan_workers(options, is_int8, ray.cluster_resources(), ray.available_resources())
         actor = ray.remote(
-            num_gpus=int(device == "cuda"),
+            num_gpus=int(device in ("auto", "cuda")),
             num_cpus=0,
             scheduling_strategy="SPREAD",
             max_concurrency=JOBS_QUEUED_PER_WORKER,  # so that one chunk is decoded while another is encoded
@@ -135,7 +135,7 @@ def stream_on_ray(
         )(Worker)
         workers = [actor.remote(partial(build, device), threads, dimensions) for _ in range(count)]
         workers = _those_that_start(ray, workers)
-        log.info(f"Extracting with {len(workers)} Ray workers on {device}.")
+        log.info(f"Extracting with {len(workers)} Ray workers on {'GPUs' if device == 'auto' else device}.")
         pool = ray.util.ActorPool(workers * JOBS_QUEUED_PER_WORKER)
         try:
             for encoded in pool.map(lambda worker, images: worker.encode.remote(images), chunks):

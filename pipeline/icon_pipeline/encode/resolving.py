@@ -1,6 +1,6 @@
 """From a first extraction's options and images to its encoder: tuned, checked on a few of them, and described."""
 
-from itertools import islice
+from itertools import islice, zip_longest
 from pathlib import Path
 
 import numpy as np
@@ -13,21 +13,21 @@ from icon_pipeline.backbones.loading import MODULE_PREFIX, load_backbone
 from icon_pipeline.data.images import is_reducible
 from icon_pipeline.data.table import UNLABELLED, Cells, ImageTable
 from icon_pipeline.description import READING, Checks, EncoderDescription, Fidelity
-from icon_pipeline.devices import choose_device, choose_precision, device_name
+from icon_pipeline.devices import CPU, choose_device, choose_precision, device_name
 from icon_pipeline.digests import digest
 from icon_pipeline.encode import tuning
 from icon_pipeline.encode.encoder import MIN_FIDELITY, Encoder, fidelity_between, when_to_compile
 from icon_pipeline.encode.pixels import Pixels, decode, decode_readable
 from icon_pipeline.encode.survey import surveyed
 from icon_pipeline.encode.tuning import Tuner
-from icon_pipeline.environment import is_installed, log, warn
+from icon_pipeline.environment import log, warn
 from icon_pipeline.io import Json
 from icon_pipeline.options import ExtractOptions
 
 INNER_SHARE_OF_THE_DEPTH = 2 / 3
 QUANTISE_FROM_ROWS = 2_000
-FIDELITY_IMAGES = 16
-JPEGS_COMPARED = 6
+FIDELITY_IMAGES = 6
+SEARCHED_FOR_JPEGS = 16
 MIN_FIDELITY_MERGED = 0.90
 MIN_FIDELITY_REDUCED = 0.99
 FAR_FROM_OWN_SIZE = 1.25  # times larger or smaller
@@ -37,19 +37,28 @@ def device_and_precision(options: ExtractOptions) -> tuple[torch.device, str]:
     """With a cluster, `--device` is for the workers, and this node need not have one like it."""
     if options.device == "cuda" and options.ray not in (None, "local"):
         return choose_device(), choose_precision(options.precision, torch.device("cuda"))
-    device = choose_device(options.device)
+    device = CPU if (options.precision, options.device) == ("int8", "auto") else choose_device(options.device)
     return device, choose_precision(options.precision, device)
 
 
 def resolve_encoder(
-    backbone: Backbone, options: ExtractOptions, table: ImageTable, texts: Tensor | None, rows: int, scratch: Path
+    backbone: Backbone,
+    options: ExtractOptions,
+    table: ImageTable,
+    texts: Tensor | None,
+    rows: int,
+    scratch: Path,
+    insists: bool = True,
 ) -> tuple[Encoder, EncoderDescription, Checks]:
-    """`texts` are those that are aligned with the images, and `rows` are all that are to be encoded."""
+    """`texts` are those that are aligned with the images, and `rows` are all that are to be encoded.
+
+    Unless it `insists`, a precision that the options name gives way, as `auto` does, if it is not faithful.
+    """
     device, asked = device_and_precision(options)
     precision = asked
     # With Ray this processor says nothing of the workers', and int8 would keep them off their GPUs.
     if options.fast and options.precision == "auto" and rows >= QUANTISE_FROM_ROWS and not options.ray:
-        precision = "int8" if device.type == "cpu" and is_installed("onnx") else asked
+        precision = "int8" if device.type == "cpu" else asked
     log.info(f"Running {backbone.spec} in {precision} on {device_name(device)}.")
     has_inner = bool(backbone.vit) if options.inner is None else options.inner
     inner = (round(INNER_SHARE_OF_THE_DEPTH * len(backbone.required_vit("--inner").blocks)),) if has_inner else ()
@@ -68,21 +77,23 @@ def resolve_encoder(
     if least is None:
         least = MIN_FIDELITY_MERGED if options.merge_tokens else MIN_FIDELITY
     sample = _sample(examples, backbone)
-    for attempt in dict.fromkeys((precision, asked)):
+    gives_way = (options.precision == "auto" or not insists) and not options.merge_tokens
+    attempts = list(dict.fromkeys([precision, asked, *([choose_precision("auto", device), "fp32"] * gives_way)]))
+    for attempt, following in zip_longest(attempts, attempts[1:]):
         encoder = Encoder(backbone, device, attempt, options.merge_tokens, compiling)
         fidelity = None if encoder.is_exact else encoder.fidelity(sample)
         if fidelity is None or fidelity.mean_cosine >= least:
             break
-        if attempt == asked:
+        if not following:
             remedy = "Merge fewer tokens" if options.merge_tokens else "Use --precision fp32"
             raise IconError(
                 f"These {asked} features have a mean cosine of {fidelity.mean_cosine:.4f} to the exact ones, which is "
                 f"under {least}. {remedy}, or accept that with --min-fidelity."
             )
-        log.info(f"{precision} changes this backbone's features too much, so it runs in {asked}.")
+        log.info(f"{attempt} changes this backbone's features too much, so it runs in {following}.")
     reduced = None if options.precision == "fp32" else _reduced_jpegs(encoder, examples, options.min_fidelity)
     if reduced:
-        encoder.backbone = backbone.preprocessed(reduces_jpegs=True)
+        encoder.reduce_jpegs()
     found = {"backbone": encoder.backbone.identity, "weights_file": backbone.weights and str(backbone.weights)}
     description = EncoderDescription.among(vars(encoder) | found | how_tuned)
     own_size = _own_size_fidelity(backbone, examples, device)
@@ -123,10 +134,11 @@ def _sample(table: ImageTable, backbone: Backbone) -> list[Pixels]:
 
 def _reduced_jpegs(encoder: Encoder, table: ImageTable, least: float | None) -> Fidelity | None:
     """Of large JPEGs that are decoded at a reduced size, if a sample has some and they stay faithful."""
-    whole = encoder.backbone.preprocessing
-    large = [one for one in _shuffled(table)[:FIDELITY_IMAGES] if is_reducible(one, whole.cropped_from or whole.size)]
-    reduced = decode_readable(large[:JPEGS_COMPARED], whole.changed(reduces_jpegs=True))
-    exact = decode_readable(large[:JPEGS_COMPARED], whole)
+    whole = encoder.preprocessing
+    side = whole.cropped_from or whole.size
+    large = [one for one in _shuffled(table)[:SEARCHED_FOR_JPEGS] if is_reducible(one, side)]
+    reduced = decode_readable(large[:FIDELITY_IMAGES], whole.changed(reduces_jpegs=True))
+    exact = decode_readable(large[:FIDELITY_IMAGES], whole)
     if not exact or reduced.keys() != exact.keys():
         return None
     features = encoder(list(reduced.values()))

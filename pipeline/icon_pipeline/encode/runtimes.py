@@ -1,36 +1,164 @@
-"""A backbone as an ONNX graph, on the runtimes that are faster than PyTorch on some processors."""
+"""A backbone as an ONNX graph that is built once and kept, on the runtime that is fastest for this processor."""
 
+import gc
 import importlib
+import importlib.util
 import logging
 import sys
-import tempfile
 import warnings
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from functools import partial
+from importlib import metadata
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-import onnx
-import onnxruntime
 import torch
-from onnxruntime.quantization import QuantType, quantize_dynamic
+import torch.nn.functional as F
+from filelock import FileLock
 from torch import Tensor, nn
 
-from icon_core.optimisation import linears_in, with_replaced
-from icon_pipeline.backbones.vit import Block, ViT
+from icon_core.learner import threads_for
+from icon_pipeline.backbones.vit import ViT
+from icon_pipeline.description import BackboneIdentity
+from icon_pipeline.devices import cpu_has_bf16
 from icon_pipeline.digests import digest
-from icon_pipeline.encode.encoder import data_parallel
-from icon_pipeline.encode.pixels import patterns
-from icon_pipeline.environment import explained, log
-from icon_pipeline.io import kept_path, make_room_beside, replacing
+from icon_pipeline.environment import explained
+from icon_pipeline.io import appearing_whole, hidden_beside, kept_path, make_room_beside
 
-GRAPH_REVISION = 3
+Network = Callable[[Tensor], Tensor]
+GRAPH_REVISION = 4
+GRAPH_FILE = "graph.onnx"
+PIXELS_A_CALL = 224**2  # with fewer, a core would wait for the weights
+MOST_IMAGES_A_CALL = 8
 
 
-def export_graph(network: nn.Module, example: Tensor, name: str, outputs: list[str], any_batch: bool = False) -> Any:
-    """`name` is that of its one input."""
+def fastest_runtime(precision: str) -> str | None:
+    """For a job that fills every core. None is PyTorch. docs/performance.md has the measurements."""
+    has_openvino = importlib.util.find_spec("openvino") is not None  # which is installed on x86 alone
+    if precision == "bf16":  # without the processor's, OpenVINO would quietly compute in fp32
+        return "openvino" if has_openvino and cpu_has_bf16() else None
+    if precision == "fp32" and has_openvino and torch.backends.cpu.get_cpu_capability() == "AVX512":
+        return "openvino"
+    return None if precision == "fp16" else "onnxruntime"
+
+
+class Graph:
+    """Each core takes its own images through it. Where they are too few for that, the cores share each image."""
+
+    def __init__(self, identity: BackboneIdentity, precision: str, merge_tokens: int, runtime: str) -> None:
+        key = digest(identity.of_the_network(), merge_tokens, GRAPH_REVISION, runtime, metadata.version(runtime))
+        self.folder = kept_path(f"{precision}-{key}")
+        self.path = self.folder / GRAPH_FILE
+        self.precision = precision
+        self.runtime = runtime
+        self.size = identity.preprocessing.size
+        self.is_int8 = precision.startswith("int8")
+        # In int8 a whole batch would be rounded by one scale, so that a feature would depend on its neighbours.
+        self.images_a_call = 1 if self.is_int8 else max(1, min(PIXELS_A_CALL // self.size**2, MOST_IMAGES_A_CALL))
+        self._sessions: dict[bool, Network] = {}
+        self._had_many = False
+
+    @property
+    def is_kept(self) -> bool:
+        return all((self.folder / name).exists() for name in (GRAPH_FILE, f"{GRAPH_FILE}.data"))
+
+    def build(self, network: nn.Module, check: Callable[[], None]) -> None:
+        """It is kept only if `check` passes, during which it can be called. Another command may be building it too."""
+        self.folder.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(hidden_beside(self.folder, "lock")):
+            if self.is_kept:
+                return
+            with appearing_whole(self.folder) as scratch:
+                self.path = scratch / GRAPH_FILE
+                try:
+                    self._write(network)
+                    gc.collect()  # the exporter's cycles hold copies of the weights
+                    check()
+                finally:
+                    self._sessions.clear()  # Windows cannot move a file that is mapped
+                    self._had_many = False
+                    self.path = self.folder / GRAPH_FILE
+        make_room_beside(self.folder)
+
+    def _write(self, network: nn.Module) -> None:
+        from icon_pipeline.encode.quantising import quantise, smoothed
+
+        if self.precision == "int8" and isinstance(network, ViT):
+            network = smoothed(network, self.size)
+        example = torch.zeros(1 if self.is_int8 else 2, 3, self.size, self.size)
+        try:
+            program = exported(network, example, "images", ["features"], any_batch=not self.is_int8)
+        except torch.onnx.OnnxExporterError as error:  # whose own first line names no cause
+            raise error.__cause__ or error from None
+        if self.is_int8:
+            quantise(program.model)
+        program.save(self.path, external_data=True)
+
+    def __call__(self, images: Tensor) -> Tensor:
+        are_few = len(images) == 1 or 2 * len(images) <= torch.get_num_threads()
+        # The few that end a chunk are not worth opening a second session for.
+        is_remainder, self._had_many = self._had_many and True not in self._sessions, not are_few
+        if are_few and not is_remainder:
+            return torch.cat(list(map(self._session(shares_images=True), images.split(1))))
+        return data_parallel(self._session(shares_images=False), images.split(self.images_a_call))
+
+    def _session(self, shares_images: bool) -> Network:
+        if shares_images not in self._sessions:
+            remedy = "Delete that folder, and it will be made again."
+            with explained(f"open {self.folder}", remedy) if self.path.parent == self.folder else nullcontext():
+                self._sessions[shares_images] = self._opened(shares_images)
+        return self._sessions[shares_images]
+
+    def _opened(self, shares_images: bool) -> Network:
+        threads = torch.get_num_threads()
+        # In fp32 ONNX Runtime starts sooner, by more than a few images can make up for.
+        if self.runtime == "onnxruntime" or (shares_images and self.precision == "fp32"):
+            return on_onnxruntime(self.path, threads if shares_images else 1)
+        shape = 1 if shares_images else self.images_a_call, 3, self.size, self.size
+        return on_openvino(self.path, shape, self.precision, 1 if shares_images else threads)
+
+
+def on_onnxruntime(graph: Path, threads: int) -> Network:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.log_severity_level = 4
+    session = onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
+    return lambda images: torch.from_numpy(session.run(None, {"images": images.contiguous().numpy()})[0])
+
+
+def on_openvino(graph: Path, shape: Sequence[int], precision: str, calls_at_once: int) -> Network:
+    core = quiet_openvino().Core()
+    model = core.read_model(graph)
+    model.reshape(list(shape))
+    options = {
+        "INFERENCE_PRECISION_HINT": precision.replace("fp32", "f32"),
+        "INFERENCE_NUM_THREADS": torch.get_num_threads(),
+        "NUM_STREAMS": calls_at_once,
+        "ENABLE_CPU_PINNING": False,  # or two commands would take the same cores
+    }
+    return partial(_inferred, core.compile_model(model, "CPU", options), shape[0])
+
+
+def _inferred(compiled: Any, batch: int, images: Tensor) -> Tensor:
+    request = compiled.create_infer_request()
+    request.start_async(F.pad(images, (0,) * 7 + (batch - len(images),)).contiguous().numpy())
+    request.wait()
+    return torch.tensor(request.get_output_tensor().data[: len(images)])
+
+
+def quiet_openvino() -> ModuleType:
+    """Importing OpenVINO sends usage statistics, unless their package cannot be imported."""
+    sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
+    return importlib.import_module("openvino")
+
+
+def exported(network: nn.Module, example: Tensor, name: str, outputs: list[str], any_batch: bool = False) -> Any:
+    """PyTorch's `ONNXProgram`. `name` is that of its one input."""
     for library in ("torch.onnx", "onnxscript"):
         logging.getLogger(library).setLevel(logging.ERROR)
     with warnings.catch_warnings():
@@ -45,145 +173,14 @@ def export_graph(network: nn.Module, example: Tensor, name: str, outputs: list[s
             verbose=False,
         )
     assert program is not None
-    graph = program.model_proto
-    for node in graph.graph.node:
-        del node.metadata_props[:]  # stack traces, with this computer's paths
-    return graph
+    for node in program.model.graph:
+        node.metadata_props.clear()  # stack traces, with this computer's paths
+    return program
 
 
-@contextmanager
-def graph_file(network: nn.Module, example: Tensor, any_batch: bool = False) -> Iterator[Path]:
-    """A temporary graph from `images` to `features`, of any size, for another runtime to read."""
-    graph = export_graph(network, example, "images", ["features"], any_batch)
-    del graph.graph.value_info[:]  # the quantiser infers shapes again, and trips over recorded ones
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "fp32.onnx")
-        onnx.save(graph, path, save_as_external_data=True, location="fp32.data")
-        del graph
-        yield path
-
-
-def one_thread_session(graph: Path | bytes) -> onnxruntime.InferenceSession:
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 1
-    options.log_severity_level = 3
-    return onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
-
-
-def features_from(session: onnxruntime.InferenceSession, images: Tensor) -> Tensor:
-    return torch.from_numpy(session.run(None, {"images": images.contiguous().numpy()})[0])
-
-
-class Fp32Network:
-    """On ONNX Runtime, whose AVX2 kernels are faster than PyTorch's. Each core runs its part of a batch at once."""
-
-    def __init__(self, network: nn.Module, example: Tensor) -> None:
-        with graph_file(network, example, any_batch=True) as path:
-            self.session = one_thread_session(path)
-
-    def __call__(self, images: Tensor) -> Tensor:
-        parts = images.tensor_split(min(len(images), torch.get_num_threads()))
-        return data_parallel(partial(features_from, self.session), parts)
-
-
-class Bf16Network:
-    """On OpenVINO, which fuses and packs its layers as PyTorch does not. Each core runs one image at a time."""
-
-    def __init__(self, network: nn.Module, example: Tensor) -> None:
-        threads = torch.get_num_threads()
-        options = {
-            "INFERENCE_PRECISION_HINT": "bf16",
-            "INFERENCE_NUM_THREADS": threads,
-            "NUM_STREAMS": threads,
-            "ENABLE_CPU_PINNING": False,  # or two commands would take the same cores
-        }
-        core = quiet_openvino().Core()
-        core.set_property({"ENABLE_MMAP": False})  # the file is about to be deleted
-        with graph_file(network, example[:1]) as path:
-            self.compiled = core.compile_model(path, "CPU", options)
-
-    def __call__(self, images: Tensor) -> Tensor:
-        requests = [self.compiled.create_infer_request() for _ in images]
-        for request, image in zip(requests, images.split(1), strict=True):
-            request.start_async(image.contiguous().numpy())
-        for request in requests:
-            request.wait()
-        return torch.cat([torch.from_numpy(request.get_output_tensor().data) for request in requests])
-
-
-def quiet_openvino() -> ModuleType:
-    """Importing OpenVINO sends usage statistics, unless their package cannot be imported."""
-    sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
-    return importlib.import_module("openvino")
-
-
-class Int8Network:
-    """On ONNX Runtime. Each core runs one image at a time, since it takes one activation scale for a whole batch."""
-
-    def __init__(self, network: nn.Module, example: Tensor, identity: object, smooths: bool) -> None:
-        key = digest(identity, smooths, GRAPH_REVISION, onnxruntime.__version__)
-        path = kept_path(f"int8-{key}.onnx")
-        if not path.exists():
-            log.info(f"Quantising the backbone, once, into {path}.")
-            with explained("quantise this backbone", "Use --precision fp32."), replacing(path) as scratch:
-                if smooths and isinstance(network, ViT):
-                    network = smoothed(network, example.shape[-1])
-                with graph_file(network, example) as exact:
-                    # Seven-bit weights, because eight overflow the 16-bit sums on processors without VNNI.
-                    quantize_dynamic(exact, scratch, ["MatMul"], True, reduce_range=True, weight_type=QuantType.QInt8)
-            make_room_beside(path)
-        with explained(f"open {path}", "Delete that file, and it will be made again."):
-            self.session = one_thread_session(path)
-        self.path = path
-
-    def __call__(self, images: Tensor) -> Tensor:
-        return data_parallel(partial(features_from, self.session), images.split(1))
-
-
-class SmoothedLinear(nn.Module):
-    """Computes the same, with its inputs at one scale, so that eight bits can hold them.
-
-    The runtime rounds a layer's whole input with one step size, and a few tokens and channels are far larger than the
-    rest. So half of each channel's size moves into the weights (SmoothQuant; Xiao et al., 2023), and each token is
-    scaled by its peak.
-    """
-
-    def __init__(self, layer: nn.Linear, inputs: Tensor) -> None:
-        """`inputs` (tokens, channels) are typical ones."""
-        super().__init__()
-        channel_sizes = _rms(inputs / _peaks(inputs))
-        channel_sizes = channel_sizes.clamp_min(channel_sizes.mean() / 4 + 1e-6)  # other images may wake a quiet one
-        scales = (channel_sizes / _rms(layer.weight).clamp_min(1e-5)).sqrt()
-        self.gains = nn.Parameter(1 / scales, requires_grad=False)
-        self.weight = nn.Parameter((layer.weight * scales).T.contiguous(), requires_grad=False)
-        self.bias = layer.bias
-
-    def forward(self, inputs: Tensor) -> Tensor:
-        inputs = inputs * self.gains
-        peaks = _peaks(inputs)
-        outputs = (inputs / peaks) @ self.weight * peaks
-        return outputs if self.bias is None else outputs + self.bias
-
-
-@torch.no_grad()
-def smoothed(vit: ViT, size: int) -> ViT:
-    """The same channels are large for any image, so seeded patterns find them, and no dataset has a say."""
-    replacements: dict[nn.Module, nn.Module] = {}
-
-    def smooth(layer: nn.Linear, inputs: tuple[Tensor]) -> None:
-        replacements[layer] = SmoothedLinear(layer, inputs[0].flatten(0, -2))
-
-    mlps = [block.feed_forward for block in vit.blocks if isinstance(block, Block)]
-    with ExitStack() as hooks:
-        for layer in (layer for mlp in mlps for layer in linears_in(mlp)):
-            hooks.enter_context(layer.register_forward_pre_hook(smooth))
-        vit(patterns(size))
-    return with_replaced(vit, replacements)
-
-
-def _peaks(tokens: Tensor) -> Tensor:
-    return tokens.abs().amax(-1, keepdim=True) + 1e-6
-
-
-def _rms(rows: Tensor) -> Tensor:
-    return rows.square().mean(0).sqrt()
+def data_parallel(work: Network, parts: Sequence[Tensor]) -> Tensor:
+    """One part on each core. Threads that share a matrix product spin at every layer, which a busy machine punishes."""
+    threads = torch.get_num_threads()
+    # A new thread takes on PyTorch's number of threads when it first asks for it.
+    with threads_for(0), ThreadPoolExecutor(threads, initializer=torch.get_num_threads) as pool:
+        return torch.cat(list(pool.map(work, parts)))

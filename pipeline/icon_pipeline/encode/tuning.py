@@ -99,6 +99,8 @@ class Tuner(NamedTuple):
     @property
     def tuning_precision(self) -> str:
         """The device's own half precision, if it has one. Only on a CPU does `--precision fp32` keep it exact."""
+        if self.device.type == "mps":  # whose gradients in fp16 are not scaled
+            return "fp32"
         if self.precision == "bf16" or (self.precision == "fp32" and self.device.type == "cpu"):
             return self.precision
         return choose_precision("auto", self.device)
@@ -110,7 +112,7 @@ class Tuner(NamedTuple):
         """
         vit = backbone.required_vit("Tuning")
         with seeded(schedule.seed):
-            if self.device.type == "cuda":
+            if self.device.type != "cpu":
                 vit = copy.deepcopy(vit)  # moving it would move the weights that it shares
             network, parameters = tunable(vit, schedule.rank, schedule.attention_only)
             batches = _batches(len(images), schedule)

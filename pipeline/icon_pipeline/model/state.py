@@ -19,6 +19,7 @@ from icon_pipeline.backbones.base import Backbone
 from icon_pipeline.backbones.loading import load_described_backbone
 from icon_pipeline.backbones.vit import Update
 from icon_pipeline.description import EncoderDescription
+from icon_pipeline.devices import learning_device
 from icon_pipeline.migrations import Arrays
 from icon_pipeline.model.ledger import Ledger
 from icon_pipeline.model.records import ModelHeader, Stabilization, StoredStep
@@ -31,7 +32,8 @@ Whereabouts = tuple[Path | None, str | nn.Module | None]
 
 class ModelState(Classifier):
     def __init__(self, method: str, settings: Settings, space: FeatureSpace, seed: int, device: torch.device) -> None:
-        super().__init__(method, settings, space, seed, device)
+        super().__init__(method, settings, space, seed, learning_device(device))
+        self.backbone_device = device
         self.source: EncoderDescription | None = None
         self.backbone_update: Update = {}
         self.backbone_is_at: Whereabouts = (None, None)

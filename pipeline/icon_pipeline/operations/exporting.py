@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from icon_core.errors import IconError, unknown
 from icon_pipeline.data.table import UNLABELLED
-from icon_pipeline.environment import log, require
+from icon_pipeline.environment import log
 from icon_pipeline.io import Json, sole_writer, write_file
 from icon_pipeline.model.model import Model
 from icon_pipeline.model.records import step_now
@@ -64,7 +64,6 @@ def export(
     if len({path.resolve() for path in (out or source, *targets)}) <= len(targets):
         raise IconError(f"--onnx-images needs a file of its own, and {from_pixels} is written for another flag.")
     if targets:
-        require("onnx", "--onnx-images" if from_pixels else "--onnx")
         from icon_pipeline.operations import graphs
     with ExitStack() as locks:
         save = locks.enter_context(writing_model(out)) if out else None

@@ -25,7 +25,8 @@ from icon_pipeline.description import Preprocessing
 from icon_pipeline.devices import CPU
 from icon_pipeline.encode.encoder import Encoder, batched
 from icon_pipeline.encode.pixels import Uploader
-from icon_pipeline.encode.runtimes import Int8Network, export_graph
+from icon_pipeline.encode.runtimes import Graph, exported
+from icon_pipeline.io import bytes_in
 from icon_pipeline.model.model import Model
 from icon_pipeline.operations.fitting_graph import fitting
 
@@ -64,13 +65,13 @@ def graph_from_pixels(model: Model, backbone: Backbone, precision: str) -> bytes
     classifying = Classifying(model, backbone.inner_dimensions)
     if precision == "int8":
         quantised = Encoder(backbone, CPU, source.precision if source.is_int8 else "int8", source.merge_tokens).network
-        assert isinstance(quantised, Int8Network)
-        before = export_graph(nn.Sequential(normalising, nn.Unflatten(1, (1, 3))), probe[:2], "square", ["each"], True)
+        assert isinstance(quantised, Graph)
+        before = exported(nn.Sequential(normalising, nn.Unflatten(1, (1, 3))), probe[:2], "square", ["each"], True)
         features = quantised(normalising(probe))[:, None]
         part = f"the score function of {model.method}"
         with _halved(model):
-            after, expected = _exported(classifying, "features", features, part, quantised.path.stat().st_size)
-        graph = for_each_image(before, onnx.load(quantised.path), after)
+            after, expected = _exported(classifying, "features", features, part, bytes_in(quantised.folder))
+        graph = for_each_image(before.model_proto, onnx.load(quantised.path), after)
     else:
         whole = nn.Sequential(normalising, backbone.merging(source.merge_tokens), classifying)
         graph, expected = _exported(whole, "square", probe, "this backbone and its classifier")
@@ -151,7 +152,7 @@ def _exported(network: nn.Module, input_name: str, probe: Tensor, part: str, mor
     _check_size(sum(weight.nbytes for weight in network.parameters()) + more_bytes)  # known before the long export
     outputs = ["probabilities", "novelty"][: len(expected)]
     try:
-        graph = export_graph(network, probe[:2], input_name, outputs, any_batch=True)
+        graph = exported(network, probe[:2], input_name, outputs, any_batch=True).model_proto
     except torch.onnx.OnnxExporterError as error:
         raise IconError(f"ONNX cannot express {part}.") from error
     _check_size(sum(len(weight.raw_data) for weight in graph.graph.initializer) + more_bytes)

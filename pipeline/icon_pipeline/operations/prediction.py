@@ -1,8 +1,8 @@
 """Features for a model, made as its own were or taken from a cache, and its answers to them."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 
 from icon_core.errors import IconError, plural, some
 from icon_pipeline.backbones.base import Backbone
-from icon_pipeline.backbones.loading import image_tower
 from icon_pipeline.backbones.texts import embed_classes, text_settings
 from icon_pipeline.cache.groups import with_even_parts
 from icon_pipeline.cache.reader import Cache, Rows
@@ -22,6 +21,7 @@ from icon_pipeline.data.name_files import names_for
 from icon_pipeline.data.sources import announce, load_dataset
 from icon_pipeline.data.table import ImageTable
 from icon_pipeline.description import EncoderDescription, TextSettings, conflicts
+from icon_pipeline.devices import CPU
 from icon_pipeline.digests import positions_of
 from icon_pipeline.encode.encoder import Encoded, Encoder, Images, batched, report_unreadable
 from icon_pipeline.environment import log, progress, warn
@@ -33,6 +33,7 @@ from icon_pipeline.records import Frozen
 from icon_pipeline.runs.config import note_test_copies, require_classes
 
 CHUNK_ROWS = 256
+FEWEST_FOR_A_GPU = 16  # a kept graph is done with fewer before the backbone's library has loaded
 
 
 def cache_for(model: Model, path: Path) -> Cache:
@@ -89,15 +90,13 @@ def rows_in(path: Path, split: str, model: Model) -> Rows:
     return rows if texts_fit(model, cache.description.text) else replace(rows, texts=None)
 
 
-def encoder_of(model: Model) -> Encoder:
-    """It needs no text tower, so it is quicker from the second time on."""
-    if model.backbone_is_at != (None, None) or not (model.source and model.source.backbone):
-        backbone = model.load_backbone()
-    else:
-        recorded = Path(model.source.weights_file) if model.source.weights_file else None
-        backbone = image_tower(model.source.backbone, recorded, model.load_backbone)
+def encoder_of(model: Model, device: torch.device | None = None) -> Encoder:
+    """A backbone that is said to have moved is checked at once. Any other is loaded only where it is needed."""
+    load = functools.cache(model.load_backbone)
+    if model.backbone_is_at != (None, None) or not model.source:
+        load()
     assert model.source
-    return Encoder.described(model.source, backbone, model.device)
+    return Encoder.described(model.source, load, device or model.backbone_device)
 
 
 def encode_images(encoder: Encoder, model: Model, images: Images) -> Encoded:
@@ -105,7 +104,7 @@ def encode_images(encoder: Encoder, model: Model, images: Images) -> Encoded:
         chunks = list(encoder.stream(batched(images, CHUNK_ROWS), model.space.dimensions, advance))
     reasons = {at * CHUNK_ROWS + row: why for at, chunk in enumerate(chunks) for row, why in chunk.left_out.items()}
     features = np.concatenate([chunk.features for chunk in chunks])
-    return Encoded(with_even_parts(features, encoder.backbone.inner_dimensions), reasons)
+    return Encoded(with_even_parts(features, model.space.inner_dimensions), reasons)
 
 
 def texts_for(model: Model, backbone: Backbone, names: list[str]) -> NDArray[np.float32] | None:
@@ -139,7 +138,7 @@ class LabelledSource:
         backbone = model.load_backbone()
         texts = texts_for(model, backbone, table.classes)
         assert model.source
-        encoder = Encoder.described(model.source, backbone, model.device)
+        encoder = Encoder.described(model.source, lambda: backbone, model.backbone_device)
         return replace(self._encoded(table, model, encoder), texts=texts)
 
     def to_test(self, model: Model) -> Rows:
@@ -165,7 +164,7 @@ class LabelledSource:
         """Whether it is a dataset of which `icon extract` would draw a test split."""
         return bool(self.dataset) and "test" not in self._table.splits
 
-    @cached_property
+    @functools.cached_property
     def _table(self) -> ImageTable:
         table = load_dataset(self.dataset, self.options.changed(test_share=0))
         names = names_for(table, self.options.class_names) if self.options.class_names else {}
@@ -239,7 +238,8 @@ def _features_of(model: Model, files: list[str], cached: list[Rows]) -> Encoded:
         features[places >= 0] = rows.features[places[places >= 0]]
     if not (new := np.flatnonzero(np.isnan(features[:, 0])).tolist()):
         return Encoded(features, {})
-    features[new], left_out = encode_images(encoder_of(model), model, [files[row] for row in new])
+    encoder = encoder_of(model, CPU if len(new) < FEWEST_FOR_A_GPU else None)
+    features[new], left_out = encode_images(encoder, model, [files[row] for row in new])
     return Encoded(features, {new[row]: why for row, why in left_out.items()})
 
 

@@ -19,6 +19,7 @@ from icon_core.space import FeatureSpace
 from icon_pipeline.cache.reader import TESTED, Cache, Rows
 from icon_pipeline.data.published import CIFAR100_NAMES, CONTINUAL_CLIP_ORDER
 from icon_pipeline.data.table import TEST_COPY
+from icon_pipeline.devices import learning_device
 from icon_pipeline.environment import log
 from icon_pipeline.options import find_classes, split_list
 from icon_pipeline.records import ConfigValues, validated
@@ -157,6 +158,7 @@ def load_benchmark(cache: Cache, config: ScenarioConfig, device: torch.device) -
         scenario = scenarios.by_class(order, _sizes(config, len(order), leading), train_labels, test_labels)
     scenario = _under_protocols(scenario, config, train)
 
+    device = learning_device(device)
     train_features = torch.from_numpy(train.features).to(device)
     texts = cache.text_embeddings
     return CachedBenchmark(

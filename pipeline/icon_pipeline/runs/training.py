@@ -18,7 +18,7 @@ from icon_core.errors import Diverged
 from icon_core.feature_maps import FeatureMap
 from icon_core.learner import LogEntry, SharedWork, state_bytes
 from icon_pipeline.cache.reader import Cache
-from icon_pipeline.devices import device_name
+from icon_pipeline.devices import device_name, learning_device
 from icon_pipeline.environment import log, progress
 from icon_pipeline.io import sole_writer
 from icon_pipeline.model.ledger import Share, source_of
@@ -51,6 +51,9 @@ class Trainer:
     quiet: bool = False
     shared_work: SharedWork | None = None  # of the learners, for as long as the scenario stays the same
     _loaded: tuple[ScenarioConfig, CachedBenchmark] | None = field(default=None, init=False)
+
+    def __post_init__(self) -> None:
+        self.device = learning_device(self.device)
 
     def train(
         self, config: Config, out: Path | None = None, fitted: FittedMap | None = None, share_of_tasks: float = 1.0
