@@ -8,7 +8,6 @@ import torch
 
 from icon_pipeline.backbones.loading import load_backbone
 from icon_pipeline.encode.encoder import Encoder
-from icon_pipeline.encode.resolving import INNER_SHARE_OF_THE_DEPTH
 from icon_pipeline.options import DEFAULT_BACKBONE
 
 ROUNDS = 20
@@ -18,10 +17,7 @@ if __name__ == "__main__":
     size = backbone.preprocessing.size
     images = list(np.random.default_rng(0).integers(256, size=(1, size, size, 3), dtype=np.uint8))
     for precision in ("fp32", "int8"):
-        both = (
-            backbone,
-            backbone.joining((round(INNER_SHARE_OF_THE_DEPTH * len(backbone.required_vit("--inner").blocks)),)),
-        )
+        both = backbone, backbone.with_inner_part()
         encoders, seconds = [Encoder(one, torch.device("cpu"), precision) for one in both], []
         for encoder in encoders * ROUNDS:
             start = time.process_time()

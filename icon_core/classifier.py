@@ -36,7 +36,7 @@ MAP_PREFIX = "feature_map:"
 
 
 class Classifier(torch.nn.Module):
-    """A learner, behind the feature map of `icon stabilize` if it has one. A call gives probabilities and novelty."""
+    """A learner, behind the feature map of `icon stabilize` if it has one."""
 
     def __init__(self, method: str, settings: Settings, space: FeatureSpace, seed: int, device: torch.device) -> None:
         super().__init__()
@@ -139,19 +139,19 @@ class Classifier(torch.nn.Module):
     def novelties(self, features: Tensor) -> Tensor | None:
         return self.learner.novelty(self.mapped(features))
 
-    def forward(self, features: Tensor) -> tuple[Tensor, ...]:
-        probabilities = self.scores(features).softmax(1)
-        novelty = self.novelties(features)
-        return (probabilities,) if novelty is None else (probabilities, novelty)
-
     @torch.no_grad()
-    def top(self, features: Tensor, count: int = 1, among: int | None = None) -> tuple[Tensor, Tensor]:
-        """The best `count` of the first `among` classes for each row: probabilities and classes, on the CPU."""
+    def top(
+        self, features: Tensor, count: int = 1, among: int | None = None, by: Callable[[Tensor], Tensor] | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """The best `count` of the first `among` classes for each row: probabilities and classes, on the CPU.
+
+        `by` ranks the classes, given their probabilities.
+        """
         values = []
         classes = []
         for batch in scoring_batches(features, self.class_count):
             scores = self._checked_scores(batch)[:, :among]
-            best = scores.topk(min(count, scores.shape[1])).indices
+            best = (by(scores.softmax(1)) if by else scores).topk(min(count, scores.shape[1])).indices
             values.append(scores.softmax(1).gather(1, best).cpu())
             classes.append(best.cpu())
         return torch.cat(values), torch.cat(classes)

@@ -84,6 +84,20 @@ def calibration_error(confidences: Floats, correct: NDArray[np.bool_], bins: int
     return float(100 * np.abs(np.bincount(which, confidences - correct)).sum() / len(confidences))
 
 
+def reliability(confidences: Floats, correct: NDArray[np.bool_]) -> list[tuple[float, float, int]]:
+    """For each tenth of the probabilities that has rows: their mean probability, their accuracy and their number."""
+    which = np.minimum((confidences * BINS).astype(int), BINS - 1)
+    bins = which == np.unique(which)[:, None]
+    return [(100 * confidences[rows].mean(), 100 * correct[rows].mean(), rows.sum()) for rows in bins]
+
+
+def precisions_and_recalls(scores: Floats, is_positive: NDArray[np.bool_]) -> tuple[Floats, Floats]:
+    """At each threshold that takes in another positive row, from the highest down."""
+    thresholds = np.unique(scores[is_positive])[::-1]
+    taken, found = (len(own) - np.searchsorted(np.sort(own), thresholds) for own in (scores, scores[is_positive]))
+    return 100 * found / taken, 100 * found / is_positive.sum()
+
+
 def auroc(known: Floats, unknown: Floats) -> float:
     """The chance that a row of an unknown class has the higher novelty than one of a known class. A tie is half."""
     ordered = np.sort(known)

@@ -24,7 +24,7 @@ PUBLIC = {
 }
 METHODS_SHOWN = {
     "IconClassifier": ["fit", "partial_fit", "predict", "predict_proba", "novelty", "set_params", "save", "load"],
-    "Predictor": ["predict"],
+    "Predictor": ["predict", "predict_frame", "predict_proba", "embed"],
     "Cache": ["load", "describe"],
     "Learner": ["learn", "score", "prepare", "novelty", "regroup", "append"],
 }

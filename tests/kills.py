@@ -24,8 +24,8 @@ from icon_pipeline.runs.store import load_model
 
 COMMANDS = {
     "extract": "extract --dataset photos --backbone {clip} --chunk-size 4 --batch-size 2 --views 1 --out {out}",
-    "fast": "extract --dataset photos --backbone {clip} --fast --image-size 16 --batch-size 2 --out {out}",
-    "grow": "extract --dataset photos --backbone {clip} --chunk-size 4 --batch-size 2 --out {out}",
+    "fast": "extract --dataset photos --backbone {clip} --no-compile --fast --image-size 16 --batch-size 2 --out {out}",
+    "grow": "extract --dataset photos --backbone {clip} --no-compile --chunk-size 4 --batch-size 2 --out {out}",
     "correct": "extract --corrections fix.csv --out {out}",
     "import": "import many.npz --out {out}",
     "train": "train --cache blobs.zarr --tasks 6 --set head_width=64 --set min_steps=2 --out {out}",

@@ -5,6 +5,7 @@ import json
 import pickle
 import shlex
 import shutil
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -265,7 +266,7 @@ def test_int8_features_of_format_1_go_on_without_smoothing(monkeypatch):
     cache["settings"]["precision"] = model["source"]["precision"] = "int8"
     migrated = CACHE.migrated(1, cache)[0]["settings"], MODEL.migrated(1, model)[0]["source"]
     for source in (EncoderDescription(**one) for one in migrated):
-        encoder = Encoder.described(source, load_described_backbone(source, {}), torch.device("cpu"))
+        encoder = Encoder.described(source, partial(load_described_backbone, source, {}), torch.device("cpu"))
         assert 0.99 < encoder.fidelity([np.zeros((32, 32, 3), np.uint8)]).mean_cosine < 1
 
 
@@ -305,6 +306,8 @@ def test_a_joined_cache_with_unlabelled_rows_and_corrections_and_its_model_with_
     source = expected["info"]["source"]  # format 7 says the same in other keys
     assert (source.pop("int8_levelling"), source["backbone"]["preprocessing"].pop("decoding")) == (True, 2)
     source["backbone"]["preprocessing"] |= {"white": None, "colour_profiles": True}
+    settings = expected["info"]["settings"]
+    settings["own_covariance"] = settings.pop("class_weight")
     added = IconClassifier.load("joined.icon")._model.learner.coarse_weights.few_rows
     assert not added.weight and not added.bank.any()
     expected["info"]["state_bytes"] += added.weight.nbytes + added.bank.nbytes

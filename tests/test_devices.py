@@ -33,6 +33,7 @@ edit grown.icon --rename pink=rose --out edited.icon
 merge model.icon grown.icon --out merged.icon
 evaluate grown.icon --cache photos.zarr
 predict grown.icon photos/train --reject 0.05
+explain grown.icon photos/test/red --out why.html
 review photos.zarr --model model.icon --out review.html
 report run --out report.html
 """

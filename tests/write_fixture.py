@@ -76,6 +76,7 @@ def write_joined():
     icon("learn it --name pink --out joined.icon")
     shutil.rmtree("it")
     icon("learn joined.icon --dataset more --out joined.icon")
+    icon("edit joined.icon --cost lime=5 --out joined.icon")
     return {"info": icon("info joined.icon"), "predictions": icon("predict joined.icon photos/blue pile --top-k 9")}
 
 

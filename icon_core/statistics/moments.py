@@ -46,8 +46,8 @@ class InputMap(nn.Module):
         return self.axes.ndim > 0
 
     @property
-    def scale(self) -> float:
-        return float(self.axes[:, 0].norm() if self.axes.ndim else self.axes)
+    def scale(self) -> Tensor:
+        return self.axes[:, 0].square().sum().sqrt() if self.axes.ndim else self.axes
 
     def to_space_of(self, other: nn.Module) -> tuple[Tensor, Tensor]:
         """A and b such that `other(x)` is `self(x) @ A + b`."""

@@ -77,6 +77,7 @@ def _settings(version: int, method: str, settings: Json, has_inner: bool) -> Non
         settings["inner"] = has_inner
     if version < 7 and method == "icon":
         settings["inner_width"] = "all" if has_inner else 384
+        settings["own_covariance"] = settings.pop("class_weight")
 
 
 def _cache(version: int, header: Json, _: Arrays) -> None:

@@ -71,7 +71,7 @@ def test_an_outlier_never_becomes_a_centre(rows):
 def test_woodbury_scores_against_scipy(rows, two_blocks):
     features, labels = rows
     mixtures = mixtures_of(features, labels)
-    head = MixtureHeads(mixtures, class_weight=0.5)
+    head = MixtureHeads(mixtures, own_covariance=0.5)
     head.mean_errors.zero_()
     own, expected = stored_covariances(mixtures).double(), []
     for c in range(3):
@@ -85,7 +85,7 @@ def test_centre_scores_against_a_loop(rows, two_blocks):
     features, labels = rows
     mixtures = mixtures_of(features[:60], labels[:60])  # too few rows to fill every cluster
     middle, whitener, point = mixtures.moments.means.mean(0), mixtures.moments.whitener(), features[99]
-    scores = MixtureHeads(mixtures, class_weight=0.5)(point[None])
+    scores = MixtureHeads(mixtures, own_covariance=0.5)(point[None])
     near, like = scores["nearest_centres"], scores["class_mean"]
     for c in range(3):
         cosines = [
@@ -98,7 +98,7 @@ def test_centre_scores_against_a_loop(rows, two_blocks):
 
 def test_a_centre_or_a_row_at_the_middle_has_no_direction():
     features = torch.tensor([-1, 0, 1])[:, None] * torch.arange(8.0)
-    near = MixtureHeads(mixtures_of(features, torch.arange(3)), class_weight=0.5)(features)["nearest_centres"]
+    near = MixtureHeads(mixtures_of(features, torch.arange(3)), own_covariance=0.5)(features)["nearest_centres"]
     torch.testing.assert_close(near, torch.tensor([[40.0, 0, -40], [0, 0, 0], [-40, 0, 40]]), atol=0.1, rtol=0)
 
 

@@ -165,8 +165,9 @@ def test_the_edge_of_a_sweep(options, best, edge):
     assert re.findall("lower|upper", "".join(said)) == [edge] * bool(edge)
 
 
-def test_a_models_figure_is_its_confusion_matrix(icon, on):
+def test_a_models_figures(icon, on):
     icon("train", *on, "--method", "ncm", "--tasks", 1, "--out", "run")
     icon("export", "run", "--out", "model.icon")
-    (saved,) = icon.json("report", "model.icon", *on, "--figures", "figures")["figures"]
+    plot, saved = icon.json("report", "model.icon", *on, "--figures", "figures")["figures"]
+    assert plot.endswith("reliability.pdf")
     assert saved.endswith("model-confusion-matrix.pdf") and Path(saved).read_bytes().startswith(b"%PDF")

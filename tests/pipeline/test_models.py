@@ -41,7 +41,7 @@ def test_reject_marks_foreign_images(icon, extract, photos):
         "label"
     ] in COLOURS
     assert sum(entry["unknown"] for entry in known) <= 2
-    assert "unknown" not in icon.json(*command)[0] and "Novelty" in icon(*command)
+    assert icon.json(*command)[0]["unknown"] is False and "Novelty" in icon(*command)
     assert icon(*command, "--reject", 0.05).splitlines()[-2].endswith("1.000  unknown")
     assert icon(*command, "--reject", 0.05, "--csv").splitlines()[-2].endswith(",1.0,True")
     assert "between 0 and 1" in icon.fails(*command, "--reject", 5)

@@ -80,5 +80,5 @@ def test_halved_centres_make_a_smaller_graph_and_leave_the_model_as_it_was(full_
     with graphs._halved(full_classes):
         small, _ = graphs.graph_from_features(full_classes)
     assert len(whole) - len(small) > 0.95 * full_classes.learner.fine_heads.own.spreads.nbytes / 2
-    np.testing.assert_allclose(graphs.probabilities_of(small, rows.numpy()), exact, atol=5e-4)
+    np.testing.assert_allclose(graphs.outputs_of(small, rows.numpy())[0], exact, atol=5e-4)
     assert torch.equal(full_classes.probabilities(rows), exact)

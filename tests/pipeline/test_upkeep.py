@@ -202,7 +202,8 @@ def test_one_row_for_each_image(icon, model):
     Path("bad.png").write_text("no image")
     text = icon("predict", model, "bad.png", "photos/test/red", "--csv", "--wide", "--top-k", 2)
     bad, *rows = csv.DictReader(io.StringIO(text))
-    assert list(bad) == ["path", "label", "probability", "novelty", "label_2", "probability_2"] and not bad["label_2"]
+    assert list(bad) == ["path", "label", "probability", "novelty", "unknown", "label_2", "probability_2"]
+    assert not bad["label_2"]
     assert [row["label"] for row in rows] == ["red"] * 3 and all(0 <= float(row["novelty"]) <= 1 for row in rows)
 
 

@@ -32,7 +32,7 @@ class Derived(nn.Module):
 class MixtureHeads(Derived):
     """Two heads of two scores each. They share their main cost, a row's products with every centre and direction.
 
-    The likelihood head takes each class as a heavy-tailed Gaussian, with the pooled covariance plus `class_weight`
+    The likelihood head takes each class as a heavy-tailed Gaussian, with the pooled covariance plus `own_covariance`
     times its own part, and again with the pooled one alone.
 
     The centre head takes cosines, seen from the middle of all classes: to each class's nearest centres, and to its
@@ -53,10 +53,10 @@ class MixtureHeads(Derived):
     sharpnesses: Tensor  # (classes, centres, 1), each over its centre's length
     log_shares: Tensor
 
-    def __init__(self, mixtures: ClassMixtures, class_weight: float) -> None:
+    def __init__(self, mixtures: ClassMixtures, own_covariance: float) -> None:
         super().__init__()
         moments = mixtures.moments
-        weights = class_weight * mixtures.trust()
+        weights = own_covariance * mixtures.trust()
         middle = moments.means.mean(0)
         whitener = moments.whitener()
         counts = moments.counts.clamp_min(1)

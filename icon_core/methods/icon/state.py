@@ -34,6 +34,7 @@ FEW_ROWS_SHARPNESS = 8.0
 TEXT_BIAS_REMOVED = 0.6
 LEAD_OF_ONE_ROW = 1.2
 ROWS_FOR_HALF_A_DISTANCE = 1
+FAR = 3.0  # as a ratio of squared distances
 REVISION_1_SCORES = ("nce", "class_likelihood", "pooled_likelihood", "nearest_centres", "class_mean", "zero_shot")
 
 
@@ -53,7 +54,7 @@ class IconSettings(NetworkSettings):
     clusters: int = Field(default=32, ge=1, le=1024)
     rank: int = Field(default=32, ge=0, le=8192)
     ridge: float = Field(default=0.3, gt=0)
-    class_weight: float = Field(default=0.4, ge=0)
+    own_covariance: float = Field(default=0.4, ge=0)
     inner_width: LatentDim = 384
     input_map: bool = True
     statistical_replay: bool = True
@@ -131,7 +132,7 @@ class IconState(FlowLearner, Additive):
 
     @cached_property
     def fine_heads(self) -> ByPart:
-        weight = self.settings.class_weight
+        weight = self.settings.own_covariance
         return ByPart(self.mapped_space, lambda width: MixtureHeads(self.mixtures.leading(width), weight))
 
     def drop_heads(self) -> None:
@@ -153,6 +154,15 @@ class IconState(FlowLearner, Additive):
 
     def likelihoods(self, features: Tensor) -> Tensor:
         return self.coarse_head.of_own_part(self.input_map(features))["two_covariances"]
+
+    def are_far(self, features: Tensor) -> Tensor:
+        """From every class's mean, by many times what its own rows are."""
+        moments = self.mixtures.moments.leading(self.space.own_dimensions)
+        points = self.input_map(features)[:, : self.space.own_dimensions]
+        squares: Tensor = (
+            points.square().sum(1, keepdim=True) - 2 * points @ moments.means.T + moments.means.square().sum(1)
+        )
+        return squares.amin(1).gt(FAR * moments.scatter.diagonal().sum() / (moments.counts - 1).clamp_min(0).sum())
 
     def regroup(self, places: Tensor) -> None:
         """The network knows a joined class by its first member, and is trusted only for that one's rows."""

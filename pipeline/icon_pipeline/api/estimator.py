@@ -23,7 +23,7 @@ from icon_core.errors import IconError, check_limit, plural, some
 from icon_core.learner import Settings, plain_torch, seeded
 from icon_core.methods import method_named
 from icon_core.space import FeatureSpace
-from icon_pipeline.cache.reader import Rows
+from icon_pipeline.cache.reader import Cache, Rows
 from icon_pipeline.devices import choose_device, learning_device
 from icon_pipeline.digests import positions_of
 from icon_pipeline.encode.encoder import begins_with_a_part, unstorable_rows
@@ -31,6 +31,7 @@ from icon_pipeline.migrations import MODEL, read_format_4_pickles
 from icon_pipeline.model.model import Model
 from icon_pipeline.model.records import UNKNOWN, ModelHeader, step_now
 from icon_pipeline.model.saving import writing_model
+from icon_pipeline.operations.prediction import cache_for
 from icon_pipeline.records import validated
 from icon_pipeline.runs.store import load_model
 from icon_pipeline.tensor_files import storable
@@ -120,9 +121,9 @@ class IconClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         return (probabilities / probabilities.sum(1, keepdim=True)).numpy()
 
     def predict(self, X: Any) -> NDArray[Any]:
-        """From features (rows, dimensions) to labels (rows,)."""
+        """From features (rows, dimensions) to labels (rows,). A model's costs count, if it has any."""
         features = self._fitting(X)
-        return np.asarray(self._labels[self._model.top(features)[1][:, 0].numpy()])
+        return np.asarray(self._labels[self._model.decisions(features)[1][:, 0].numpy()])
 
     def novelty(self, X: Any) -> NDArray[np.float64]:
         """For each row, from 0 to 1: the share of the known classes' own images that look more familiar.
@@ -130,11 +131,18 @@ class IconClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         Rejecting what is above 0.95 loses about one known image in twenty. Only the method `icon` has it.
         """
         features = self._fitting(X)
-        return self._model.required_novelty(features).double().numpy()
+        self._model.require_novelty()
+        return np.asarray(self._model.novelty(features), np.float64)
 
-    def save(self, path: str | Path) -> str | None:
-        """Writes a model file, as `icon export` does. Returns where the model that was at `path` is kept, if any."""
+    def save(self, path: str | Path, cache: Cache | str | Path | None = None) -> str | None:
+        """Writes a model file, as `icon export` does. Returns where the model that was at `path` is kept, if any.
+
+        Give it the `cache` that the rows came from, and the model can label images.
+        """
         check_is_fitted(self)
+        if cache is not None:
+            opened = cache_for(self._model, cache.path if isinstance(cache, Cache) else Path(cache))
+            self._model.take_features_of(opened.description, opened.backbone_update)
         with writing_model(Path(path)) as save:
             return save(self._model, step_now("save"))
 

@@ -4,6 +4,9 @@ import os
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import torch
+from numpy.typing import NDArray
 from torch import nn
 
 from icon_core.errors import IconError
@@ -13,10 +16,17 @@ from icon_pipeline.cache import extraction
 from icon_pipeline.cache.reader import Cache
 from icon_pipeline.data.objects import as_raw_images
 from icon_pipeline.devices import choose_device
-from icon_pipeline.encode.encoder import report_unreadable
+from icon_pipeline.encode.encoder import Encoded, report_unreadable
 from icon_pipeline.io import as_text
 from icon_pipeline.model.model import Model
-from icon_pipeline.operations.prediction import check_options, encode_images, encoder_of, predictions
+from icon_pipeline.operations.prediction import (
+    Prediction,
+    check_options,
+    encode_images,
+    encoder_of,
+    predictions,
+    with_folders_listed,
+)
 from icon_pipeline.options import ExtractOptions, checked_options
 from icon_pipeline.runs import store
 from icon_pipeline.runs.config import make_config
@@ -52,8 +62,8 @@ def extract(dataset: Any = None, out: AnyPath | None = None, **options: Any) -> 
 
     Args:
         dataset: What `--dataset` takes: a name, a folder, a manifest or an archive. Or an object: a
-            PyTorch or Hugging Face dataset, a list of (image, label), or a dict of those under `train` and `test`.
-            With `unlabelled` or `corrections`, it may be left out.
+            PyTorch or Hugging Face dataset, a DataFrame with the columns of a manifest, a list of (image, label),
+            or a dict of those under `train` and `test`. With `unlabelled` or `corrections`, it may be left out.
         out: The cache's folder. By default `data/NAME.zarr`.
         **options: The command's flags, with underscores: `backbone="timm:resnet18.a1_in1k"`, `per_class=10`,
             `fast=True`. `prompts` stands for both `--prompt` and `--prompts`: one template, a list of them, or
@@ -139,20 +149,44 @@ class Predictor:
         """The entries of `icon predict --json`, one for each image. `path` is None for an image in memory.
 
         Args:
-            images: One image or a list of them: paths, open files or their bytes, PIL images, or RGB arrays
+            images: One image or a list of them: files, folders, open files or their bytes, PIL images, or RGB arrays
                 (height, width, channels) of 0 to 255. OpenCV reads BGR, so reverse its channels.
                 A tensor may have its channels first, and floats may run from 0 to 1.
             top_k: Labels for each image.
-            reject: Marks images as `unknown`, at the cost of this share of the known classes' images.
+            reject: Marks more images as `unknown`, at the cost of this share of the known classes' images.
         """
-        check_options(self._model, top_k, reject)
-        if not (raw := as_raw_images(images)):
-            return []
+        return [entry.as_json() for entry in self._predictions(images, top_k, reject)]
+
+    def predict_frame(self, images: Any, top_k: int = 1, reject: float | None = None) -> Any:
+        """The same as a pandas DataFrame, with a row for each image."""
+        import pandas
+
+        from icon_pipeline.report.models import prediction_rows
+
+        return pandas.DataFrame(prediction_rows(self._predictions(images, top_k, reject), wide=True))
+
+    def predict_proba(self, images: Any) -> NDArray[np.float32]:
+        """(images, classes), in the order of `class_names`. An unreadable image is an error."""
+        features = torch.from_numpy(self.embed(images))
+        return (self._model.probabilities(features) if len(features) else torch.zeros(0, len(self.class_names))).numpy()
+
+    def embed(self, images: Any) -> NDArray[np.float16]:
+        """(images, dimensions), as a cache has them. An unreadable image is an error."""
+        return self._encoded(images, strict=True)[0].features
+
+    def _encoded(self, images: Any, strict: bool) -> tuple[Encoded, list[str | None]]:
+        if not (raw := with_folders_listed(as_raw_images(images))):
+            return Encoded(np.zeros((0, self._model.space.dimensions), np.float16), {}), []
         paths = [as_text(image) if isinstance(image, str) else None for image in raw]
         names = [path or f"image {index}" for index, path in enumerate(paths)]
         encoded = encode_images(self._encoder, self._model, raw)
-        report_unreadable(names, encoded.left_out, len(encoded.left_out) == len(raw))
-        return [entry.as_json() for entry in predictions(self._model, encoded, paths, top_k, reject)]
+        report_unreadable(names, encoded.left_out, strict or len(encoded.left_out) == len(raw))
+        return encoded, paths
+
+    def _predictions(self, images: Any, top_k: int, reject: float | None) -> list[Prediction]:
+        check_options(self._model, top_k, reject)
+        encoded, paths = self._encoded(images, strict=False)
+        return predictions(self._model, encoded, paths, top_k, reject) if paths else []
 
 
 def load_model(
@@ -164,7 +198,7 @@ def load_model(
         path: The model's file or the run's folder.
         device: `auto`, `cpu`, `cuda`, `cuda:N` or `mps`.
         weights: The backbone's weights, if their file has moved.
-        backbone: Its SPEC, if its folder has moved, or the module that `extract` was given.
+        backbone: Its SPEC, if its folder has moved or is not on record, or the module that `extract` was given.
 
     Example:
         >>> model = load_model("runs/photos")

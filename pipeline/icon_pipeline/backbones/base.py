@@ -23,6 +23,7 @@ from icon_pipeline.tensor_files import checksum, storable
 
 NEAREST_TO_CLIP = "hf:google/siglip-base-patch16-224"
 PROBE_SUMS = 8
+INNER_SHARE_OF_THE_DEPTH = 2 / 3
 Weights = dict[str, Tensor]
 CONTAINERS = ("state_dict", "model", "model_state_dict", "model_state", "net", "network", "teacher", "module")
 PREFIXES = ("module.", "model.", "_orig_mod.", "backbone.", "net.", "network.")
@@ -93,6 +94,9 @@ class Backbone:
         vit = copy.copy(self.required_vit("--inner"))
         vit.inner = blocks
         return replace(self, identity=self.identity.changed(inner=blocks), network=vit, vit=vit)
+
+    def with_inner_part(self) -> "Backbone":
+        return self.joining((round(INNER_SHARE_OF_THE_DEPTH * len(self.required_vit("--inner").blocks)),))
 
     def merging(self, tokens: int) -> nn.Module:
         """Its fastest network, which merges that many tokens in each block."""

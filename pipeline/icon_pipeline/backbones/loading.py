@@ -20,7 +20,7 @@ from icon_pipeline.backbones.timm import load_timm
 from icon_pipeline.backbones.vit import Update, ViT
 from icon_pipeline.description import BackboneIdentity, EncoderDescription, Preprocessing, conflicts
 from icon_pipeline.devices import CPU
-from icon_pipeline.environment import explained
+from icon_pipeline.environment import explained, log
 from icon_pipeline.io import Json, absent, refuse_pointer
 
 LIBRARIES = {"open_clip": load_open_clip, "timm": load_timm, "hf": load_hf}
@@ -82,7 +82,9 @@ def load_described_backbone(
 ) -> Backbone:
     """The one that made some stored features, from `weights` and `source` if it has moved. Refuses any other."""
     if (identity := description.backbone) is None:
-        raise IconError("These features are from an unknown backbone. Give icon import their --backbone, and train.")
+        raise IconError(
+            "These features are from an unknown backbone. Name it with --backbone, or in Python give save() its cache."
+        )
     source = identity.spec if source is None else source
     if not isinstance(source, str):
         backbone = source if isinstance(source, Backbone) else module_backbone(source, identity.preprocessing)
@@ -101,6 +103,17 @@ def load_described_backbone(
             "Give the original weights with --weights, or their folder with --backbone."
         )
     return replace(backbone, identity=identity.changed(spec=backbone.spec))
+
+
+def backbone_of_width(spec: str, weights: Path | None, dimensions: int) -> Backbone:
+    """For features of which nothing else is on record, as `icon extract` makes them by default."""
+    backbone = load_backbone(spec, weights)
+    if backbone.vit and backbone.dimensions != dimensions:
+        backbone = backbone.with_inner_part()
+    if backbone.dimensions != dimensions:
+        raise IconError(f"{spec} gives features of {backbone.dimensions} dimensions, and the model takes {dimensions}.")
+    log.info(f"The model's backbone is not on record, so only the width of {spec} was checked.")
+    return backbone
 
 
 def load_text_tower_of(source: EncoderDescription | None, method: str) -> base.TextTower:

@@ -21,7 +21,7 @@ GROUPS: dict[str, tuple[Callable[..., None], ...]] = {
     "Features": (caches.extract, caches.import_, caches.info, caches.review),
     "Runs": (runs.train, runs.evaluate, runs.report, runs.stabilize),
     "Experiments": (runs.compare, runs.sweep, runs.synthetic),
-    "Models": (models.predict, models.learn, models.edit, models.merge, models.export),
+    "Models": (models.predict, models.explain, models.learn, models.edit, models.merge, models.export),
 }
 NO_PLUGINS = caches.extract, caches.import_, caches.info, runs.synthetic, models.demo
 REMEDIES = {

@@ -23,6 +23,7 @@ OF_EXTRACT = {name: one for name, of in ExtractOptions.model_fields.items() for 
 OF_READING = ("root", "layout", "column", "class_names", "keep_label", "strict")
 # Given twice, these are likely meant to add up. Any other flag is meant to overrule the earlier one.
 INPUTS = {"dataset", "cache", "unlabelled", "corrections", "class_names", "prompts", "against", "model", "repeat"}
+INPUTS |= {"costs"}
 LISTS = {"methods", "columns", "classes", "adapt_classes", "shifts", "factors"}
 OF_FIT = (*ReadingOptions.model_fields, "corrections", "weights", "fit", "inner", "precision", "device")
 CLASSES = "Only these classes, in this order: cat,dog or 0-49 or a .txt file."

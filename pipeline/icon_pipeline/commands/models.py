@@ -1,13 +1,14 @@
-"""fit, demo, predict, learn, edit, merge and export."""
+"""fit, demo, predict, explain, learn, edit, merge and export."""
 
 import sys
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, Exit, Option
 
 from icon_core.errors import IconError
 from icon_pipeline.commands import flags
+from icon_pipeline.commands.runs import GATE_FAILED
 from icon_pipeline.environment import log, printable
 from icon_pipeline.io import require_present, results_folder
 from icon_pipeline.options import read_class_list
@@ -15,7 +16,9 @@ from icon_pipeline.options import read_class_list
 DEMO_IMAGES_A_CLASS = 20
 ModelOut = Annotated[Path, Option(help="The model file to write, such as model.icon.")]
 Images = Annotated[list[Path] | None, Argument(callback=flags.present("file or folder"), help="Images, or folders.")]
-Rejected = Annotated[float | None, Option(help="Mark foreign images unknown, and this share of known ones, as 0.05.")]
+Rejected = Annotated[float | None, Option(help="Mark more images unknown, and so this share of known ones, as 0.05.")]
+MostUnknown = Annotated[float | None, Option(metavar="SHARE", help="Exit with 3 if more are unknown, as 0.1.")]
+Misses = Annotated[list[str] | None, Option(metavar="CLASS=COST", help="The cost of missing it. Repeatable.")]
 Renames = Annotated[list[str] | None, Option(metavar="OLD=NEW", help="Rename a class, or join two. Repeatable.")]
 Models = Annotated[list[Path], Argument(callback=flags.present("model or run"), help="Made on the same features.")]
 
@@ -52,26 +55,59 @@ def predict(
     cache: Annotated[Path | None, flags.existing("cache", "Take features from it. Without paths, label all.")] = None,
     top_k: Annotated[int, Option("--top-k", "-k", help="Labels for each image.")] = 1,
     reject: Rejected = None,
+    max_unknown: MostUnknown = None,
     as_csv: Annotated[bool, Option("--csv", help="Print the result as CSV.")] = False,
-    wide: Annotated[bool, Option("--wide", help="With --csv: one row for each image, with its novelty.")] = False,
+    wide: Annotated[bool, Option("--wide", help="With --csv: one row for each image.")] = False,
     weights: flags.Weights = None,
     backbone: flags.MovedBackbone = None,
     strict: flags.Strict = False,
 ) -> None:
     """Label images."""
     from icon_pipeline.operations import prediction
-    from icon_pipeline.report.models import predictions_csv, predictions_table
+    from icon_pipeline.report.models import batch_in_words, prediction_rows, predictions_table
+    from icon_pipeline.report.tables import as_csv as csv_of
     from icon_pipeline.runs.store import load_model
 
     if wide and not as_csv:
         raise IconError("--wide is a layout of --csv. Give both.")
     opened = load_model(model, device, (weights, backbone))
+    if max_unknown is not None:
+        if not 0 <= max_unknown < 1:
+            raise IconError("--max-unknown is a share from 0 to under 1, such as 0.1.")
+        opened.require_novelty()
     entries = prediction.predict(opened, paths or (), top_k, strict, reject, cache)
     if as_csv:
-        lines = predictions_csv(entries, reject is not None, wide).split("\n")[:-1]
+        lines = csv_of(prediction_rows(entries, wide)).split("\n")[:-1]
         print(*(map(printable, lines) if sys.stdout.isatty() else lines), sep="\n")
     else:
         show(entries, predictions_table(entries))
+    for line in batch_in_words(entries):
+        log.info(line)
+    marks = [entry.unknown for entry in entries if entry.unknown is not None]
+    if max_unknown is not None and (share := sum(marks) / len(marks)) > max_unknown:
+        log.error(f"Failed: {share:.1%} of the images are unknown, and --max-unknown allows {100 * max_unknown:g}%.")
+        raise Exit(GATE_FAILED)
+
+
+def explain(
+    show: flags.Show,
+    model: flags.ModelPath,
+    paths: Annotated[list[Path], Argument(callback=flags.present("file or folder"), help="Images, or folders.")],
+    cache: Annotated[Path | None, flags.existing("cache", "Also show its nearest training images.")] = None,
+    out: Annotated[Path, Option(help="The HTML file.")] = Path("explanation.html"),
+    weights: flags.Weights = None,
+    backbone: flags.MovedBackbone = None,
+) -> None:
+    """Write a page that shows what in each image spoke for its label."""
+    from icon_pipeline.operations import explaining
+    from icon_pipeline.report.page import Gathered, write_page
+    from icon_pipeline.report.tables import require_free
+    from icon_pipeline.runs.store import load_model
+
+    require_free(out)
+    found = explaining.explain(load_model(model, backbone_is_at=(weights, backbone)), paths, cache)
+    write_page(Gathered([], [], [], [], found), out)
+    show(found, f"Wrote {out}.")
 
 
 def learn(
@@ -114,14 +150,16 @@ def edit(
     out: ModelOut,
     rename: Renames = None,
     forget: Annotated[list[str] | None, Option(metavar="NAME", help="Drop a class. Repeatable.")] = None,
+    cost: Misses = None,
+    costs: Annotated[Path | None, flags.existing("file", "A table of costs: true classes down, labels across.")] = None,
     weights: flags.Weights = None,
     backbone: flags.MovedBackbone = None,
 ) -> None:
-    """Rename, join or forget classes."""
+    """Rename, join or forget classes, or say what mistakes cost."""
     from icon_pipeline.operations import editing
     from icon_pipeline.report.models import classes_in_words
 
-    result = editing.edit(model, rename or (), forget or (), out, (weights, backbone))
+    result = editing.edit(model, rename or (), forget or (), out, (weights, backbone), cost or (), costs)
     if forget:
         log.info("Forgetting does not erase what a class left in shared statistics, the network or a tuned backbone.")
     show(result, classes_in_words(result))

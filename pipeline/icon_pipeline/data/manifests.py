@@ -40,7 +40,11 @@ def read_manifest(path: Path, base: Path, top: Path, chosen: Mapping[str, str], 
     """Its paths are relative to `base`, and the ids to `top`. `split` is the one that its name or its folder gives."""
     if path.suffix.lower() == ".numbers":
         raise NoManifest(f"{path} is a spreadsheet's own file. Save it as CSV.")
-    whole = read_table(path, chosen)
+    return images_listed(read_table(path, chosen), base, top, chosen, split)
+
+
+def images_listed(whole: TableFile, base: Path, top: Path, chosen: Mapping[str, str], split: str | None) -> ImageTable:
+    path = whole.path
     if not whole.rows:
         raise NoManifest(f"{path} has a header and no rows.")
     for role, name in chosen.items():

@@ -16,7 +16,7 @@ from PIL import Image
 from icon_core.errors import IconError, some
 from icon_pipeline.data.images import ImageAtHand, eight_bit_colour, turned_upright
 from icon_pipeline.data.labels import SEVERAL, SPLIT_WORDS, distinct_names, split_called
-from icon_pipeline.data.manifests import likely_groups, read_splits, split_column
+from icon_pipeline.data.manifests import images_listed, likely_groups, read_splits, split_column
 from icon_pipeline.data.table import ImageTable, Origin
 from icon_pipeline.data.tabular import TableFile, column_for
 from icon_pipeline.options import ReadingOptions
@@ -90,13 +90,35 @@ def read_object(given: Any, options: ReadingOptions) -> ImageTable:
     names = {split: name for name in reversed(in_order) if (split := split_called(str(name)))}
     if "train" not in names:
         raise IconError(f"The dataset has no split called train, only {some(given)}.")
-    parts = [_split_of(splits[name], split, options.columns) for split, name in reversed(names.items())]
+    parts = [
+        _frame(splits[name], split if splits is given else None, options)
+        if hasattr(splits[name], "iloc")
+        else _split_of(splits[name], split, options.columns)
+        for split, name in reversed(names.items())
+    ]
     table = ImageTable.joined(parts)
     train = splits[names["train"]]
     if len(names) == 1 and isinstance(getattr(train, "features", None), Mapping):
         table = _with_other_columns(table, train, options.columns)
     if strangers := [name for name in splits if name not in names.values()]:
         table.origin.passed_over.append(f"the splits {some(strangers)}")
+    return table
+
+
+def _frame(frame: Any, split: str | None, options: ReadingOptions) -> ImageTable:
+    """A DataFrame is a manifest. In place of paths, it may hold the images."""
+    if not hasattr(frame, "columns"):
+        raise IconError("A Series is no dataset. Give a DataFrame with the columns 'path' and 'label'.")
+    columns = {str(name): values.astype(object).where(values.notna(), None).tolist() for name, values in frame.items()}
+    name = column_for("path", list(columns), options.columns) or ""
+    is_held = not all(isinstance(cell, str | os.PathLike | Number | None) for cell in columns.get(name, ()))
+    images = [(image,) for image in columns.pop(name)] if is_held else None
+    base = (options.root or Path()).absolute()
+    file = TableFile.of_columns(Path(f"{split or 'The'} DataFrame"), columns, len(frame))
+    file.embedded = None if images is None else [partial(_image, images, row, 0) for row in range(len(images))]
+    chosen = {role: column for role, column in options.columns.items() if not (is_held and role == "path")}
+    table = images_listed(file, base, base, chosen, split)
+    table.origin.layout = table.origin.layout.replace(file.kind, "a DataFrame")
     return table
 
 

@@ -153,15 +153,19 @@ class Encoder:
         return self._backbone
 
     @property
+    def identity(self) -> BackboneIdentity:
+        return self._backbone.identity
+
+    @property
     def preprocessing(self) -> Preprocessing:
-        return self._backbone.identity.preprocessing
+        return self.identity.preprocessing
 
     def reduce_jpegs(self) -> None:
         self._backbone = self.backbone.preprocessed(reduces_jpegs=True)
 
     def _graph(self, compiling: Compiling) -> Graph | None:
         """None where PyTorch is to do the work. A user's own module may hold code that no digest covers."""
-        identity = self._backbone.identity
+        identity = self.identity
         is_int8 = self.precision.startswith("int8")
         is_wanted = is_int8 or (compiling == "to a graph" and not identity.spec.startswith(MODULE_PREFIX))
         if not (is_wanted and (runtime := runtimes.fastest_runtime(self.precision))):

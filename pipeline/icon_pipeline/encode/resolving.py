@@ -24,7 +24,6 @@ from icon_pipeline.environment import log, warn
 from icon_pipeline.io import Json
 from icon_pipeline.options import ExtractOptions
 
-INNER_SHARE_OF_THE_DEPTH = 2 / 3
 QUANTISE_FROM_ROWS = 2_000
 FIDELITY_IMAGES = 6
 SEARCHED_FOR_JPEGS = 16
@@ -61,7 +60,8 @@ def resolve_encoder(
         precision = "int8" if device.type == "cpu" else asked
     log.info(f"Running {backbone.spec} in {precision} on {device_name(device)}.")
     has_inner = bool(backbone.vit) if options.inner is None else options.inner
-    inner = (round(INNER_SHARE_OF_THE_DEPTH * len(backbone.required_vit("--inner").blocks)),) if has_inner else ()
+    if has_inner:
+        backbone.required_vit("--inner")  # before any tuning
     examples = table.split("train" if table.classes else UNLABELLED)
     # A user's own module comes with its own way to resize, and a benchmark's figures are for the usual one.
     has_a_fit = options.fit or table.origin.is_published or backbone.spec.startswith(MODULE_PREFIX)
@@ -70,7 +70,7 @@ def resolve_encoder(
     data = digest(rows, examples.digests, examples.labels, examples.tasks)
     saved = tuning.TuningProgress(scratch, digest(backbone.identity.as_json(), precision, flags, data))
     backbone, how_tuned = _tuned(backbone, options, examples, texts, rows, Tuner(device, precision, saved))
-    backbone = backbone.joining(inner)
+    backbone = backbone.with_inner_part() if has_inner else backbone
 
     compiling = "never" if options.ray else when_to_compile(options.compile, device, rows)
     least = options.min_fidelity

@@ -23,6 +23,7 @@ from icon_pipeline.backbones.texts import Prompter, spoken
 from icon_pipeline.cache.reader import Rows
 from icon_pipeline.data.labels import canonical, places_among, plainly
 from icon_pipeline.digests import batch_digest, positions_of
+from icon_pipeline.model.costs import joined
 from icon_pipeline.model.ledger import NONE, Ledger, Share
 from icon_pipeline.model.records import UNKNOWN, Source, step_now
 from icon_pipeline.model.state import ModelState
@@ -291,6 +292,7 @@ class Model(ModelState):
             adapted = (changes.get(name, name) for name in adaptation.classes)
             self.source = self.source.with_adapted_classes(filter(None, adapted))
         self.history = tuple(step.with_names(changes) for step in self.history)
+        self.costs = joined(self.costs, changes=changes)
 
     def names_for(self, given: Sequence[str], digests: Indices, labels: Indices) -> list[str]:
         """What it calls a batch's classes, after its edits and in its own spelling. A forgotten one is empty."""
@@ -346,6 +348,7 @@ class Model(ModelState):
             self.texts = other.texts if self.texts is None else torch.cat([self.texts, other.texts])
         self.class_names = self.class_names + other.class_names
         self.named = other.named | self.named
+        self.costs = joined(self.costs, other.costs)
         self._rename({})
         self.settle(order, named)
 

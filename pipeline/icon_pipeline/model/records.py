@@ -6,6 +6,8 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Self
 
+from pydantic import Field
+
 from icon_core.space import FeatureSpace
 from icon_pipeline.description import EncoderDescription
 from icon_pipeline.io import as_text
@@ -14,6 +16,9 @@ from icon_pipeline.records import ConfigValues, Frozen
 from icon_pipeline.tensor_files import read_arrays, stored_metadata
 
 CHECKPOINT = "checkpoint.safetensors"
+ANY_OTHER = ""
+Costs = dict[str, dict[str, float]]
+"""By the true class, and then by the label that is given. A mistake that is not listed costs 1."""
 
 
 class Source(Frozen):
@@ -85,6 +90,7 @@ class ModelHeader(Frozen):
     named_classes: list[str]  # known by their texts alone
     text_scale: tuple[float, float] | None = None  # the mean and the deviation of an image's cosine to its class's text
     history: list[StoredStep]
+    costs: Costs = Field(default_factory=dict)
 
 
 def step_now(command: str, images: int = 0, classes: Iterable[str] = ()) -> StoredStep:

@@ -1,6 +1,7 @@
 """What a model holds: a classifier, its classes' names, and how its features are made. `model` changes it."""
 
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -10,22 +11,26 @@ from torch import Tensor, nn
 from icon_core.classifier import Classifier
 from icon_core.errors import IconError
 from icon_core.feature_maps import FeatureMap
-from icon_core.learner import Learner, Settings, state_bytes
+from icon_core.learner import Learner, Settings, scoring_batches, state_bytes
 from icon_core.methods import method_named
 from icon_core.methods.baselines.closed_form import with_named_classes
+from icon_core.methods.icon.state import IconState
 from icon_core.objectives import nce_logits
 from icon_core.space import FeatureSpace
 from icon_pipeline.backbones.base import Backbone
-from icon_pipeline.backbones.loading import load_described_backbone
+from icon_pipeline.backbones.loading import backbone_of_width, load_described_backbone
 from icon_pipeline.backbones.vit import Update
 from icon_pipeline.description import EncoderDescription
 from icon_pipeline.devices import learning_device
 from icon_pipeline.migrations import Arrays
+from icon_pipeline.model.costs import savings
 from icon_pipeline.model.ledger import Ledger
-from icon_pipeline.model.records import ModelHeader, Stabilization, StoredStep
+from icon_pipeline.model.records import Costs, ModelHeader, Stabilization, StoredStep
 from icon_pipeline.records import validated
 from icon_pipeline.tensor_files import prefixed, storable, under
 
+RAREST_KNOWN = 0.99  # as a novelty
+NOT_QUITE_ONE = 1 - 1e-6
 Whereabouts = tuple[Path | None, str | nn.Module | None]
 """A backbone's weights, and its SPEC or module, where they are not as on record."""
 
@@ -46,6 +51,7 @@ class ModelState(Classifier):
         self.ledger = Ledger()
         self.history: tuple[StoredStep, ...] = ()
         self.stabilized: Stabilization | None = None
+        self.costs: Costs = {}
 
     @property
     def all_names(self) -> list[str]:
@@ -84,9 +90,31 @@ class ModelState(Classifier):
         mean, deviation = self.text_scale
         return novelty.minimum((1 + torch.erf((mean - nearest) / (deviation * 2**0.5))) / 2)
 
-    def required_novelty(self, features: Tensor) -> Tensor:
-        if (novelty := self.novelty(features)) is not None:
-            return novelty
+    def _are_foreign(self, features: Tensor, novelty: Tensor) -> Tensor:
+        """Rare among the known images, and also far from all of them, which one from another camera is not."""
+        is_far = self.learner.are_far(self.mapped(features)) if isinstance(self.learner, IconState) else novelty == 1
+        return is_far & (novelty > RAREST_KNOWN) & bool(self.text_scale or not self.named)
+
+    def are_foreign(self, features: Tensor, novelty: Tensor) -> Tensor:
+        batches = list(scoring_batches(features, self.class_count))
+        parts = zip(batches, novelty.to(self.device).split(list(map(len, batches))), strict=True)
+        with self._working_on(features, self.class_count):
+            return torch.cat([self._are_foreign(*part) for part in parts]).cpu()
+
+    def decisions(self, features: Tensor, count: int = 1) -> tuple[Tensor, Tensor]:
+        """As `top`, but by the least expected cost."""
+        return self.top(features, count, by=partial(savings, self.costs, self.all_names) if self.costs else None)
+
+    def forward(self, features: Tensor) -> tuple[Tensor, ...]:
+        """A graph's outputs: probabilities, any novelty, which is 1 only for what is foreign, and with costs labels."""
+        outputs = [probabilities := self.scores(features).softmax(1)]
+        if (novelty := self.novelties(features)) is not None:
+            outputs.append(torch.where(self._are_foreign(features, novelty), 1, novelty.clamp_max(NOT_QUITE_ONE)))
+        return (*outputs, savings(self.costs, self.all_names, probabilities).argmax(1)) if self.costs else (*outputs,)
+
+    def require_novelty(self) -> None:
+        if self.novelty(torch.ones(1, self.space.dimensions)) is not None:
+            return
         if type(self.learner).novelty is Learner.novelty:
             raise IconError(f"{self.method} gives no novelty, so it can reject nothing. The method icon does.")
         raise IconError(
@@ -103,6 +131,11 @@ class ModelState(Classifier):
 
     def load_backbone(self) -> Backbone:
         """It then remembers where that is."""
+        weights, named = self.backbone_is_at
+        if isinstance(named, str) and not (self.source and self.source.backbone):
+            backbone = backbone_of_width(named, weights, self.space.dimensions)
+            self.source = EncoderDescription(backbone=backbone.identity, precision="fp32").moved_to(named, weights)
+            return backbone
         source = self.source or EncoderDescription(backbone=None, precision="imported")
         backbone = load_described_backbone(source, self.backbone_update, *self.backbone_is_at)
         self.source = source.moved_to(backbone.spec, backbone.weights)
@@ -137,7 +170,7 @@ class ModelState(Classifier):
             model.load_state(under("state/", tensors), header.tasks_learned)
         except KeyError as error:
             raise IconError(f"{header.method}'s code has changed since this was stored: {error.args[0]}.") from error
-        for name in ("class_names", "label_type", "feature_names", "text_scale", "stabilized"):
+        for name in ("class_names", "label_type", "feature_names", "text_scale", "stabilized", "costs"):
             setattr(model, name, getattr(header, name))
         model.texts = tensors.get("texts")
         model.named = dict(zip(header.named_classes, tensors.get("named_texts", ()), strict=True))

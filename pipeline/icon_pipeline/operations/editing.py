@@ -10,12 +10,13 @@ from torch import Tensor
 
 from icon_core.errors import IconError, some, unknown
 from icon_pipeline.backbones.loading import MODULE_PREFIX
+from icon_pipeline.data.cost_files import read_cost, read_costs
 from icon_pipeline.data.folders import EXTENSIONS
 from icon_pipeline.data.labels import canonical, plainly
 from icon_pipeline.environment import log
 from icon_pipeline.model.ledger import Overlap
 from icon_pipeline.model.model import Model
-from icon_pipeline.model.records import step_now
+from icon_pipeline.model.records import ANY_OTHER, Costs, step_now
 from icon_pipeline.model.saving import writing_model
 from icon_pipeline.model.state import Whereabouts
 from icon_pipeline.operations.prediction import conflicts_with, texts_fit, texts_for
@@ -27,13 +28,22 @@ class Changed(Frozen):
     model: str
     classes: int
     class_counts: dict[str, int | None]
+    costs: Costs
     replaced: str | None
 
 
-def edit(source: Path, renames: Sequence[str], forget: Sequence[str], out: Path, at: Whereabouts) -> Changed:
-    """Each rename is OLD=NEW. All names are the model's as it was, so two classes can swap theirs."""
-    if not renames and not forget:
-        raise IconError("Give --rename OLD=NEW or --forget NAME.")
+def edit(
+    source: Path,
+    renames: Sequence[str],
+    forget: Sequence[str],
+    out: Path,
+    at: Whereabouts,
+    misses: Sequence[str] = (),
+    table: Path | None = None,
+) -> Changed:
+    """Each rename is OLD=NEW, and each miss CLASS=COST. All names are the model's as it was, so two can be swapped."""
+    if not (renames or forget or misses or table):
+        raise IconError("Give --rename OLD=NEW, --forget NAME, --cost CLASS=COST or --costs FILE.")
     with writing_model(out, source) as save:
         model = load_model(source, backbone_is_at=at)
         known = {canonical(name): name for name in model.all_names}
@@ -46,8 +56,33 @@ def edit(source: Path, renames: Sequence[str], forget: Sequence[str], out: Path,
         staying = {plainly(name): name for name in model.all_names if name not in changes}
         for old, new in changes.items():
             changes[old] = new and known.get(canonical(new), staying.get(plainly(new), new))
+        costs = _costs(model, misses, table)
+        model.costs = {name: row for name, row in (model.costs | costs).items() if row != {ANY_OTHER: 1}}
         model.edit(changes, _texts_of_new_names(model, changes))
-        return _changed(model, out, save(model, step_now("edit", classes=changes).with_names(changes)))
+        return _changed(model, out, save(model, step_now("edit", classes=changes | costs).with_names(changes)))
+
+
+def _costs(model: Model, misses: Sequence[str], table: Path | None) -> Costs:
+    """They replace all that the model had for those classes."""
+    cells = list(read_costs(table)) if table else []
+    for name, sign, typed in (text.rpartition("=") for text in misses):
+        if not sign:
+            raise IconError(f"--cost takes CLASS=COST, and got {typed!r}.")
+        cells.append((name, ANY_OTHER, read_cost(typed, "--cost")))
+    if cells and not model.learner.calibrated:
+        raise IconError(f"Costs need calibrated probabilities, which {model.method} has not. The method icon has.")
+    known = {spell(name): name for spell in (plainly, canonical) for name in model.all_names}
+
+    def spelt(name: str) -> str:
+        if not (found := known.get(canonical(name)) or known.get(plainly(name))):
+            raise _no_such_class(name, model)
+        return found
+
+    costs: Costs = {}
+    for label, given, cost in cells:
+        if costs.setdefault(spelt(label), {}).setdefault(given and spelt(given), cost) != cost:
+            raise IconError(f"There are two costs for taking {label} for {given or 'any other'}.")
+    return costs
 
 
 def merge(sources: Sequence[Path], device: torch.device, out: Path) -> Changed:
@@ -101,7 +136,9 @@ def _require_same_features(model: Model, other: Model, both: str) -> None:
 
 
 def _changed(model: Model, out: Path, replaced: str | None) -> Changed:
-    return Changed(model=str(out), classes=model.class_count, class_counts=model.class_counts, replaced=replaced)
+    return Changed(
+        model=str(out), classes=model.class_count, class_counts=model.class_counts, costs=model.costs, replaced=replaced
+    )
 
 
 def _texts_of_new_names(model: Model, changes: Mapping[str, str | None]) -> dict[str, Tensor]:

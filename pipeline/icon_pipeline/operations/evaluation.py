@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -18,8 +19,9 @@ from icon_core.scenarios import Indices
 from icon_pipeline.cache.reader import Cache, Rows
 from icon_pipeline.digests import positions_of, row_digests
 from icon_pipeline.environment import log
+from icon_pipeline.model.costs import cost_of
 from icon_pipeline.model.model import Model
-from icon_pipeline.operations.prediction import LabelledSource
+from icon_pipeline.operations.prediction import LabelledSource, unfamiliar_share
 from icon_pipeline.records import Frozen
 from icon_pipeline.runs.config import CachedBenchmark, load_benchmark
 from icon_pipeline.runs.folder import Results
@@ -199,6 +201,11 @@ class Assessment(ByClass):
     images: int
     accuracy: float
     interval: tuple[float, float]  # 95%
+    balanced_accuracy: float  # the mean recall
+    confidence: float  # the mean probability of the labels that it gave
+    calibration_error: float
+    unfamiliar: float | None  # the share with a novelty over 0.95, if the model has novelty
+    cost: float | None  # of all its labels, if it has costs
     mistakes: list[Mistake]  # the most confident first
     unknown_classes: list[str]  # to the model, so that their images count as wrong
     already_learned: int  # images that were left out for that reason
@@ -221,7 +228,7 @@ class Answers(NamedTuple):
         known = model.all_names
         own = model.names_for(rows.class_names, np.asarray(rows.digests), rows.labels)
         names = [name or given for name, given in zip(own, rows.class_names, strict=True)]
-        probabilities, best = (column[:, 0].tolist() for column in model.top(torch.from_numpy(rows.features)))
+        probabilities, best = (column[:, 0].tolist() for column in model.decisions(torch.from_numpy(rows.features)))
         return cls([names[label] for label in rows.labels], [known[label] for label in best], probabilities)
 
     @property
@@ -267,8 +274,16 @@ def unseen_rows(*given: tuple[Model, Rows]) -> tuple[list[Rows], int]:
 
 
 def assessment(path: Path, model: Model, rows: Rows, answers: Answers, left_out: int) -> Assessment:
+    classes = ByClass.of(model.all_names, answers.labels, answers.predicted)
+    novelty = model.novelty(torch.from_numpy(rows.features))
+    costs = map(partial(cost_of, model.costs), answers.labels, answers.predicted)
     return Assessment(
-        **dict(ByClass.of(model.all_names, answers.labels, answers.predicted)),
+        **dict(classes),
+        balanced_accuracy=classes.mean_recall or 0,
+        confidence=100 * float(np.mean(answers.probabilities)),
+        calibration_error=metrics.calibration_error(np.array(answers.probabilities), answers.hits),
+        unfamiliar=None if novelty is None else unfamiliar_share(novelty.tolist()),
+        cost=sum(costs) if model.costs else None,
         model=str(path),
         images=len(answers.labels),
         accuracy=100 * answers.hits.mean(),

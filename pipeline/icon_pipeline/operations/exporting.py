@@ -78,15 +78,15 @@ def export(
             contents[from_features], difference = graphs.graph_from_features(model)
             done |= {"onnx": str(from_features), "onnx_max_difference": difference}
             if sample:
-                found = graphs.probabilities_of(contents[from_features], sample[0])
+                found = graphs.labels_in(graphs.outputs_of(contents[from_features], sample[0]))
                 done["onnx_agreement"] = _agreement(model, found, sample[0])
         if from_pixels:
             backbone = model.load_backbone()
             contents[from_pixels] = graphs.graph_from_pixels(model, backbone, precision)
             done["onnx_images"] = str(from_pixels)
             files = sample[1] if sample else []
-            if sample and (rows := graphs.probabilities_of_files(contents[from_pixels], files, backbone.preprocessing)):
-                done["onnx_images_agreement"] = _agreement(model, np.stack(list(rows.values())), sample[0][list(rows)])
+            if sample and (rows := graphs.labels_of_files(contents[from_pixels], files, backbone.preprocessing)):
+                done["onnx_images_agreement"] = _agreement(model, list(rows.values()), sample[0][list(rows)])
             if model.source and model.source.is_int8 != (precision == "int8"):
                 remedy = " --precision int8 keeps them, in a quarter of the size." if precision == "fp32" else ""
                 log.info(f"The model did not learn from {precision} features, so a few labels may differ.{remedy}")
@@ -108,6 +108,6 @@ def _sample(model: Model, source: Path, path: Path | None) -> tuple[NDArray[np.f
     return None
 
 
-def _agreement(model: Model, probabilities: NDArray[np.float32], features: NDArray[np.float32]) -> Agreement:
-    labels = model.top(torch.from_numpy(features))[1][:, 0].numpy()
-    return Agreement(images=len(labels), same_label=int((probabilities.argmax(1) == labels).sum()))
+def _agreement(model: Model, found: list[int], features: NDArray[np.float32]) -> Agreement:
+    labels = model.decisions(torch.from_numpy(features))[1][:, 0].numpy()
+    return Agreement(images=len(labels), same_label=int((labels == found).sum()))

@@ -86,7 +86,7 @@ def graph_from_pixels(model: Model, backbone: Backbone, precision: str) -> bytes
     return _described(model, graph, {"resize": rule, "precision": precision})
 
 
-def probabilities_of_files(graph: bytes, files: Sequence[str], rule: Preprocessing) -> dict[int, NDArray[np.float32]]:
+def labels_of_files(graph: bytes, files: Sequence[str], rule: Preprocessing) -> dict[int, int]:
     """Of those that can be read, by their positions."""
     session = onnxruntime.InferenceSession(graph, providers=["CPUExecutionProvider"])
     found = {}
@@ -95,13 +95,18 @@ def probabilities_of_files(graph: bytes, files: Sequence[str], rule: Preprocessi
             pixels = np.asarray(read_image(file, None, Levels(rule.black, rule.white), rule.colour_profiles))
             if rule.black is not None and rule.white is not None:
                 pixels = (rule.black + pixels * ((rule.white - rule.black) / 255)).astype(np.float32)
-            found[row] = session.run(None, {"images": pixels[None]})[0][0]
+            found[row] = labels_in(session.run(None, {"images": pixels[None]}))[0]
     return found
 
 
-def probabilities_of(graph: bytes, inputs: NDArray[Any]) -> NDArray[np.float32]:
+def labels_in(outputs: Sequence[NDArray[Any]]) -> list[int]:
+    return list(outputs[-1] if outputs[-1].dtype == np.int64 else outputs[0].argmax(1))
+
+
+def outputs_of(graph: bytes, inputs: NDArray[Any]) -> list[NDArray[Any]]:
     session = onnxruntime.InferenceSession(graph, providers=["CPUExecutionProvider"])
-    return np.concatenate([session.run(None, {session.get_inputs()[0].name: one})[0] for one in batched(inputs, BATCH)])
+    batches = (session.run(None, {session.get_inputs()[0].name: one}) for one in batched(inputs, BATCH))
+    return list(map(np.concatenate, zip(*batches, strict=True)))
 
 
 class Normalising(nn.Module):
@@ -150,7 +155,7 @@ def _exported(network: nn.Module, input_name: str, probe: Tensor, part: str, mor
     """The graph, and PyTorch's probabilities for `probe`."""
     expected = network.requires_grad_(False).eval()(probe)  # first, since a learner may build its heads when asked
     _check_size(sum(weight.nbytes for weight in network.parameters()) + more_bytes)  # known before the long export
-    outputs = ["probabilities", "novelty"][: len(expected)]
+    outputs = ["probabilities", *("novelty" if one.is_floating_point() else "label" for one in expected[1:])]
     try:
         graph = exported(network, probe[:2], input_name, outputs, any_batch=True).model_proto
     except torch.onnx.OnnxExporterError as error:
@@ -173,7 +178,7 @@ def _described(model: Model, graph: Any, metadata: dict[str, Any]) -> bytes:
 
 
 def _check(graph: bytes, probe: Tensor, expected: Tensor, tolerance: float) -> float:
-    difference = float(np.abs(probabilities_of(graph, probe.numpy()) - expected.numpy()).max())
+    difference = float(np.abs(outputs_of(graph, probe.numpy())[0] - expected.numpy()).max())
     if not difference <= tolerance:
         raise IconError(f"The ONNX graph's probabilities are off by {difference:.2g}, so nothing was written.")
     return difference

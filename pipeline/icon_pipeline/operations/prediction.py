@@ -1,9 +1,11 @@
 """Features for a model, made as its own were or taken from a cache, and its answers to them."""
 
 import functools
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -33,6 +35,7 @@ from icon_pipeline.records import Frozen
 from icon_pipeline.runs.config import note_test_copies, require_classes
 
 CHUNK_ROWS = 256
+EXPECTED_UNFAMILIAR = 0.05  # of images like the training ones
 FEWEST_FOR_A_GPU = 16  # a kept graph is done with fewer before the backbone's library has loaded
 
 
@@ -104,7 +107,9 @@ def encode_images(encoder: Encoder, model: Model, images: Images) -> Encoded:
         chunks = list(encoder.stream(batched(images, CHUNK_ROWS), model.space.dimensions, advance))
     reasons = {at * CHUNK_ROWS + row: why for at, chunk in enumerate(chunks) for row, why in chunk.left_out.items()}
     features = np.concatenate([chunk.features for chunk in chunks])
-    return Encoded(with_even_parts(features, model.space.inner_dimensions), reasons)
+    # An estimator may not have been told that its rows are joined.
+    inner = model.space.inner_dimensions or (encoder.backbone.inner_dimensions if encoder.identity.inner else 0)
+    return Encoded(with_even_parts(features, inner), reasons)
 
 
 def texts_for(model: Model, backbone: Backbone, names: list[str]) -> NDArray[np.float32] | None:
@@ -188,14 +193,11 @@ class Answer(Frozen):
 
 class Prediction(Frozen):
     path: str | None  # None for an image that was given in memory
-    label: str | None
-    probability: float | None
+    label: str | None = None
+    probability: float | None = None
     top: list[Answer]
-    novelty: float | None
-
-
-class CheckedPrediction(Prediction):
-    unknown: bool  # whether `--reject` marks it
+    novelty: float | None = None
+    unknown: bool | None = None  # None, as the novelty is, where the model has none
 
 
 class NoPrediction(Prediction):
@@ -215,10 +217,8 @@ def predict(
     opened = cache_for(model, cache) if cache else None
     cached = list(map(opened.load, opened.splits)) if opened else []
     if paths:
-        if not (files := [file for path in paths for file in (find_images(path) if path.is_dir() else [str(path)])]):
-            raise IconError(f"Found no images in {some(paths)}.")
-        names = list(map(as_text, files))
-        encoded = _features_of(model, files, cached)
+        names = list(map(as_text, files := with_folders_listed(list(map(str, paths)))))
+        encoded = features_of(model, files, cached)
     else:
         names = [path for rows in cached for path in rows.paths]
         encoded = Encoded(np.concatenate([rows.features for rows in cached]), {})
@@ -230,7 +230,15 @@ def predict(
     return predictions(model, encoded, names, top_k, reject)
 
 
-def _features_of(model: Model, files: list[str], cached: list[Rows]) -> Encoded:
+def with_folders_listed(images: Sequence[Any]) -> list[Any]:
+    is_folder = [isinstance(one, str) and os.path.isdir(one) for one in images]  # noqa: PTH112, since it never raises
+    found = [one for at, image in enumerate(images) for one in (find_images(Path(image)) if is_folder[at] else [image])]
+    if images and not found:
+        raise IconError(f"Found no images in {some(images)}.")
+    return found
+
+
+def features_of(model: Model, files: list[str], cached: list[Rows]) -> Encoded:
     features = np.full((len(files), model.space.dimensions), np.nan, np.float16)
     digests = list(map(image_digest, files)) if cached else []
     for rows in cached:
@@ -243,33 +251,36 @@ def _features_of(model: Model, files: list[str], cached: list[Rows]) -> Encoded:
     return Encoded(features, {new[row]: why for row, why in left_out.items()})
 
 
+def unfamiliar_share(novelties: Sequence[float]) -> float:
+    """In percent."""
+    return 100 * float(np.mean(np.greater(novelties, 1 - EXPECTED_UNFAMILIAR)))
+
+
 def check_options(model: Model, top_k: int, reject: float | None) -> None:
     if top_k < 1:
         raise IconError("--top-k must be 1 or more.")
     if reject is not None:
         if not 0 < reject < 1:
             raise IconError("--reject is a share between 0 and 1, such as 0.05.")
-        model.required_novelty(torch.ones(1, model.space.dimensions))
+        model.require_novelty()
 
 
 def predictions(
     model: Model, encoded: Encoded, names: Sequence[str | None], top_k: int, reject: float | None
 ) -> list[Prediction]:
     features = torch.from_numpy(np.delete(encoded.features, list(encoded.left_out), axis=0))
-    probabilities, classes = model.top(features, top_k)
+    probabilities, classes = model.decisions(features, top_k)
     found = model.novelty(features)
-    novelties = [None] * len(features) if found is None else found.tolist()
-    answers = zip(classes.tolist(), probabilities.tolist(), novelties, strict=True)
+    marks = None if found is None else found > 1 - reject if reject else model.are_foreign(features, found)
+    novelties, unknowns = ([None] * len(features) if one is None else one.tolist() for one in (found, marks))
+    answers = zip(classes.tolist(), probabilities.tolist(), novelties, unknowns, strict=True)
     entries = list[Prediction]()
     classes_known = model.all_names
     for row, name in enumerate(names):
         if why := encoded.left_out.get(row):
-            entries.append(NoPrediction(path=name, label=None, probability=None, top=[], novelty=None, error=why))
+            entries.append(NoPrediction(path=name, top=[], error=why))
             continue
-        labels, values, novelty = next(answers)
+        labels, values, novelty, unknown = next(answers)
         top = [Answer(label=classes_known[label], probability=p) for label, p in zip(labels, values, strict=True)]
-        entry = Prediction(path=name, label=top[0].label, probability=top[0].probability, top=top, novelty=novelty)
-        if reject is not None and novelty is not None:
-            entry = CheckedPrediction(**dict(entry), unknown=novelty > 1 - reject)
-        entries.append(entry)
+        entries.append(Prediction(path=name, **dict(top[0]), top=top, novelty=novelty, unknown=unknown))
     return entries

@@ -137,6 +137,18 @@ def confusion_matrix(names: Sequence[str], counts: Sequence[Sequence[int]]) -> F
     return figure
 
 
+def reliability(bins: Sequence[tuple[float, float, int]]) -> Figure:
+    figure, axes = _axes("Probability of the label, %", "Labels that are right, %")
+    probabilities, accuracies, _ = zip(*bins, strict=True)
+    axes.plot([0, 100], [0, 100], "--", color="grey", linewidth=1)
+    axes.plot(probabilities, accuracies, "o-", color=PTA_COLOUR, clip_on=False)
+    for *place, images in bins:
+        axes.annotate(f"{images:,}", (place[0], place[1]), (4, -11), textcoords="offset points", fontsize=8)
+    axes.set_title("Under the dashes it is too sure. Each point has its number of images.", loc="right", fontsize=8)
+    axes.set(xlim=(0, 100), ylim=(0, 100))
+    return figure
+
+
 def _shortened(name: str) -> str:
     name = printable(name)
     return name if len(name) <= LONGEST_NAME else name[: LONGEST_NAME - 1] + "…"

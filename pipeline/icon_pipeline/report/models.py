@@ -11,10 +11,10 @@ from icon_pipeline.operations.editing import Changed
 from icon_pipeline.operations.evaluation import Against, Assessment, ByClass, Evaluation, Mistake
 from icon_pipeline.operations.exporting import Exported
 from icon_pipeline.operations.learning import Learned
-from icon_pipeline.operations.prediction import Answer, CheckedPrediction, Prediction
+from icon_pipeline.operations.prediction import EXPECTED_UNFAMILIAR, Answer, Prediction, unfamiliar_share
 from icon_pipeline.report import summaries
 from icon_pipeline.report.summaries import counted
-from icon_pipeline.report.tables import Block, Table, as_csv, number, size
+from icon_pipeline.report.tables import Block, Table, number, size
 from icon_pipeline.runs.folder import Results
 
 ROWS_SHOWN = 10
@@ -100,22 +100,48 @@ def caveats_of(found: Assessment) -> list[str]:
 def predictions_table(entries: Sequence[Prediction]) -> Table:
     rows = []
     for entry in entries:
-        verdict = "unknown" if _is_unknown(entry) else ""
+        verdict = "unknown" if entry.unknown else ""
         numbers = number(entry.probability, 3), number(entry.novelty, 3)
         rows.append([entry.path or "", entry.label or "–", *numbers, verdict])
         rows += [["", other.label, number(other.probability, 3), "", ""] for other in entry.top[1:]]
-    shown = 3 + any(entry.novelty is not None for entry in entries) + any(map(_is_unknown, entries))
+    shown = 3 + any(entry.novelty is not None for entry in entries) + any(entry.unknown for entry in entries)
     header = ["Image", "Label", "Probability", "Novelty", "Rejected"]
     return Table(header[:shown], {"": [row[:shown] for row in rows]}, text_columns=(0, 1, 4))
 
 
-def predictions_csv(entries: Sequence[Prediction], with_rejection: bool, wide: bool) -> str:
-    """One row for each label of each image, or if `wide` for each image."""
+def batch_in_words(entries: Sequence[Prediction]) -> Iterator[str]:
+    if len(read := [entry for entry in entries if entry.label]) > 1:
+        counts = Counter(entry.label or "" for entry in read if not entry.unknown)
+        unknown = len(read) - counts.total()
+        parts = [counted(dict(counts.most_common()))] * bool(counts) + [f"{unknown:,} unknown"] * bool(unknown)
+        yield f"Of {plural(len(read), 'image')}: {'; '.join(parts)}."
+        if novelties := [entry.novelty for entry in read if entry.novelty is not None]:
+            yield unfamiliar_in_words(unfamiliar_share(novelties), len(read))
+
+
+def unfamiliar_in_words(share: float, images: int) -> str:
+    """Beyond three standard errors, and twice what is expected, it is no chance."""
+    expected = 100 * EXPECTED_UNFAMILIAR
+    differs = share > expected + max(expected, 3 * (expected * (100 - expected) / images) ** 0.5)
+    verdict = " They differ from the training images, so trust the probabilities less." * differs
+    return f"{share:.1f}% of the images are unfamiliar, where {expected:g}% are expected.{verdict}"
+
+
+def trust_in_words(found: Assessment) -> list[str]:
+    lines = [
+        f"Balanced accuracy {found.balanced_accuracy:.2f}. Its labels have a mean probability of "
+        f"{found.confidence:.1f}%, and a calibration error of {found.calibration_error:.1f} points."
+    ]
+    lines += [] if found.unfamiliar is None else [unfamiliar_in_words(found.unfamiliar, found.images)]
+    return lines + ([] if found.cost is None else [f"By the model's costs, its labels cost {found.cost:,.10g} in all."])
+
+
+def prediction_rows(entries: Sequence[Prediction], wide: bool) -> list[dict[str, object]]:
+    """One for each label of each image, or if `wide` for each image."""
     rows = list[dict[str, object]]()
-    most = max(len(entry.top) for entry in entries)
+    most = max((len(entry.top) for entry in entries), default=1)
     for entry in entries:
-        more: dict[str, object] = {"novelty": entry.novelty} if wide or with_rejection else {}
-        more |= {"unknown": _is_unknown(entry)} if with_rejection else {}
+        more: dict[str, object] = {"novelty": entry.novelty, "unknown": entry.unknown}
         answers: Sequence[Answer | Prediction] = entry.top or [entry] * (most if wide else 1)
         if wide:
             rows.append({"path": entry.path} | _cells(entry) | more)
@@ -123,15 +149,11 @@ def predictions_csv(entries: Sequence[Prediction], with_rejection: bool, wide: b
                 rows[-1] |= _cells(answer, f"_{rank}")
         else:
             rows += [{"path": entry.path, "rank": rank} | _cells(one) | more for rank, one in enumerate(answers, 1)]
-    return as_csv(rows)
+    return rows
 
 
 def _cells(answer: Answer | Prediction, suffix: str = "") -> dict[str, object]:
     return {f"label{suffix}": answer.label, f"probability{suffix}": answer.probability}
-
-
-def _is_unknown(entry: Prediction) -> bool | None:
-    return entry.unknown if isinstance(entry, CheckedPrediction) else None
 
 
 def warn_about(result: Learned) -> None:
@@ -188,12 +210,14 @@ def assessment_blocks(found: Assessment) -> Iterator[Block]:
     yield from (classes_table(found, older), "")
     if found.mistakes and not older:
         yield from (confusions_table(found), "", mistakes_table(found.mistakes), "")
-    yield from (f"Accuracy {found.accuracy:.2f} on {plural(found.images, 'image')}.", *caveats_of(found))
+    yield from (f"Accuracy {found.accuracy:.2f} on {plural(found.images, 'image')}.", trust_in_words(found))
+    yield from caveats_of(found)
     yield from untested(found)
 
 
 def classes_in_words(result: Changed) -> str:
-    return f"{result.model} knows {plural(result.classes, 'class')}: {summaries.counted(result.class_counts)}."
+    costs = f" Costs: {summaries.costs_in_words(result.costs)}." if result.costs else ""
+    return f"{result.model} knows {plural(result.classes, 'class')}: {counted(result.class_counts)}.{costs}"
 
 
 def export_in_words(result: Exported) -> Iterator[str]:

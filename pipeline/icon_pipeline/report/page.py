@@ -16,12 +16,16 @@ import torch
 from matplotlib.figure import Figure
 
 from icon_core.errors import IconError, unknown
-from icon_core.metrics import Breakdown, Floats
+from icon_core.learner import ROWS_SCORED_AT_ONCE
+from icon_core.metrics import Breakdown, Floats, precisions_and_recalls, reliability
 from icon_core.scenarios import Indices
 from icon_pipeline.cache.reader import Rows
 from icon_pipeline.data.images import thumbnail
+from icon_pipeline.encode.encoder import Encoded
 from icon_pipeline.environment import log
 from icon_pipeline.io import Json, write_file
+from icon_pipeline.model.costs import cost_of
+from icon_pipeline.model.model import Model
 from icon_pipeline.operations.evaluation import (
     Answers,
     Assessment,
@@ -31,6 +35,7 @@ from icon_pipeline.operations.evaluation import (
     tested_rows,
     unseen_rows,
 )
+from icon_pipeline.operations.explaining import Explanation, explanations
 from icon_pipeline.operations.prediction import rows_in
 from icon_pipeline.records import Frozen
 from icon_pipeline.report import experiments, figures, models, summaries
@@ -45,6 +50,8 @@ from icon_pipeline.runs.sweep import ScoredTrial, SweepResults, best_run, read_s
 from icon_pipeline.runs.training import Trainer
 
 MOST_CLASSES = 20
+MOST_CURVES = 200
+MOST_EXPLAINED = 4
 FIGURE_FORMATS = ("pdf", "png", "svg")
 Figures = dict[str, Figure]
 """By title."""
@@ -90,6 +97,9 @@ class TestedModel(NamedTuple):
     summary: ModelSummary
     assessment: Assessment | None  # None without test images
     findings: Findings | None
+    reliability: Sequence[tuple[float, float, int]] = ()
+    curves: Mapping[str, tuple[Floats, Floats]] = {}  # each class's precisions and recalls
+    explanations: Sequence[tuple[Explanation, str]] = ()  # of the worst mistakes, with their true classes
 
 
 @dataclass
@@ -113,6 +123,7 @@ class Gathered:
     comparisons: list[Comparison]
     sweeps: list[SweepResults]
     models: list[TestedModel]
+    explanations: Sequence[Explanation] = ()
 
     def comparable(self) -> dict[tuple[str, str], list[Subject]]:
         """By their group and the rows that they were scored on. No plot or column mixes two of these."""
@@ -179,6 +190,8 @@ def write_page(gathered: Gathered, out: Path, figure_folder: Path | None = None,
     named = overview | latents
     for position, (subject, own, losses) in enumerate(details, 1):
         named |= {f"{position}-{subject.name} {title}": figure for title, figure in (own | losses).items()}
+    plots = [figures.reliability(one.reliability) if one.reliability else None for one in gathered.models]
+    named |= {f"{position} Reliability": plot for position, plot in enumerate(plots, 1) if plot}
     findings = [(Path(one.summary.path).stem, one.findings) for one in gathered.models if one.findings]
     findings = [(one.name, one.findings) for one in subjects] + findings
     for position, (name, found) in enumerate(findings if figure_folder else (), 1):  # the page has each as a table
@@ -197,6 +210,7 @@ def write_page(gathered: Gathered, out: Path, figure_folder: Path | None = None,
         leaders=list(_leaders(gathered)),
         runs_tables=tables,
         details=details,
+        reliabilities=plots,
         overview=overview,
         latents=latents,
         one_arm=len(clouds) == 1,
@@ -276,7 +290,38 @@ def tested_model(path: Path, cache: Path, device: torch.device) -> TestedModel:
     (rows,), left_out = unseen_rows((model, rows_in(cache, "test", model)))
     answers = Answers.of(model, rows)
     findings = Findings.of(model.all_names, answers, rows, np.arange(len(rows.labels)), SHOWN_ALONE)
-    return TestedModel(summary_of(path), assessment(path, model, rows, answers, left_out), findings)
+    found = assessment(path, model, rows, answers, left_out)
+    curves = _curves(model, rows, answers, found)
+    bins = reliability(np.array(answers.probabilities), answers.hits)
+    return TestedModel(summary_of(path), found, findings, bins, curves, _worst_explained(model, rows, found, cache))
+
+
+def _curves(model: Model, rows: Rows, answers: Answers, found: ByClass) -> dict[str, tuple[Floats, Floats]]:
+    """Those of the classes that have costs come first, and then those of the lowest recall."""
+    tested = [name for name in model.all_names if found.per_class[name].images]
+    names = sorted(tested, key=lambda name: (name not in model.costs, found.per_class[name].recall))[:MOST_CURVES]
+    columns = list(map(model.all_names.index, names))
+    batches = torch.from_numpy(rows.features).split(ROWS_SCORED_AT_ONCE)
+    scores = torch.cat([model.probabilities(batch)[:, columns] for batch in batches]).numpy()
+    labels = np.array(answers.labels, object)
+    return {name: precisions_and_recalls(own, labels == name) for name, own in zip(names, scores.T, strict=True)}
+
+
+def _worst_explained(model: Model, rows: Rows, found: Assessment, cache: Path) -> list[tuple[Explanation, str]]:
+    """The costliest, and of those the most confident, whose files are as they were."""
+    places = {name: row for row, name in enumerate(rows.ids)}
+    worst = sorted(found.mistakes, key=lambda one: -cost_of(model.costs, one.label, one.predicted))[:MOST_EXPLAINED]
+    labels = {places[one.path]: one.label for one in worst}
+    at = [row for row in labels if rows.digests is not None and thumbnail(rows.paths[row], rows.digests[row], 1)]
+    try:
+        encoded = Encoded(rows.features[at], {})
+        shown = (
+            explanations(model, [rows.paths[row] for row in at], encoded, rows_in(cache, "train", model)) if at else []
+        )
+    except IconError as error:
+        log.info(f"The report has no heat maps: {str(error).splitlines()[0]}")
+        return []
+    return [(one.changed(path=rows.ids[row]), labels[row]) for one, row in zip(shown, at, strict=False)]
 
 
 def _findings_of(run: Run, cache: Path | None, most: int) -> Findings:

@@ -9,7 +9,7 @@ from icon_core.errors import plural, some
 from icon_core.metrics import Breakdown
 from icon_pipeline.cache.reader import CacheSummary
 from icon_pipeline.description import BackboneIdentity
-from icon_pipeline.model.records import Stabilization
+from icon_pipeline.model.records import Costs, Stabilization
 from icon_pipeline.report.tables import Block, Table, number, size
 from icon_pipeline.runs.folder import ModelSummary, Results
 
@@ -78,9 +78,16 @@ def model_facts(summary: ModelSummary) -> dict[str, str]:
         facts["Backbone"] += ", tuned"
     if summary.named_classes:
         facts["By name alone"] = some(summary.named_classes, 20)
+    if summary.costs:
+        facts["Costs"] = costs_in_words(summary.costs)
     if summary.results:
         facts["Results"] = ", ".join(f"{name} {value}" for name, value in headline(summary.results).items())
     return facts
+
+
+def costs_in_words(costs: Costs) -> str:
+    cells = ((label, *cell) for label, row in costs.items() for cell in row.items())
+    return some([f"{label} taken for {given or 'any other'} {cost:g}" for label, given, cost in cells], 8)
 
 
 def history_table(summary: ModelSummary) -> Table:

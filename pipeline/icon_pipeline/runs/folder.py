@@ -136,6 +136,7 @@ class ModelSummary(Frozen):
     state_bytes: int
     results: Results | None  # of a finished run
     history: list[records.Step]  # the oldest first
+    costs: records.Costs
 
 
 @dataclass
