@@ -22,9 +22,10 @@ from icon_pipeline import open_cache
 NODES = {f"icon{os.getpid()}-{number}": f"10.77.0.{number}" for number in (1, 2, 3)}
 HEAD, _, DOOMED = NODES
 ADDRESS = f"{NODES[HEAD]}:6379"
-# `ray` without the head's web server, which would ask cloud metadata addresses where it runs.
+# Left alone, `ray` would ask cloud metadata addresses where it runs, and find its own address by a public one.
 RAY = """
-import ray._private.node, ray.scripts.scripts
+import os, ray._private.node, ray.scripts.scripts
+ray._private.services.get_node_ip_address = lambda address=None: os.environ["NODE"]
 ray._private.node.Node.start_api_server = lambda *arguments, **options: None
 ray.scripts.scripts.main()
 """
@@ -58,7 +59,7 @@ def connect(cleanup):
 def on(node, scratch, *arguments):
     environment = {"XDG_CACHE_HOME": str(scratch / node), "HF_HUB_CACHE": HF_HUB_CACHE, "HF_HUB_OFFLINE": "1"}
     environment |= {"HOME": str(scratch), "RAY_TMPDIR": str(scratch), "RAY_USAGE_STATS_ENABLED": "0", "no_proxy": "*"}
-    command = ["ip", "netns", "exec", node, sys.executable, *map(str, arguments)]
+    command = ["ip", "netns", "exec", node, "env", f"NODE={NODES[node]}", sys.executable, *map(str, arguments)]
     return subprocess.Popen(command, cwd=scratch, env=os.environ | environment, stdout=subprocess.DEVNULL)
 
 

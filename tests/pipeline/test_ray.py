@@ -76,6 +76,11 @@ def test_the_workers_take_the_device_asked_for_and_only_free_gpus(device, precis
     assert on_ray.plan_workers(options, precision == "int8", {"CPU": 32, "GPU": 4}, {"GPU": free})[:2] == expected
 
 
+def test_every_small_node_gets_a_worker():
+    total = {"CPU": 12, "node:__internal_head__": 1} | {f"node:10.0.0.{number}": 1 for number in range(3)}
+    assert on_ray.plan_workers(ExtractOptions(ray="head:6379"), False, total, total)[1] == 3
+
+
 @pytest.mark.parametrize(("workers", "free"), [(None, 0), (4, 3)])
 def test_gpus_that_others_hold_are_not_waited_for(workers, free):
     with pytest.raises(IconError, match=f"{free} of Ray's 4"):

@@ -98,7 +98,8 @@ def plan_workers(
         count = options.workers or 1
     elif options.device == "cpu" or is_int8 or (options.device == "auto" and not gpus):
         device = "cpu"
-        count = options.workers or max(1, min(cpus, 2), cpus // 8)
+        nodes = sum(name.startswith("node:") and "__" not in name for name in total)  # the head has a second name
+        count = options.workers or max(1, min(cpus, max(nodes, 2)), cpus // 8)
     else:
         device = options.device  # Ray counts Apple's and Intel's GPUs too, so `auto` is left to each worker
         count = options.workers or free_gpus
