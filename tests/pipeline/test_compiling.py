@@ -25,7 +25,7 @@ LEAST_COSINE = {"bf16": 0.99, "fp32": 0.99999}
 BUILDING = "Building the backbone's graph"
 
 
-@pytest.fixture(params=["bf16 openvino", "fp32 openvino", "fp32 onnxruntime"])
+@pytest.fixture(params=["bf16 openvino", "fp32 onnxruntime"])
 def precision(request, monkeypatch):
     precision, runtime = request.param.split()
     if not find_spec(runtime):
@@ -75,17 +75,10 @@ def test_what_is_compiled_unasked(asked, device, rows, expected):
     assert when_to_compile(asked, torch.device(device), rows) == expected
 
 
-@pytest.mark.parametrize(
-    ("instructions", "has_bf16", "expected"),
-    [
-        ("AVX2", False, ["onnxruntime", None, "onnxruntime"]),
-        ("AVX512", False, ["openvino", None, "onnxruntime"]),
-        ("AVX512", True, ["openvino", "openvino", "onnxruntime"]),
-    ],
-)
-def test_the_runtime_follows_from_the_processor(monkeypatch, instructions, has_bf16, expected):
+@pytest.mark.parametrize("has_bf16", [False, True])
+def test_the_runtime_follows_from_the_processor(monkeypatch, has_bf16):
+    expected = ["onnxruntime", "openvino" if has_bf16 else None, "onnxruntime"]
     monkeypatch.setattr(runtimes, "cpu_has_bf16", lambda: has_bf16)
-    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: instructions)
     monkeypatch.setattr("importlib.util.find_spec", lambda name: name)
     assert list(map(runtimes.fastest_runtime, ("fp32", "bf16", "int8"))) == expected
 
@@ -97,7 +90,7 @@ def test_a_graph_continues_a_cache_that_pytorch_began_and_is_kept(icon, extract,
     before = rows_of("photos.zarr")
     write_classes(photos / "train", 5, {"pink": (250, 120, 200)})
     icon(*job)
-    assert BUILDING in icon.err and "PyTorch" not in icon.err
+    assert BUILDING in icon.err and "PyTorch" not in icon.err and "failed its check" not in icon.err
     icon(*job, "--precision", "fp32", "--no-compile", "--out", "exact.zarr")
     grown = rows_of("photos.zarr")
     assert len(grown) > len(before) and all((grown == row).all(1).any() for row in before)
@@ -109,6 +102,17 @@ def test_a_graph_continues_a_cache_that_pytorch_began_and_is_kept(icon, extract,
     exact = Encoder(load_backbone(clip).joining((2,)), CPU, merge_tokens=2)(images)
     assert fidelity_between(found, exact, 32).min_cosine > LEAST_COSINE[precision]
     assert torch.cdist(found, exact).argmin(1).tolist() == list(range(7))
+
+
+@pytest.mark.parametrize("precision", ["bf16 openvino"], indirect=True)
+def test_wrong_features_of_a_kept_graph_never_reach_a_cache(icon, extract, precision, photos, monkeypatch):
+    icon(*extract, "--precision", precision)
+    monkeypatch.setattr(runtimes, "_inferred", lambda *given, right=runtimes._inferred: right(*given).roll(1, 1))
+    write_classes(photos / "train", 5, {"pink": (250, 120, 200)})
+    icon(*extract, "--precision", precision)
+    assert "failed its check" in icon.err
+    icon(*extract, "--precision", "fp32", "--no-compile", "--out", "exact.zarr")
+    assert fidelity_between(rows_of("photos.zarr"), rows_of("exact.zarr"), 32).min_cosine > LEAST_COSINE[precision]
 
 
 def test_a_convolutional_network_runs_as_a_graph_too():

@@ -33,7 +33,6 @@ Images = Sequence[RawImage | View] | Cells
 Compiling = Literal["never", "to a graph", "if possible", "always"]
 FROM_ROWS_ON_CUDA = 500_000
 MIN_FIDELITY = 0.98
-LEAST_COSINE_OF_A_GRAPH = {"fp32": 0.9999, "bf16": 0.99}  # int8 is judged on the dataset's own images alone
 GPU_BATCH = {"cuda": 256, "mps": 32}
 PIXELS_A_THREAD = 4 * 224**2
 CALLS_A_THREAD = 16  # of a graph, in one batch
@@ -188,7 +187,7 @@ class Encoder:
 
     @torch.no_grad()
     def _check(self, graph: Graph, network: nn.Module) -> None:
-        if least := LEAST_COSINE_OF_A_GRAPH.get(self.precision):
+        if least := runtimes.LEAST_COSINE.get(self.precision):
             images = patterns(self.preprocessing.size)
             found = torch.cat([graph(images.repeat(torch.get_num_threads(), 1, 1, 1))[:2], graph(images[:1])])
             cosine = fidelity_between(found, network(images)[[0, 1, 0]], self.backbone.inner_dimensions).min_cosine

@@ -132,7 +132,7 @@ def stream_on_ray(
             scheduling_strategy="SPREAD",
             max_concurrency=JOBS_QUEUED_PER_WORKER,  # so that one chunk is decoded while another is encoded
             max_restarts=RESTARTS,
-            max_task_retries=RESTARTS,
+            max_task_retries=-1,  # or they would be used up before Ray has noticed that a node is gone
         )(Worker)
         workers = [actor.remote(partial(build, device), threads, dimensions) for _ in range(count)]
         workers = _those_that_start(ray, workers)

@@ -15,6 +15,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from filelock import FileLock
@@ -25,23 +26,23 @@ from icon_pipeline.backbones.vit import ViT
 from icon_pipeline.description import BackboneIdentity
 from icon_pipeline.devices import cpu_has_bf16
 from icon_pipeline.digests import digest
-from icon_pipeline.environment import explained
+from icon_pipeline.encode.pixels import patterns
+from icon_pipeline.environment import explained, log
 from icon_pipeline.io import appearing_whole, hidden_beside, kept_path, make_room_beside
 
 Network = Callable[[Tensor], Tensor]
-GRAPH_REVISION = 4
+GRAPH_REVISION = 5
 GRAPH_FILE = "graph.onnx"
+EXPECTED_FILE = "expected.npy"  # PyTorch's features of the patterns
+LEAST_COSINE = {"fp32": 0.9999, "bf16": 0.99}  # int8 is judged on the dataset's own images alone
 PIXELS_A_CALL = 224**2  # with fewer, a core would wait for the weights
 MOST_IMAGES_A_CALL = 8
 
 
 def fastest_runtime(precision: str) -> str | None:
     """For a job that fills every core. None is PyTorch. docs/performance.md has the measurements."""
-    has_openvino = importlib.util.find_spec("openvino") is not None  # which is installed on x86 alone
-    if precision == "bf16":  # without the processor's, OpenVINO would quietly compute in fp32
-        return "openvino" if has_openvino and cpu_has_bf16() else None
-    if precision == "fp32" and has_openvino and torch.backends.cpu.get_cpu_capability() == "AVX512":
-        return "openvino"
+    if precision == "bf16":  # OpenVINO is installed on x86 alone, and without the processor's bf16 computes in fp32
+        return "openvino" if importlib.util.find_spec("openvino") and cpu_has_bf16() else None
     return None if precision == "fp16" else "onnxruntime"
 
 
@@ -96,6 +97,9 @@ class Graph:
         if self.is_int8:
             quantise(program.model)
         program.save(self.path, external_data=True)
+        if self.runtime == "openvino":
+            with torch.no_grad():
+                np.save(self.path.with_name(EXPECTED_FILE), network(patterns(self.size)).numpy())
 
     def __call__(self, images: Tensor) -> Tensor:
         are_few = len(images) == 1 or 2 * len(images) <= torch.get_num_threads()
@@ -114,11 +118,16 @@ class Graph:
 
     def _opened(self, shares_images: bool) -> Network:
         threads = torch.get_num_threads()
-        # In fp32 ONNX Runtime starts sooner, by more than a few images can make up for.
-        if self.runtime == "onnxruntime" or (shares_images and self.precision == "fp32"):
-            return on_onnxruntime(self.path, threads if shares_images else 1)
-        shape = 1 if shares_images else self.images_a_call, 3, self.size, self.size
-        return on_openvino(self.path, shape, self.precision, 1 if shares_images else threads)
+        if self.runtime == "openvino":
+            shape = 1 if shares_images else self.images_a_call, 3, self.size, self.size
+            network = on_openvino(self.path, shape, 1 if shares_images else threads)
+            # A process of OpenVINO 2026.5 can give wrong features without an error, from a graph that is sound.
+            probes = patterns(self.size)[: 1 if shares_images else None]
+            expected = torch.from_numpy(np.load(self.path.with_name(EXPECTED_FILE)))[: len(probes)]
+            if F.cosine_similarity(data_parallel(network, probes.split(1)), expected).min() >= LEAST_COSINE["bf16"]:
+                return network
+            log.info("OpenVINO failed its check, so ONNX Runtime runs the backbone, in fp32.")
+        return on_onnxruntime(self.path, threads if shares_images else 1)
 
 
 def on_onnxruntime(graph: Path, threads: int) -> Network:
@@ -131,12 +140,12 @@ def on_onnxruntime(graph: Path, threads: int) -> Network:
     return lambda images: torch.from_numpy(session.run(None, {"images": images.contiguous().numpy()})[0])
 
 
-def on_openvino(graph: Path, shape: Sequence[int], precision: str, calls_at_once: int) -> Network:
+def on_openvino(graph: Path, shape: Sequence[int], calls_at_once: int) -> Network:
     core = quiet_openvino().Core()
     model = core.read_model(graph)
     model.reshape(list(shape))
     options = {
-        "INFERENCE_PRECISION_HINT": precision.replace("fp32", "f32"),
+        "INFERENCE_PRECISION_HINT": "bf16",
         "INFERENCE_NUM_THREADS": torch.get_num_threads(),
         "NUM_STREAMS": calls_at_once,
         "ENABLE_CPU_PINNING": False,  # or two commands would take the same cores
