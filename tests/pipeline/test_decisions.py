@@ -92,6 +92,7 @@ def test_costs_last_through_learning_edits_and_merges(icon, model):
         ",red,blue\nred,0,2.5\nblue,1,0\n",
         "Costs of 2026\ntrue \\ given;Red;Blue;\r\nred;0;2,5;\r\nblue;1;0;\r\n",
         "predicted\tTrue class\tCost\nblue\tred\t2.5\n",
+        "note,true,given,cost\nask Sales,red,blue,2.5\n",
     ],
 )
 def test_tables_of_costs_as_people_save_them(icon, model, text):

@@ -31,10 +31,12 @@ def read_costs(path: Path) -> Iterator[tuple[str, str, float]]:
         raise IconError(f"{path} is no table of costs, with a row for each true class and a column for each label.")
     keys = list(map(key_of_column, file.header))
     true = next((at for at, key in enumerate(keys) if key.startswith(("true", "actual"))), 0)
+    others = [at for at, key in enumerate(keys) if key not in ("", "cost") and at != true]
+    given = [at for at in others if len(others) == 1 or keys[at].startswith(("given", "predicted"))]
     for line, row in zip(file.lines, file.rows, strict=True):
-        cells = [(label, cell) for label, cell in zip(file.header[1:], row[1:], strict=True)]
-        if "cost" in keys and len(list(filter(None, keys))) == 3:
-            given = next(at for at, key in enumerate(keys) if key not in ("", "cost") and at != true)
-            yield row[true], row[given], read_cost(row[keys.index("cost")], f"{path}, line {line}")
+        if "cost" in keys and given:
+            yield row[true], row[given[0]], read_cost(row[keys.index("cost")], f"{path}, line {line}")
         else:
-            yield from ((row[0], label, read_cost(cell, f"{path}, line {line}")) for label, cell in cells if cell)
+            for label, cell in zip(file.header[1:], row[1:], strict=True):
+                if cell:
+                    yield row[0], label, read_cost(cell, f"{path}, line {line}, column {label!r}")
