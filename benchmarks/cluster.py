@@ -59,7 +59,8 @@ def connect(cleanup):
 def on(node, scratch, *arguments):
     environment = {"XDG_CACHE_HOME": str(scratch / node), "HF_HUB_CACHE": HF_HUB_CACHE, "HF_HUB_OFFLINE": "1"}
     environment |= {"HOME": str(scratch), "RAY_TMPDIR": str(scratch), "RAY_USAGE_STATS_ENABLED": "0", "no_proxy": "*"}
-    command = ["ip", "netns", "exec", node, "env", f"NODE={NODES[node]}", sys.executable, *map(str, arguments)]
+    environment["NODE"] = NODES[node]
+    command = ["ip", "netns", "exec", node, sys.executable, *map(str, arguments)]
     return subprocess.Popen(command, cwd=scratch, env=os.environ | environment, stdout=subprocess.DEVNULL)
 
 

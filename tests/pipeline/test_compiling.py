@@ -16,7 +16,8 @@ import torch
 from icon_pipeline import open_cache
 from icon_pipeline.backbones.loading import load_backbone
 from icon_pipeline.encode import resolving, runtimes
-from icon_pipeline.encode.encoder import Encoder, fidelity_between, torch_compiled, when_to_compile
+from icon_pipeline.encode.encoder import Encoder, torch_compiled, when_to_compile
+from icon_pipeline.encode.runtimes import fidelity_between
 from icon_pipeline.model import state as models
 from samples import CPU, write_classes
 

@@ -11,9 +11,8 @@ from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from numpy.typing import NDArray
-from torch import Tensor, nn
+from torch import Tensor
 
 from icon_core.errors import IconError, some
 from icon_core.optimisation import linear_of, linears_in, with_replaced
@@ -25,8 +24,8 @@ from icon_pipeline.data.table import Cells
 from icon_pipeline.description import BackboneIdentity, EncoderDescription, Fidelity, Preprocessing
 from icon_pipeline.devices import AUTOCAST, CPU, computing_in, device_name, precision_to_continue
 from icon_pipeline.encode import runtimes
-from icon_pipeline.encode.pixels import Pixels, Uploader, View, decode, patterns
-from icon_pipeline.encode.runtimes import Graph, Network, data_parallel
+from icon_pipeline.encode.pixels import Pixels, Uploader, View, decode
+from icon_pipeline.encode.runtimes import Graph, Network, data_parallel, fidelity_between
 from icon_pipeline.environment import Advance, cause_of, cpu_count, explained, log
 
 Images = Sequence[RawImage | View] | Cells
@@ -44,14 +43,6 @@ def when_to_compile(asked: bool | None, device: torch.device, rows: int = 0) -> 
     if device.type == "cpu":
         return "to a graph"
     return "if possible" if device.type == "cuda" and rows >= FROM_ROWS_ON_CUDA else "never"
-
-
-def fidelity_between(features: Tensor, exact: Tensor, inner_dimensions: int = 0) -> Fidelity:
-    """A joined row counts as its worse part. Inner tokens of any two images are alike, and would hide a loss."""
-    border = [features.shape[1] - inner_dimensions] if inner_dimensions else []
-    parts = zip(*(rows.cpu().float().tensor_split(border, dim=1) for rows in (features, exact)), strict=True)
-    cosines = torch.stack([F.cosine_similarity(*pair).nan_to_num(0.0) for pair in parts]).amin(0)
-    return Fidelity(images=len(cosines), mean_cosine=cosines.mean().item(), min_cosine=cosines.min().item())
 
 
 def unstorable_rows(features: NDArray[Any]) -> dict[int, str]:
@@ -177,22 +168,13 @@ class Encoder:
         remedy = "Use --precision fp32." if is_int8 else "Going on with PyTorch. --no-compile does so at once."
         try:
             with explained(f"build a graph of this backbone in {self.precision}", remedy):
-                graph.build(network, functools.partial(self._check, graph, network))
+                graph.build(network, self.backbone.inner_dimensions)
         except IconError as error:
             if is_int8:
                 raise
             log.info(" ".join(str(error).splitlines()))
             return None
         return graph
-
-    @torch.no_grad()
-    def _check(self, graph: Graph, network: nn.Module) -> None:
-        if least := runtimes.LEAST_COSINE.get(self.precision):
-            images = patterns(self.preprocessing.size)
-            found = torch.cat([graph(images.repeat(torch.get_num_threads(), 1, 1, 1))[:2], graph(images[:1])])
-            cosine = fidelity_between(found, network(images)[[0, 1, 0]], self.backbone.inner_dimensions).min_cosine
-            if cosine < least:
-                raise ValueError(f"its features have a cosine of only {cosine:.4f} to PyTorch's")
 
     def _on_pytorch(self, compiling: Compiling) -> Network:
         network = self.backbone.merging(self.merge_tokens)

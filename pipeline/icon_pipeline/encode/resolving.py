@@ -16,8 +16,9 @@ from icon_pipeline.description import READING, Checks, EncoderDescription, Fidel
 from icon_pipeline.devices import CPU, choose_device, choose_precision, device_name
 from icon_pipeline.digests import digest
 from icon_pipeline.encode import tuning
-from icon_pipeline.encode.encoder import MIN_FIDELITY, Encoder, fidelity_between, when_to_compile
+from icon_pipeline.encode.encoder import MIN_FIDELITY, Encoder, when_to_compile
 from icon_pipeline.encode.pixels import Pixels, decode, decode_readable
+from icon_pipeline.encode.runtimes import fidelity_between
 from icon_pipeline.encode.survey import surveyed
 from icon_pipeline.encode.tuning import Tuner
 from icon_pipeline.environment import log, warn

@@ -23,7 +23,7 @@ from torch import Tensor, nn
 
 from icon_core.learner import threads_for
 from icon_pipeline.backbones.vit import ViT
-from icon_pipeline.description import BackboneIdentity
+from icon_pipeline.description import BackboneIdentity, Fidelity
 from icon_pipeline.devices import cpu_has_bf16
 from icon_pipeline.digests import digest
 from icon_pipeline.encode.pixels import patterns
@@ -31,9 +31,9 @@ from icon_pipeline.environment import explained, log
 from icon_pipeline.io import appearing_whole, hidden_beside, kept_path, make_room_beside
 
 Network = Callable[[Tensor], Tensor]
-GRAPH_REVISION = 5
+GRAPH_REVISION = 6
 GRAPH_FILE = "graph.onnx"
-EXPECTED_FILE = "expected.npy"  # PyTorch's features of the patterns
+EXPECTED_FILE = "expected.npz"  # PyTorch's features of the patterns
 LEAST_COSINE = {"fp32": 0.9999, "bf16": 0.99}  # int8 is judged on the dataset's own images alone
 PIXELS_A_CALL = 224**2  # with fewer, a core would wait for the weights
 MOST_IMAGES_A_CALL = 8
@@ -44,6 +44,14 @@ def fastest_runtime(precision: str) -> str | None:
     if precision == "bf16":  # OpenVINO is installed on x86 alone, and without the processor's bf16 computes in fp32
         return "openvino" if importlib.util.find_spec("openvino") and cpu_has_bf16() else None
     return None if precision == "fp16" else "onnxruntime"
+
+
+def fidelity_between(features: Tensor, exact: Tensor, inner_dimensions: int = 0) -> Fidelity:
+    """A joined row counts as its worse part. Inner tokens of any two images are alike, and would hide a loss."""
+    border = [features.shape[1] - inner_dimensions] if inner_dimensions else []
+    parts = zip(*(rows.cpu().float().tensor_split(border, dim=1) for rows in (features, exact)), strict=True)
+    cosines = torch.stack([F.cosine_similarity(*pair).nan_to_num(0.0) for pair in parts]).amin(0)
+    return Fidelity(images=len(cosines), mean_cosine=cosines.mean().item(), min_cosine=cosines.min().item())
 
 
 class Graph:
@@ -66,8 +74,8 @@ class Graph:
     def is_kept(self) -> bool:
         return all((self.folder / name).exists() for name in (GRAPH_FILE, f"{GRAPH_FILE}.data"))
 
-    def build(self, network: nn.Module, check: Callable[[], None]) -> None:
-        """It is kept only if `check` passes, during which it can be called. Another command may be building it too."""
+    def build(self, network: nn.Module, inner_dimensions: int) -> None:
+        """It is kept only if it gives the features of `network`. Another command may be building it too."""
         self.folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(hidden_beside(self.folder, "lock")):
             if self.is_kept:
@@ -77,7 +85,8 @@ class Graph:
                 try:
                     self._write(network)
                     gc.collect()  # the exporter's cycles hold copies of the weights
-                    check()
+                    if not self.is_int8:
+                        self._check(network, inner_dimensions)
                 finally:
                     self._sessions.clear()  # Windows cannot move a file that is mapped
                     self._had_many = False
@@ -97,9 +106,20 @@ class Graph:
         if self.is_int8:
             quantise(program.model)
         program.save(self.path, external_data=True)
-        if self.runtime == "openvino":
-            with torch.no_grad():
-                np.save(self.path.with_name(EXPECTED_FILE), network(patterns(self.size)).numpy())
+
+    @torch.no_grad()
+    def _check(self, network: nn.Module, inner_dimensions: int) -> None:
+        np.savez(self.path.with_name(EXPECTED_FILE), features=network(patterns(self.size)), inner=inner_dimensions)
+        cosine = min(self._cosine(self, images) for images in (2 * torch.get_num_threads(), 1))  # in both sessions
+        if cosine < LEAST_COSINE[self.precision]:
+            raise ValueError(f"its features have a cosine of only {cosine:.4f} to PyTorch's")
+
+    def _cosine(self, network: Network, images: int) -> float:
+        """The least to PyTorch's features, over so many of the patterns in turn."""
+        with np.load(self.path.with_name(EXPECTED_FILE)) as kept:
+            expected, inner_dimensions = torch.from_numpy(kept["features"]), int(kept["inner"])
+        rows = torch.arange(images) % len(expected)
+        return fidelity_between(network(patterns(self.size)[rows]), expected[rows], inner_dimensions).min_cosine
 
     def __call__(self, images: Tensor) -> Tensor:
         are_few = len(images) == 1 or 2 * len(images) <= torch.get_num_threads()
@@ -122,9 +142,8 @@ class Graph:
             shape = 1 if shares_images else self.images_a_call, 3, self.size, self.size
             network = on_openvino(self.path, shape, 1 if shares_images else threads)
             # A process of OpenVINO 2026.5 can give wrong features without an error, from a graph that is sound.
-            probes = patterns(self.size)[: 1 if shares_images else None]
-            expected = torch.from_numpy(np.load(self.path.with_name(EXPECTED_FILE)))[: len(probes)]
-            if F.cosine_similarity(data_parallel(network, probes.split(1)), expected).min() >= LEAST_COSINE["bf16"]:
+            cosine = self._cosine(lambda images: data_parallel(network, images.split(1)), 1 if shares_images else 2)
+            if cosine >= LEAST_COSINE[self.precision]:
                 return network
             log.info("OpenVINO failed its check, so ONNX Runtime runs the backbone, in fp32.")
         return on_onnxruntime(self.path, threads if shares_images else 1)

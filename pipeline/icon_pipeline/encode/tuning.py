@@ -25,8 +25,9 @@ from icon_pipeline.data.images import RawImage, read_image
 from icon_pipeline.data.table import Cells, ImageTable
 from icon_pipeline.description import Adaptation, Distillation, Fidelity, SizeTried
 from icon_pipeline.devices import choose_precision, computing_in
-from icon_pipeline.encode.encoder import MIN_FIDELITY, Encoder, fidelity_between
+from icon_pipeline.encode.encoder import MIN_FIDELITY, Encoder
 from icon_pipeline.encode.pixels import Pixels, Uploader, decode_readable
+from icon_pipeline.encode.runtimes import fidelity_between
 from icon_pipeline.environment import log, progress
 from icon_pipeline.migrations import TUNING_PROGRESS
 from icon_pipeline.options import ExtractOptions, find_classes
