@@ -80,12 +80,14 @@ def main(photos, *flags):
         def chunks_of(cache):
             return len(list(scratch.glob(f"{cache}/*/features/done/*.json")))
 
-        while job.poll() is None and chunks_of("spread.zarr") < chunks_of("single.zarr") / 4:
+        def has_worked():
+            return any((scratch / DOOMED).glob("icon/[!.]*/graph.onnx"))
+
+        while job.poll() is None and not (has_worked() and chunks_of("spread.zarr") >= chunks_of("single.zarr") / 4):
             time.sleep(0.05)
-        has_worked = any((scratch / DOOMED).rglob("graph.onnx"))
         kill(DOOMED)
         done = chunks_of("spread.zarr")
-        assert has_worked and done < chunks_of("single.zarr"), "the node must die at work"
+        assert has_worked() and done < chunks_of("single.zarr"), "the node must die at work"
         assert not job.wait()
         print(f"A node died after {done} of {chunks_of('single.zarr')} chunks.")
         single, spread = (open_cache(scratch / name) for name in ("single.zarr", "spread.zarr"))
