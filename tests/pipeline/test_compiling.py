@@ -136,6 +136,16 @@ def test_predict_loads_the_library_only_to_build_the_graph(icon, model, monkeypa
     assert "Delete that folder" in icon.fails("predict", model, "photos/test")
 
 
+@pytest.mark.parametrize("precision", ["bf16 openvino"], indirect=True)
+def test_one_image_is_answered_in_fp32_from_the_same_graph(icon, extract, precision, photos):
+    icon(*extract, "--precision", precision)
+    icon("train", "--cache", "photos.zarr", "--tasks", 1, "--out", "run")
+    many = icon.json("predict", "run", photos / "test")
+    assert "in bf16" in icon.err
+    (one,) = icon.json("predict", "run", many[0]["path"])
+    assert "in fp32" in icon.err and BUILDING not in icon.err and one["label"] == many[0]["label"]
+
+
 def failing(network, *arguments, **options):
     raise RuntimeError("no such operator")
 

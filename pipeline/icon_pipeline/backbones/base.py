@@ -65,6 +65,7 @@ class Backbone:
     identity: BackboneIdentity
     weights: Path | None
     own_size: int
+    own_dimensions: int
     network: nn.Module  # normalised images to exact features
     vit: ViT | None  # the same function, if it is a plain vision transformer
     text_tower: TextTower | None
@@ -108,14 +109,11 @@ class Backbone:
 
     @property
     def dimensions(self) -> int:
-        return int(self.network(self.blank_images()).shape[1])
+        return self.own_dimensions + self.inner_dimensions
 
     @property
     def inner_dimensions(self) -> int:
         return len(self.vit.inner) * self.vit.stem.offsets.shape[1] if self.vit else 0
-
-    def blank_images(self, count: int = 1) -> Tensor:
-        return torch.zeros(count, 3, self.preprocessing.size, self.preprocessing.size)
 
     def required_vit(self, purpose: str) -> ViT:
         if self.vit is None:

@@ -74,7 +74,7 @@ def load_backbone(
         probe_output=base.probe_output_of(expected),
     )
     ours = _checked_vit(loaded, probe, expected)
-    return Backbone(identity, weights, loaded.own_size, network, ours, loaded.text_tower)
+    return Backbone(identity, weights, loaded.own_size, expected.shape[1], network, ours, loaded.text_tower)
 
 
 def load_described_backbone(
@@ -152,7 +152,7 @@ def module_backbone(module: nn.Module, preprocessing: Preprocessing) -> Backbone
     weights = base.hash_of_weights(network.state_dict().values())
     marks: Json = {"weights_hash": weights, "all_weights_hash": weights, "probe_output": base.probe_output_of(features)}
     identity = BackboneIdentity(spec=spec, activation="other", preprocessing=preprocessing, **marks)
-    return Backbone(identity, None, preprocessing.size, network, None, None)
+    return Backbone(identity, None, preprocessing.size, features.shape[1], network, None, None)
 
 
 def read_preprocessing(given: Any) -> Preprocessing:

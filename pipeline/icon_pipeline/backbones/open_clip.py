@@ -114,7 +114,15 @@ def _text_tower(model_name: str, clip: Any) -> base.TextTower:
         if isinstance(tokenizer := load_tokenizer(), open_clip.SimpleTokenizer):
             lengths = [len(tokenizer.encode(prompt)) + 2 for prompt in prompts]
             base.check_lengths(prompts, lengths, tokenizer.context_length)
-        embeddings: Tensor = clip.encode_text(tokenizer(prompts).to(words.weight.device))
+        tokens = tokenizer(prompts).to(words.weight.device)
+        shortened = {}
+        if getattr(clip, "text_pool_type", "") == "argmax" and getattr(clip, "attn_mask", None) is not None:
+            # No word sees a later one, so the padding, which is most of the work, changes nothing.
+            tokens = tokens[:, : (end := int(tokens.argmax(1).max()) + 1)]
+            shortened["module.positional_embedding"] = clip.positional_embedding[:end]
+            shortened["module.attn_mask"] = clip.attn_mask[:end, :end]
+        encoding = base.Bound(clip, type(clip).encode_text)
+        embeddings: Tensor = torch.func.functional_call(encoding, shortened, tokens)
         return embeddings
 
     return base.TextTower(embed, clip, words)

@@ -2,14 +2,13 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import zarr
 from numpy.typing import NDArray
-from zarr.codecs import Crc32cCodec, ZstdCodec
 
 from icon_core.errors import IconError, some
 from icon_pipeline.digests import digest
@@ -26,6 +25,7 @@ DIMENSION_NAMES = {
 FILL_VALUES = {"f": np.nan, "u": 0, "b": False}
 
 Columns = dict[str, NDArray[Any]]
+_zarr = partial(import_module, "zarr")  # icon predict does without it, and starts sooner
 
 
 class Damaged(IconError):
@@ -68,7 +68,7 @@ class Group:
 
     def _verified(self, name: str) -> NDArray[Any] | None:
         with suppress(Exception):  # Zarr and its codecs raise many kinds
-            values = np.asarray(zarr.open_array(self.place / name, mode="r")[...])
+            values = np.asarray(_zarr().open_array(self.place / name, mode="r")[...])
             # A deleted chunk reads as the fill value, so Zarr's own checksum is not enough.
             return values if digest(values) == self.attributes["columns"][name] else None
         return None
@@ -113,20 +113,20 @@ class FeatureTable(Group):
 
     def create_features(self) -> None:
         for name, columns in self.parts.items():
-            zarr.create_array(
+            _zarr().create_array(
                 self.path / name,
                 shape=(self.rows, len(columns)),
                 chunks=(self.chunk_rows, len(columns)),
                 dtype="float16",
                 fill_value=np.nan,
-                compressors=[Crc32cCodec()],
+                compressors=[_zarr().codecs.Crc32cCodec()],
                 dimension_names=("row", "feature" if name == "features" else "inner_feature"),
                 overwrite=True,
             )
 
     @cached_property
-    def _arrays(self) -> "dict[str, zarr.Array[Any]]":
-        return {name: zarr.open_array(self.place / name, mode="r+") for name in self.parts}
+    def _arrays(self) -> dict[str, Any]:
+        return {name: _zarr().open_array(self.place / name, mode="r+") for name in self.parts}
 
     def span(self, chunk: int) -> slice:
         return slice(chunk * self.chunk_rows, min((chunk + 1) * self.chunk_rows, self.rows))
@@ -215,12 +215,12 @@ def _write_attributes(path: Path, attributes: Json) -> None:
 
 def _write_column(path: Path, name: str, values: NDArray[Any]) -> None:
     is_text = values.dtype.kind in "OTU"
-    zarr.create_array(
+    _zarr().create_array(
         path / name,
         data=values.astype(np.dtypes.StringDType()) if is_text else values,
         chunks=(max(1, min(len(values), COLUMN_CHUNK_ROWS)), *values.shape[1:]),
         fill_value="" if is_text else FILL_VALUES.get(values.dtype.kind, -1),
-        compressors=[ZstdCodec(), Crc32cCodec()],
+        compressors=[_zarr().codecs.ZstdCodec(), _zarr().codecs.Crc32cCodec()],
         dimension_names=DIMENSION_NAMES.get(name, ("row",)),
         overwrite=True,
     )

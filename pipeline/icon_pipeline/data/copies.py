@@ -118,13 +118,12 @@ def _outlines(table: ImageTable) -> Floats:
 
 def _sets_among(images: Cells, outlines: Floats) -> Indices:
     """For each of a class's different files, the first of its copies."""
-    from sklearn.neighbors import NearestNeighbors
-
     if len(images) < 2:
         return np.arange(len(images))
-    index = NearestNeighbors(n_neighbors=min(CANDIDATES, len(images) - 1)).fit(outlines.astype(np.float32))
-    distances, others = index.kneighbors()
-    rows, ranks = np.nonzero((distances < FARTHEST_OUTLINE) & outlines.any(1, keepdims=True))
+    tree = scipy.spatial.KDTree(outlines)
+    _, others = tree.query(outlines, 1 + CANDIDATES, distance_upper_bound=FARTHEST_OUTLINE, workers=-1)
+    is_another = (others < len(images)) & (others != np.arange(len(images))[:, None])
+    rows, ranks = np.nonzero(is_another & outlines.any(1, keepdims=True))
     pairs = np.unique(np.sort([rows, others[rows, ranks]], axis=0), axis=1)
     sketches = dict(zip(needed := np.unique(pairs), in_threads(sketch_of, images[needed]), strict=True))
     found = np.array([difference(sketches[one], sketches[other]) for one, other in pairs.T])

@@ -13,7 +13,7 @@ from icon_pipeline.backbones.loading import MODULE_PREFIX, load_backbone
 from icon_pipeline.data.images import is_reducible
 from icon_pipeline.data.table import UNLABELLED, Cells, ImageTable
 from icon_pipeline.description import READING, Checks, EncoderDescription, Fidelity
-from icon_pipeline.devices import CPU, choose_device, choose_precision, device_name
+from icon_pipeline.devices import AUTOCAST, CPU, choose_device, choose_precision, device_name
 from icon_pipeline.digests import digest
 from icon_pipeline.encode import tuning
 from icon_pipeline.encode.encoder import MIN_FIDELITY, Encoder, when_to_compile
@@ -82,7 +82,8 @@ def resolve_encoder(
     attempts = list(dict.fromkeys([precision, asked, *([choose_precision("auto", device), "fp32"] * gives_way)]))
     for attempt, following in zip_longest(attempts, attempts[1:]):
         encoder = Encoder(backbone, device, attempt, options.merge_tokens, compiling)
-        fidelity = None if encoder.is_exact else encoder.fidelity(sample)
+        is_mild = attempt in AUTOCAST and not options.merge_tokens  # it fails on any image, or on none
+        fidelity = None if encoder.is_exact else encoder.fidelity(sample[:2] if is_mild else sample)
         if fidelity is None or fidelity.mean_cosine >= least:
             break
         if not following:

@@ -8,9 +8,8 @@ import sys
 import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
+from contextlib import suppress
 from functools import partial
-from importlib import metadata
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -58,13 +57,13 @@ class Graph:
     """Each core takes its own images through it. Where they are too few for that, the cores share each image."""
 
     def __init__(self, identity: BackboneIdentity, precision: str, merge_tokens: int, runtime: str) -> None:
-        key = digest(identity.of_the_network(), merge_tokens, GRAPH_REVISION, runtime, metadata.version(runtime))
-        self.folder = kept_path(f"{precision}-{key}")
+        self.is_int8 = precision.startswith("int8")
+        key = digest(identity.of_the_network(), merge_tokens, GRAPH_REVISION)
+        self.folder = kept_path(f"{precision if self.is_int8 else 'fp32'}-{key}")  # OpenVINO rounds it as it opens it
         self.path = self.folder / GRAPH_FILE
         self.precision = precision
         self.runtime = runtime
         self.size = identity.preprocessing.size
-        self.is_int8 = precision.startswith("int8")
         # In int8 a whole batch would be rounded by one scale, so that a feature would depend on its neighbours.
         self.images_a_call = 1 if self.is_int8 else max(1, min(PIXELS_A_CALL // self.size**2, MOST_IMAGES_A_CALL))
         self._sessions: dict[bool, Network] = {}
@@ -88,8 +87,6 @@ class Graph:
                     if not self.is_int8:
                         self._check(network, inner_dimensions)
                 finally:
-                    self._sessions.clear()  # Windows cannot move a file that is mapped
-                    self._had_many = False
                     self.path = self.folder / GRAPH_FILE
         make_room_beside(self.folder)
 
@@ -110,8 +107,7 @@ class Graph:
     @torch.no_grad()
     def _check(self, network: nn.Module, inner_dimensions: int) -> None:
         np.savez(self.path.with_name(EXPECTED_FILE), features=network(patterns(self.size)), inner=inner_dimensions)
-        cosine = min(self._cosine(self, images) for images in (2 * torch.get_num_threads(), 1))  # in both sessions
-        if cosine < LEAST_COSINE[self.precision]:
+        if (cosine := self._cosine(on_onnxruntime(self.path, torch.get_num_threads()), 3)) < LEAST_COSINE["fp32"]:
             raise ValueError(f"its features have a cosine of only {cosine:.4f} to PyTorch's")
 
     def _cosine(self, network: Network, images: int) -> float:
@@ -131,8 +127,7 @@ class Graph:
 
     def _session(self, shares_images: bool) -> Network:
         if shares_images not in self._sessions:
-            remedy = "Delete that folder, and it will be made again."
-            with explained(f"open {self.folder}", remedy) if self.path.parent == self.folder else nullcontext():
+            with explained(f"open {self.folder}", "Delete that folder, and it will be made again."):
                 self._sessions[shares_images] = self._opened(shares_images)
         return self._sessions[shares_images]
 
@@ -140,11 +135,12 @@ class Graph:
         threads = torch.get_num_threads()
         if self.runtime == "openvino":
             shape = 1 if shares_images else self.images_a_call, 3, self.size, self.size
-            network = on_openvino(self.path, shape, 1 if shares_images else threads)
-            # A process of OpenVINO 2026.5 can give wrong features without an error, from a graph that is sound.
-            cosine = self._cosine(lambda images: data_parallel(network, images.split(1)), 1 if shares_images else 2)
-            if cosine >= LEAST_COSINE[self.precision]:
-                return network
+            with suppress(RuntimeError):
+                network = on_openvino(self.path, shape, 1 if shares_images else threads)
+                # A process of OpenVINO 2026.5 can give wrong features without an error, from a graph that is sound.
+                cosine = self._cosine(lambda images: data_parallel(network, images.split(1)), 1 if shares_images else 2)
+                if cosine >= LEAST_COSINE[self.precision]:
+                    return network
             log.info("OpenVINO failed its check, so ONNX Runtime runs the backbone, in fp32.")
         return on_onnxruntime(self.path, threads if shares_images else 1)
 

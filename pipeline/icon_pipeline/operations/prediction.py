@@ -1,6 +1,7 @@
 """Features for a model, made as its own were or taken from a cache, and its answers to them."""
 
 import functools
+import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -37,6 +38,7 @@ from icon_pipeline.runs.config import note_test_copies, require_classes
 CHUNK_ROWS = 256
 EXPECTED_UNFAMILIAR = 0.05  # of images like the training ones
 FEWEST_FOR_A_GPU = 16  # a kept graph is done with fewer before the backbone's library has loaded
+FEWEST_FOR_BF16 = 4  # and in fp32 with fewer, before OpenVINO has compiled it
 
 
 def cache_for(model: Model, path: Path) -> Cache:
@@ -93,13 +95,15 @@ def rows_in(path: Path, split: str, model: Model) -> Rows:
     return rows if texts_fit(model, cache.description.text) else replace(rows, texts=None)
 
 
-def encoder_of(model: Model, device: torch.device | None = None) -> Encoder:
+def encoder_of(model: Model, images: float = math.inf) -> Encoder:
     """A backbone that is said to have moved is checked at once. Any other is loaded only where it is needed."""
     load = functools.cache(model.load_backbone)
     if model.backbone_is_at != (None, None) or not model.source:
         load()
     assert model.source
-    return Encoder.described(model.source, load, device or model.backbone_device)
+    is_exact = images < FEWEST_FOR_BF16 and model.source.precision == "bf16"
+    source = model.source.changed(precision="fp32") if is_exact else model.source
+    return Encoder.described(source, load, CPU if images < FEWEST_FOR_A_GPU else model.backbone_device)
 
 
 def encode_images(encoder: Encoder, model: Model, images: Images) -> Encoded:
@@ -246,7 +250,7 @@ def features_of(model: Model, files: list[str], cached: list[Rows]) -> Encoded:
         features[places >= 0] = rows.features[places[places >= 0]]
     if not (new := np.flatnonzero(np.isnan(features[:, 0])).tolist()):
         return Encoded(features, {})
-    encoder = encoder_of(model, CPU if len(new) < FEWEST_FOR_A_GPU else None)
+    encoder = encoder_of(model, len(new))
     features[new], left_out = encode_images(encoder, model, [files[row] for row in new])
     return Encoded(features, {new[row]: why for row, why in left_out.items()})
 
