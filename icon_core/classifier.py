@@ -38,9 +38,11 @@ MAP_PREFIX = "feature_map:"
 class Classifier(torch.nn.Module):
     """A learner, behind the feature map of `icon stabilize` if it has one."""
 
+    kind_of = staticmethod(method_named)
+
     def __init__(self, method: str, settings: Settings, space: FeatureSpace, seed: int, device: torch.device) -> None:
         super().__init__()
-        kind = method_named(method)
+        kind = self.kind_of(method)
         if kind.needs_aligned_text and not space.text_aligned:
             raise IconError(f"{method} needs class texts in the same space as the images, as CLIP gives them.")
         self.method = method
@@ -55,7 +57,7 @@ class Classifier(torch.nn.Module):
     def begin(self, settings: Settings, space: FeatureSpace) -> None:
         """With a learner that knows nothing."""
         with plain_torch(self.device), seeded(self.seed):
-            self.learner = method_named(self.method)(settings, space).to(self.device).eval()
+            self.learner = self.kind_of(self.method)(settings, space).to(self.device).eval()
         self.tasks_learned = 0
 
     @property

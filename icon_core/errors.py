@@ -35,6 +35,10 @@ class HeldBack(IconError):
     """A batch that fails a check, which the user may overrule."""
 
 
+class Overlap(IconError):
+    """Of two models, that cannot be taken out exactly."""
+
+
 def unknown(kind: str, name: str, known: Iterable[str]) -> IconError:
     """An error for a misspelt name that offers the nearest known one."""
     choices = sorted(known)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,16 +25,16 @@ class Counts:
     @property
     def accuracy_matrix(self) -> list[list[float | None]]:
         steps = range(len(self.correct))
-        return [[_percent(row[t], self.totals[t]) if t < len(row) else None for t in steps] for row in self.correct]
+        return [[percent(row[t], self.totals[t]) if t < len(row) else None for t in steps] for row in self.correct]
 
     @property
     def step_accuracies(self) -> list[float | None]:
         """Top-1 accuracy on the pooled test rows of the tasks so far."""
-        return [_percent(sum(row), sum(self.totals[: len(row)])) for row in self.correct]
+        return [percent(sum(row), sum(self.totals[: len(row)])) for row in self.correct]
 
     @property
     def average(self) -> float | None:
-        return _mean(self.step_accuracies)
+        return mean_of(self.step_accuracies)
 
     @property
     def last(self) -> float | None:
@@ -47,19 +48,19 @@ class Counts:
     @property
     def forgetting(self) -> float:
         """Chaudhry et al. (2018). Zero with one task, where nothing could be forgotten."""
-        return _mean(self.forgetting_by_task) or 0.0
+        return mean_of(self.forgetting_by_task) or 0.0
 
     @property
     def backward_transfer(self) -> float:
         """Lopez-Paz and Ranzato (2017): each earlier task's final accuracy, less its accuracy when just learned."""
-        return _mean([history[-1] - history[0] for history in self._histories() if history]) or 0.0
+        return mean_of([history[-1] - history[0] for history in self._histories() if history]) or 0.0
 
     @property
     def base_and_novel(self) -> tuple[float | None, float | None, float | None]:
         """After the last step: the accuracy on the first task, on all later ones, and their harmonic mean."""
         first, *later = self.correct[-1]
-        base = _percent(first, self.totals[0])
-        novel = _percent(sum(later), sum(self.totals[1:]))
+        base = percent(first, self.totals[0])
+        novel = percent(sum(later), sum(self.totals[1:]))
         if base is None or novel is None:
             return base, novel, None
         return base, novel, 2 * base * novel / (base + novel) if base + novel else 0.0
@@ -69,11 +70,11 @@ class Counts:
         return [[one for one in column[task:] if one is not None] for task, column in enumerate(columns)]
 
 
-def _percent(correct: int, total: int) -> float | None:
+def percent(correct: int, total: int) -> float | None:
     return 100 * correct / total if total else None
 
 
-def _mean(values: Sequence[float | None]) -> float | None:
+def mean_of(values: Sequence[float | None]) -> float | None:
     present = [value for value in values if value is not None]
     return sum(present) / len(present) if present else None
 
@@ -96,6 +97,32 @@ def precisions_and_recalls(scores: Floats, is_positive: NDArray[np.bool_]) -> tu
     thresholds = np.unique(scores[is_positive])[::-1]
     taken, found = (len(own) - np.searchsorted(np.sort(own), thresholds) for own in (scores, scores[is_positive]))
     return 100 * found / taken, 100 * found / is_positive.sum()
+
+
+def precision_shares(scores: Floats, marks: NDArray[Any]) -> Floats:
+    """Each row's share of each tag's average precision, which a column adds up to. -1 marks what was not asked."""
+    shares = np.zeros(marks.shape)
+    for tag, (own, truths) in enumerate(zip(scores.T, marks.T, strict=True)):
+        positives = own[truths == 1]
+        taken, found = (len(one) - np.searchsorted(np.sort(one), positives) for one in (own[truths >= 0], positives))
+        shares[truths == 1, tag] = 100 * found / taken / len(positives)
+    return shares
+
+
+def mean_average_precision(scores: Floats, marks: NDArray[Any]) -> float | None:
+    """Over the tags that some row has."""
+    return mean_of(precision_shares(scores, marks).sum(0)[(marks == 1).any(0)].tolist())
+
+
+def map_interval(scores: Floats, marks: NDArray[Any], groups: NDArray[np.int64] | None = None) -> tuple[float, float]:
+    """At 95%, by drawing the rows or their groups again."""
+    _, units = np.unique(np.arange(len(marks)) if groups is None else groups, return_inverse=True)
+    draws = np.random.default_rng(0).multinomial(count := units.max() + 1, np.full(count, 1 / count), 200)
+    drawn = (np.repeat(np.arange(len(marks)), times[units]) for times in draws)
+    low, high = np.percentile(
+        list(filter(None, (mean_average_precision(scores[r], marks[r]) for r in drawn))), [2.5, 97.5]
+    )
+    return low, high
 
 
 def auroc(known: Floats, unknown: Floats) -> float:

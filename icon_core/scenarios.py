@@ -145,6 +145,24 @@ def hold_out_together(strata: Indices, groups: Indices, wanted: NDArray[Any], se
     return held
 
 
+def dealt_by_tags(marks: NDArray[Any], shares: Sequence[float], seed: int, groups: Indices | None = None) -> Indices:
+    """Each row's part, so that the parts have those `shares` of each tag, and an image of it if there are enough.
+
+    The rarest tag is dealt first (Sechidis et al., 2011). Rows of one of the `groups` stay together.
+    """
+    _, units = np.unique(np.arange(len(marks)) if groups is None else groups, return_inverse=True)
+    has = np.zeros((units.max(initial=-1) + 1, marks.shape[1] + 1), bool)
+    np.logical_or.at(has, units, np.pad(marks > 0, ((0, 0), (0, 1)), constant_values=True))
+    wanted = np.outer(shares, has.sum(0)).clip(1)
+    parts = np.full(len(has), -1)
+    order = np.random.default_rng(seed).permutation(len(has))
+    for tag in np.argsort(has.sum(0), kind="stable"):
+        for unit in order[has[order, tag] & (parts[order] < 0)]:
+            parts[unit] = np.lexsort((-wanted[:, -1], -wanted[:, tag]))[0]
+            wanted[parts[unit]] -= has[unit]
+    return parts[units]
+
+
 def linked(count: int, first: Indices, second: Indices) -> Indices:
     """For each of `count` rows, the first one that these pairs link it to, directly or through others."""
     from scipy.sparse import coo_array, csgraph

@@ -58,6 +58,17 @@ def blobs(classes=6, train=40, test=15, dimensions=16, noise=0.6, seed=0):
     return arrays
 
 
+def tagged_rows(train=200, test=100, noise=0.8, rows_seed=0):
+    """The same for four tags. A row is the sum of its tags' centres."""
+    centres, offsets = np.random.default_rng(0).normal(size=(2, 4, 16))
+    random = np.random.default_rng(rows_seed)
+    arrays = {"text_embeddings": centres + 0.3 * offsets, "text_aligned": True, "class_names": list("abcd")}
+    for split, rows in (("train", train), ("test", test)):
+        marks = arrays[f"{split}/labels"] = (random.random((rows, 4)) < [0.5, 0.4, 0.3, 0.2]).astype(np.int8)
+        arrays[f"{split}/features"] = 3 + marks @ centres + noise * random.normal(size=(rows, 16))
+    return arrays
+
+
 def write_cache():
     np.savez("blobs.npz", **blobs())
     run("import", "blobs.npz", "--out", "blobs.zarr")

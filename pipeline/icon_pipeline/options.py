@@ -46,6 +46,7 @@ class ReadingOptions(Frozen):
     column: Annotated[Texts, Flag("A table's column, as label=NAME or group=NAME. Repeatable.", None, list[str])] = ()
     class_names: Annotated[Path | None, Flag("A file with a name for each label: in order, or beside it.")] = None
     keep_label: Annotated[Texts, Flag("A label such as NA or 2-Jan that is a class. Repeatable.", None, list[str])] = ()
+    tags: Annotated[bool | None, Flag("An image has any number of labels. By default, if the data shows it.")] = None
     unlabelled: Annotated[Path | None, Flag("A folder of images without labels, for icon review.")] = None
     domains: Annotated[bool, Flag("Read <domain>/<class>/ folders, each domain as a task.")] = False
     class_list: Annotated[str, Flag("For imagenet100: first100, pycil or cmc.")] = "first100"

@@ -24,13 +24,15 @@ from icon_core.learner import Settings, plain_torch, seeded
 from icon_core.methods import method_named
 from icon_core.space import FeatureSpace
 from icon_pipeline.cache.reader import Cache, Rows
-from icon_pipeline.devices import choose_device, learning_device
-from icon_pipeline.digests import positions_of
+from icon_pipeline.data.tags import checked_marks
+from icon_pipeline.devices import CPU, choose_device, learning_device
+from icon_pipeline.digests import positions_of, row_digests
 from icon_pipeline.encode.encoder import begins_with_a_part, unstorable_rows
 from icon_pipeline.migrations import MODEL, read_format_4_pickles
 from icon_pipeline.model.model import Model
-from icon_pipeline.model.records import UNKNOWN, ModelHeader, step_now
+from icon_pipeline.model.records import UNKNOWN, ModelHeader, Source, step_now
 from icon_pipeline.model.saving import writing_model
+from icon_pipeline.model.tags import TagModel, unpacked
 from icon_pipeline.operations.prediction import cache_for
 from icon_pipeline.records import validated
 from icon_pipeline.runs.store import load_model
@@ -56,7 +58,7 @@ class IconClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
             parts. Texts that are narrower than the rows say the same.
 
     Attributes:
-        classes_: The labels so far, sorted, in the type that they were given in.
+        classes_: The labels so far, sorted, in the type that they were given in. Tags stay in their order.
         n_features_in_: The width of a feature.
         feature_names_in_: The columns, if it was given a DataFrame. Later ones must be the same, in the same order.
 
@@ -105,7 +107,8 @@ class IconClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
 
         Args:
             X: Features, (rows, dimensions).
-            y: Labels, (rows,): integers or strings, new or known.
+            y: Labels, (rows,): integers or strings, new or known. Or [tags](tags.md), (rows, tags): 1, 0, and -1 or
+                NaN where it was not asked. A DataFrame's columns name them, and otherwise they are numbered.
             classes: Not needed. Labels to list in `classes_` before they come. Until then their probability is 0.
             texts: Maps each new label to its embedding (dimensions,) in the features' own space, as CLIP gives it.
                 Give it in every call or in none. Where `X` has no rows, its new labels become classes by name alone.
@@ -117,12 +120,16 @@ class IconClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
     def predict_proba(self, X: Any) -> NDArray[np.float64]:
         """From features (rows, dimensions) to probabilities (rows, classes), in the order of `classes_`."""
         features = self._fitting(X)
+        if isinstance(self._model, TagModel):
+            return np.asarray(self._model.answers_to(features)[0], np.float64)
         probabilities = F.pad(self._model.probabilities(features), (0, 1))[:, self._columns].double()
         return (probabilities / probabilities.sum(1, keepdim=True)).numpy()
 
     def predict(self, X: Any) -> NDArray[Any]:
-        """From features (rows, dimensions) to labels (rows,). A model's costs count, if it has any."""
+        """From features (rows, dimensions) to labels (rows,), or tags (rows, tags). A model's costs count."""
         features = self._fitting(X)
+        if isinstance(self._model, TagModel):
+            return np.asarray(self._model.answers_to(features)[1], np.int64)
         return np.asarray(self._labels[self._model.decisions(features)[1][:, 0].numpy()])
 
     def novelty(self, X: Any) -> NDArray[np.float64]:
@@ -176,7 +183,7 @@ class IconClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
             warnings.warn(f"There is no device {self.device} here, so this classifier runs on the CPU.", stacklevel=2)
             self.device = "cpu"
             device = torch.device("cpu")
-        self._model = Model.unpacked(ModelHeader.among(header), tensors, device)
+        self._model = unpacked(ModelHeader.among(header), tensors, device)
 
     def _fitting(self, X: Any) -> Tensor:
         """The features, provided that they have the columns that were learned from."""
@@ -195,6 +202,8 @@ class IconClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         device = learning_device(choose_device(self.device))
         with reading("settings"):
             given = dict(self.settings or {})
+        if earlier.has_tags if earlier else is_matrix(y):
+            return self._adopt(self._with_tags(earlier, X, y, texts, validated(Settings(), given)))
         settings = validated(method_named(self.method).defaults, given)
         with plain_torch(device):
             if texts and has_no_rows(X):
@@ -217,7 +226,7 @@ class IconClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
                 space = read_space(features, texts, self.inner_dimensions)
                 model = Model(self.method, settings, space, read_seed(self.random_state), device)
                 model.label_type = label_type
-                model.feature_names = list(X.columns) if set(map(type, getattr(X, "columns", ()))) == {str} else None
+                model.feature_names = names_of_columns(X)
             names = list(values)
             if len(features):
                 numbers = np.arange(len(labels))
@@ -230,10 +239,31 @@ class IconClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
             model.record(step_now("partial_fit" if earlier else "fit", len(features), names))
         return self._adopt(model, to_come)
 
+    def _with_tags(self, earlier: Any, X: Any, y: Any, texts: Mapping[Any, Any] | None, settings: Settings) -> Model:
+        """A row is known by its features, so an answer that comes again counts once."""
+        features = self._fitting(X) if earlier else read_features(X)
+        with reading("y"):
+            marks = checked_marks(check_array(y, accept_sparse=False, dtype="f8", ensure_all_finite="allow-nan"), "y")
+        if len(marks) != len(features):
+            raise IconError(f"X has {plural(len(features), 'row')} and y has {len(marks):,}.")
+        known = labels_of(earlier).tolist() if earlier else []
+        values = list(getattr(y, "columns", [*known, *range(len(known), marks.shape[1])][: marks.shape[1]]))
+        space = earlier.space if earlier else read_space(features, texts, self.inner_dimensions)
+        model = copy.deepcopy(earlier) or TagModel(self.method, settings, space, read_seed(self.random_state), CPU)
+        model.label_type = earlier.label_type if earlier else "str" if isinstance(values[0], str) else "int"
+        named = {str(value): value for value in values}
+        numbers, keys = np.arange(len(marks)), row_digests(features.half().numpy())
+        rows = Rows(features.numpy(), marks, numbers, list(named), numbers, keys, texts=read_texts(model, texts, named))
+        model.learn_tags(rows, Source())
+        model.feature_names = earlier.feature_names if earlier else names_of_columns(X)
+        model.record(step_now("partial_fit" if earlier else "fit", len(marks), named))
+        return model
+
     def _adopt(self, model: Model, to_come: Sequence[Any] = ()) -> Self:
         labels = labels_of(model)
         with reading("classes"):
             self.classes_ = np.union1d(labels, np.array(to_come, str if labels.dtype.kind == "U" else labels.dtype))
+        self.classes_ = labels if model.has_tags else self.classes_
         self._model = model
         self._labels = labels
         self._columns = positions_of(self.classes_.tolist(), labels.tolist())  # -1 for a class that has not come
@@ -292,6 +322,15 @@ def read_features(X: Any, fewest_columns: int = 2) -> Tensor:
     if faults := unstorable_rows(array):
         raise IconError(f"Row {min(faults)} of X {faults[min(faults)]}.")
     return torch.tensor(array)
+
+
+def names_of_columns(X: Any) -> list[str] | None:
+    return list(X.columns) if set(map(type, getattr(X, "columns", ()))) == {str} else None
+
+
+def is_matrix(y: Any) -> bool:
+    with reading("y"):
+        return (y.shape if hasattr(y, "shape") else np.asarray(y).shape)[1:] > (1,)
 
 
 def has_no_rows(X: Any) -> bool:

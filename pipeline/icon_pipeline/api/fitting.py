@@ -5,22 +5,27 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+import torch
+
 from icon_core.errors import IconError, plural, some
 from icon_pipeline.backbones.base import Backbone
 from icon_pipeline.cache.choosing import Candidate
 from icon_pipeline.cache.extraction import extract_features
 from icon_pipeline.cache.reader import Cache
 from icon_pipeline.devices import choose_device
+from icon_pipeline.io import Json
 from icon_pipeline.model.records import step_now
 from icon_pipeline.model.saving import writing_model
 from icon_pipeline.operations.learning import Learned, Plan, learn
 from icon_pipeline.operations.prediction import LabelledSource
+from icon_pipeline.operations.tagging import train_tags
 from icon_pipeline.options import ExtractOptions
 from icon_pipeline.records import Frozen
 from icon_pipeline.report import models
 from icon_pipeline.report.page import Gathered, TestedModel, tested_model, write_page
 from icon_pipeline.report.review import Reviewed
 from icon_pipeline.report.tables import require_free
+from icon_pipeline.report.tags import tested_tags
 from icon_pipeline.runs.config import make_config
 from icon_pipeline.runs.folder import summary_of
 from icon_pipeline.runs.training import Trainer
@@ -38,10 +43,11 @@ class Fitted(Frozen):
     report: str
     backbone: str
     candidates: list[Candidate]  # empty where the backbone was named, or was chosen before
-    accuracy: float | None  # None without test images
-    interval: tuple[float, float] | None
-    test_images: int
-    weak_classes: dict[str, float]  # with their recalls, the lowest first
+    accuracy: float | None = None  # None without test images
+    map: float | None = None  # in its place, of tags
+    interval: tuple[float, float] | None = None
+    test_images: int = 0
+    weak_classes: dict[str, float]  # with their recalls, or of tags their F1. The lowest first
     untested_classes: list[str]
     suspect_labels: int
     learned: Learned | None  # if the model was there before
@@ -51,9 +57,11 @@ class Fitted(Frozen):
         if self.interval:
             images = plural(self.test_images, "test image")
             low, high = self.interval
-            yield f"It labels {self.accuracy:.1f}% of {images} correctly (95% interval: {low:.1f} to {high:.1f})."
-            weak = [f"{name} ({recall:.0f}% found)" for name, recall in self.weak_classes.items()]
-            yield f"Weak classes: {some(weak)}. More images of them help most." if weak else "No class is far behind."
+            how = f"It labels {self.accuracy or 0:.1f}% of {images} correctly", "classes", "found"
+            said, kind, unit = how if self.map is None else (f"Its mAP is {self.map:.1f} on {images}", "tags", "F1")
+            yield f"{said} (95% interval: {low:.1f} to {high:.1f})."
+            weak = [f"{name} ({score:.0f}% {unit})" for name, score in self.weak_classes.items()]
+            yield f"Weak {kind}: {some(weak)}. More images of them help most." if weak else f"No {kind} are far behind."
         if self.untested_classes:
             yield f"Not tested, for want of test images: {some(self.untested_classes)}."
         if self.suspect_labels:
@@ -85,13 +93,14 @@ def fit_model(source: object, out: Path, options: ExtractOptions, module: Backbo
         models.warn_about(learned)
     else:
         with writing_model(out) as save, tempfile.TemporaryDirectory() as runs:
-            run = Trainer(cache, device, Path(runs)).train(make_config(ALL_AT_ONCE))
+            if cache.has_tags:
+                run = train_tags(cache, ALL_AT_ONCE, None, Path(runs))
+            else:
+                run = Trainer(cache, device, Path(runs)).train(make_config(ALL_AT_ONCE))
             save(run.model(device), step_now("fit"))
-    tested = tested_model(out, path, device) if _has_test_rows(cache) else TestedModel(summary_of(out), None, None)
-    write_page(Gathered([], [], [], [tested]), report)
-    found = tested.assessment
-    recalls = {name: one.recall for name, one in found.per_class.items() if one.recall is not None} if found else {}
-    weak = [name for name in recalls if found and recalls[name] < found.accuracy - POINTS_BEHIND]
+    found = _tags_tested(out, cache, report) if cache.has_tags else _classes_tested(out, cache, report, device)
+    scores, usual = found.pop("scores"), found.pop("usual")
+    weak = [name for name, score in scores.items() if score is not None and score < usual - POINTS_BEHIND]
     assert cache.description.backbone
     return Fitted(
         model=str(out),
@@ -99,15 +108,26 @@ def fit_model(source: object, out: Path, options: ExtractOptions, module: Backbo
         report=str(report),
         backbone=cache.description.backbone.spec,
         candidates=extracted.candidates,
-        accuracy=found.accuracy if found else None,
-        interval=found.interval if found else None,
-        test_images=found.images if found else 0,
-        weak_classes={name: recalls[name] for name in sorted(weak, key=recalls.__getitem__)},
-        untested_classes=[name for name in tested.summary.class_counts if name not in recalls],
+        weak_classes={name: scores[name] for name in sorted(weak, key=scores.__getitem__)},
+        untested_classes=[name for name in summary_of(out).class_counts if scores.get(name) is None],
         suspect_labels=len(Reviewed(path, None, 0).suspects),
         learned=learned,
+        **found,
     )
 
 
-def _has_test_rows(cache: Cache) -> bool:
-    return cache.summary().tables["test"].rows > 0
+def _classes_tested(out: Path, cache: Cache, report: Path, device: torch.device) -> Json:
+    has_rows = cache.summary().tables["test"].rows > 0
+    tested = tested_model(out, cache.path, device) if has_rows else TestedModel(summary_of(out), None, None)
+    write_page(Gathered([], [], [], [tested]), report)
+    if not (found := tested.assessment):
+        return {"scores": {}, "usual": 0}
+    scores = {"scores": {name: one.recall for name, one in found.per_class.items()}, "usual": found.accuracy}
+    return scores | {"accuracy": found.accuracy, "interval": found.interval, "test_images": found.images}
+
+
+def _tags_tested(out: Path, cache: Cache, report: Path) -> Json:
+    write_page(Gathered([], [], [], [], tagged=[tested := tested_tags(out, cache.path)]), report)
+    found = tested.assessment
+    scores = {"scores": {name: one.f1 for name, one in found.per_tag.items()}, "usual": found.class_f1}
+    return scores | {"map": found.map, "interval": found.interval, "test_images": found.images}

@@ -27,6 +27,7 @@ from icon_pipeline.operations.prediction import (
     predictions,
     with_folders_listed,
 )
+from icon_pipeline.operations.tagging import results_of, train_tags
 from icon_pipeline.options import ExtractOptions, checked_options
 from icon_pipeline.runs import store
 from icon_pipeline.runs.config import make_config
@@ -129,6 +130,8 @@ def run_scenario(
         (100.0, 2)
     """
     cache = cache if isinstance(cache, Cache) else open_cache(cache)
+    if cache.has_tags:
+        return results_of(train_tags(cache, config, Path(out) if out else None)).as_json()
     chosen = make_config(config, cache.header.exemplars)
     return Trainer(cache, choose_device(device)).train(chosen, Path(out) if out else None).results().as_json()
 

@@ -1,25 +1,28 @@
 """Which backbone suits a dataset, by cross-validation on a sample of its training images."""
 
-import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from icon_core.classifier import Classifier
 from icon_core.errors import IconError
-from icon_core.learner import seeded
+from icon_core.learner import Settings, seeded
 from icon_core.methods.icon.state import IconSettings
 from icon_core.methods.memory import dealt_folds
+from icon_core.methods.tags import POOLED, TagRidge
+from icon_core.metrics import Floats, precision_shares
 from icon_core.scenarios import Indices, ranks_within_class
 from icon_core.space import FeatureSpace
 from icon_pipeline.backbones.base import Backbone
 from icon_pipeline.backbones.loading import load_backbone
 from icon_pipeline.cache.reader import CacheHeader
 from icon_pipeline.data.table import ImageTable
+from icon_pipeline.data.tags import Marks
 from icon_pipeline.devices import CPU
 from icon_pipeline.encode.encoder import Encoder
 from icon_pipeline.environment import log, progress, warn
@@ -58,8 +61,8 @@ class Trial:
     begun: Begun
     features: dict[int, NDArray[np.float16]] = field(default_factory=dict)  # by the table's row. NaN if unreadable
 
-    def hits(self, table: ImageTable, rows: Indices) -> NDArray[np.bool_]:
-        """For each of the rows, by a learner that has the other folds."""
+    def hits(self, table: ImageTable, rows: Indices) -> Floats:
+        """For each of the rows, by a learner that has the other folds. Of tags, their mean is the mAP."""
         encoder, header, texts = self.begun
         new = [row for row in rows.tolist() if row not in self.features]
         with progress(f"Trying {self.spec}", len(new), "images") as advance:
@@ -68,12 +71,16 @@ class Trial:
         features = torch.from_numpy(np.stack([self.features[row] for row in rows.tolist()]))
         is_read = ~features[:, 0].isnan()
         sample = table[rows]
+        text_dimensions = 0 if texts is None else texts.shape[1]
+        space = FeatureSpace(header.dimensions, text_dimensions, texts is not None, header.inner_dimensions)
+        if table.has_tags:
+            return _shares_of_map(
+                features.nan_to_num(), np.where(is_read[:, None], sample.targets, -1), sample.units, space, texts
+            )
         labels = torch.from_numpy(sample.numbers)
         with seeded(0):
             units = torch.arange(len(rows)) if (found := sample.units) is None else torch.from_numpy(found)
             folds = dealt_folds(labels, units, FOLDS)
-        text_dimensions = 0 if texts is None else texts.shape[1]
-        space = FeatureSpace(header.dimensions, text_dimensions, texts is not None, header.inner_dimensions)
         hits = torch.zeros_like(is_read)
         for fold in folds[is_read].unique():
             if (learned := is_read & (folds != fold)).any():
@@ -83,7 +90,18 @@ class Trial:
                 own_texts = None if texts is None else torch.from_numpy(texts)[classes]
                 classifier.learn(features[learned], places, len(classes), own_texts)
                 hits[tested] = classes[classifier.top(features[tested])[1][:, 0]] == labels[tested]
-        return hits.numpy()
+        return hits.double().numpy()
+
+
+def _shares_of_map(features: Tensor, marks: Marks, units: Indices | None, space: FeatureSpace, texts: Any) -> Floats:
+    learner = TagRidge(Settings(), space)
+    learner.arrange(torch.full(marks.shape[1:], -1))
+    learner.texts = learner.texts if texts is None else torch.from_numpy(texts).T
+    with seeded(0):
+        learner.add(features, torch.from_numpy(marks), torch.arange(len(marks)), POOLED, units)
+    shares = np.zeros(len(marks))
+    shares[learner.keys] = precision_shares(learner.held_out.numpy(), learner.marks.numpy()).sum(1)
+    return shares * len(marks) / max(1, 100 * (marks == 1).any(0).sum())
 
 
 class Choice(NamedTuple):
@@ -127,7 +145,8 @@ def choose_backbone(table: ImageTable, begin: Callable[[Backbone], Begun]) -> Ch
         for spec in CANDIDATES
     ]
     for one in (one for one in candidates if one.accuracy is not None):
-        log.info(f"{one.accuracy:5.1f}% of {size:,} training images, cross-validated: {one.backbone}")
+        unit = " mAP on" if table.has_tags else "% of"
+        log.info(f"{one.accuracy:5.1f}{unit} {size:,} training images, cross-validated: {one.backbone}")
     why = (
         ", which knows class names, and is behind by no more than noise" if accuracies and chosen.spec != leader else ""
     )
@@ -160,7 +179,5 @@ def _in_sampling_order(table: ImageTable) -> Indices:
     return rows[np.lexsort((of_class, np.maximum(of_class // CLASSES_AN_IMAGE, within)))]
 
 
-def _leads(hits: NDArray[np.bool_], others: NDArray[np.bool_], standard_errors: float) -> bool:
-    won = int((hits & ~others).sum())
-    lost = int((others & ~hits).sum())
-    return won - lost > standard_errors * math.sqrt(won + lost)
+def _leads(hits: Floats, others: Floats, standard_errors: float) -> bool:
+    return bool((hits - others).sum() > standard_errors * np.linalg.norm(hits - others))

@@ -208,7 +208,10 @@ def _read(
     source: object, options: ExtractOptions, out: Path, cache: Cache | None, module: Backbone | None
 ) -> tuple[ImageTable, Json]:
     """The dataset, and what a cache's header says of it."""
-    table = load_dataset(source, options)
+    is_settled = cache and cache.class_names and options.tags is None
+    table = load_dataset(source, options.changed(tags=cache.has_tags) if cache and is_settled else options)
+    if table.has_tags and (options.adapts or options.views or options.shifts):
+        raise IconError("--adapt, --views and --shifts are for one label an image, and these images have tags.")
     spellings = _spellings(table, options, cache, module)
     table = with_copies_found(table.respelt(spellings), options)
     names = names_for(table, options.class_names) if options.class_names else cache.header.renamed if cache else {}
@@ -249,7 +252,7 @@ def _spellings(table: ImageTable, options: ExtractOptions, cache: Cache | None, 
 
     train = table.split("train")
     decided = cache.header.spellings if cache else {}
-    return {} if table.origin.is_published else joined_spellings(train.labels, features_of, decided)
+    return {} if table.origin.is_published or table.has_tags else joined_spellings(train.labels, features_of, decided)
 
 
 def _begun(

@@ -221,7 +221,7 @@ def _write_column(path: Path, name: str, values: NDArray[Any]) -> None:
         chunks=(max(1, min(len(values), COLUMN_CHUNK_ROWS)), *values.shape[1:]),
         fill_value="" if is_text else FILL_VALUES.get(values.dtype.kind, -1),
         compressors=[_zarr().codecs.ZstdCodec(), _zarr().codecs.Crc32cCodec()],
-        dimension_names=DIMENSION_NAMES.get(name, ("row",)),
+        dimension_names=DIMENSION_NAMES.get(name, ("row", "class")[: values.ndim]),
         overwrite=True,
     )
 

@@ -1,5 +1,6 @@
 """`icon import`: from a file of features to a table of rows, and so to a cache."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -22,9 +23,10 @@ from icon_pipeline.data.labels import (
     natural_order,
     with_one_spelling,
 )
-from icon_pipeline.data.name_files import read_names, require_plain_order
+from icon_pipeline.data.name_files import names_for, read_names, require_plain_order
 from icon_pipeline.data.sources import announce, announce_aside
 from icon_pipeline.data.table import UNLABELLED, ImageTable, Origin
+from icon_pipeline.data.tags import checked_marks, labels_of
 from icon_pipeline.description import EncoderDescription, TextSettings, conflicts
 from icon_pipeline.digests import positions_of, row_digests
 from icon_pipeline.encode.encoder import begins_with_a_part, unstorable_rows
@@ -47,7 +49,7 @@ def import_features(
         splits, unlabelled, dimensions = _splits_in(arrays)
         listed = texts_of(arrays.read("class_names").reshape(-1)) if "class_names" in arrays else []
         table = _rows_in(arrays, splits, unlabelled).without_marks([*kept, *listed], is_a_table=True, numbers=False)
-        table, embeddings = _with_classes(table, arrays, class_names)
+        table, embeddings = (_with_tags if table.has_tags else _with_classes)(table, arrays, class_names)
         features, faults = _read_features(arrays, [*splits.values(), *unlabelled], dimensions, skips)
         aligned = arrays.flag("text_aligned") and embeddings is not None
         table.origin.passed_over += [f"arrays: {some(arrays.unread, 8)}"] if arrays.unread else []
@@ -62,7 +64,9 @@ def import_features(
     given = table.classes
     train = table.split("train")
     decided = {name: name for name in listed}  # a file that lists two spellings means two classes
-    spellings = joined_spellings(train.labels, lambda rows: features[train.images[rows].astype(int)], decided)
+    spellings = joined_spellings(
+        train.labels[: 0 if table.has_tags else None], lambda rows: features[train.images[rows].astype(int)], decided
+    )
     announce(table := with_copies_found(table.respelt(spellings), options), options, {})
     text = None if embeddings is None else TextSettings(encoder=None, prompts=None, aligned=aligned)
     description = EncoderDescription(backbone=None, precision="imported", text=text)
@@ -96,6 +100,10 @@ def _rows_in(arrays: FeatureFile, splits: Mapping[str, str], unlabelled: list[st
     """An image is a row's number, counted through those splits. Each label is still as the file has it."""
     counts = {own: arrays.shape(f"{own}/features")[0] for own in (*splits.values(), *unlabelled)}
     labels = [str(label) for own in splits.values() for label in stored_labels(arrays, own)]
+    widths = {math.prod(arrays.shape(f"{own}/labels")[1:]) for own in splits.values()}
+    if len(widths) > 1:
+        raise IconError(f"The labels in {arrays.path} differ in their columns: {some(sorted(widths))}.")
+    tags = [str(tag) for width in widths - {1} for tag in range(width)]
     tasks = []
     if splits and all(f"{own}/task" in arrays for own in splits.values()):
         tasks = [task for own in splits.values() for task in texts_of(arrays.read(f"{own}/task").reshape(-1))]
@@ -107,12 +115,25 @@ def _rows_in(arrays: FeatureFile, splits: Mapping[str, str], unlabelled: list[st
     source = [arrays.key(f"{splits['test']}/features")] if "test" in splits else []
     return ImageTable.of(
         range(rows),
-        Origin(f"features in {arrays.kind}", split_source=source, has_images=False),
+        Origin(f"features in {arrays.kind}", split_source=source, has_images=False, tags=tags),
         ids=[f"{own}/{row}" for own, count in counts.items() for row in range(count)],
         labels=with_one_spelling(labels) + [""] * (rows - len(labels)),
         splits=np.repeat([*splits, *[UNLABELLED] * len(unlabelled)], list(counts.values())).tolist(),
         tasks=tasks + [""] * (rows - len(tasks)),
     )
+
+
+def _with_tags(
+    table: ImageTable, arrays: FeatureFile, names_file: Path | None
+) -> tuple[ImageTable, NDArray[np.float32] | None]:
+    """With each column's name in place of its number, and a text for each."""
+    table = table.changed(splits=np.where(table.labels == "", UNLABELLED, table.splits), classes=table.origin.tags)
+    names = texts_of(arrays.read("class_names").reshape(-1)) if "class_names" in arrays else table.classes
+    names = list(names_for(table, names_file).values()) if names_file else names
+    embeddings = _read_embeddings(arrays)
+    if {len(names), len(names if embeddings is None else embeddings)} != {len(table.classes)}:
+        raise IconError(f"{arrays.path} has {len(table.classes)} tags, and another number of class names or texts.")
+    return table.renamed(dict(zip(table.classes, distinct_names(names, table.classes), strict=True))), embeddings
 
 
 def _with_classes(
@@ -192,7 +213,9 @@ def _read_features(
 def stored_labels(arrays: FeatureFile, split: str) -> list[int | str]:
     """A missing one is empty."""
     labels: list[int | str] = []
-    for row, label in enumerate(arrays.read(f"{split}/labels").reshape(-1).tolist()):
+    if (stored := arrays.read(f"{split}/labels")).shape[1:] > (1,):
+        return list(labels_of(checked_marks(stored, f"{split}/labels"), list(map(str, range(stored.shape[1])))))
+    for row, label in enumerate(stored.reshape(-1).tolist()):
         if label is None or label != label:
             labels.append("")
         elif isinstance(label, float) and not label.is_integer():
@@ -221,7 +244,7 @@ def _check_shapes(arrays: FeatureFile, splits: list[str], unlabelled: Sequence[s
             raise IconError(f"{subject} has shape {shape}; it must be (rows, two or more dimensions).")
         check_limit("rows", shape[0], subject)
         check_limit("dimensions", shape[1], subject)
-        if label_shape not in ((shape[0],), (shape[0], 1)):
+        if label_shape[:1] != shape[:1] or len(label_shape) > 2:
             raise IconError(f"{subject} has {shape[0]:,} rows, and its labels have shape {label_shape}.")
         widths.add(shape[1])
     if len(widths) > 1:

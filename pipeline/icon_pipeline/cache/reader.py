@@ -42,6 +42,7 @@ class CacheHeader(Checks):
     dimensions: int
     inner_dimensions: int = 0  # the last ones, which come from inner blocks
     classes: int = 0
+    has_tags: bool = False
     batch_size: int | None = None
     exemplars: int | None = None  # the memory size that the benchmark's protocol sets
     drawn_split: DrawnSplit | None = None
@@ -99,13 +100,14 @@ class Rows:
 
     Attributes:
         features: Float16, (rows, dimensions). With an inner part, it and the backbone's own each have unit length.
-        labels: Int64, (rows,): positions in the cache's `class_names`, or -1 for unlabelled rows.
+        labels: Int64, (rows,): positions in the cache's `class_names`, or -1 for unlabelled rows. Of tags it is int8,
+            (rows, tags): 1, 0, or -1 where the tag was not asked.
         numbers: Int64, (rows,): positions in the stored arrays.
         paths: Each row's image file. Where the images are no files, the name that the dataset has for it.
     """
 
     features: NDArray[Any]
-    labels: Indices
+    labels: NDArray[Any]
     numbers: Indices
     class_names: list[str]
     ids: NDArray[Any]
@@ -122,11 +124,11 @@ class Rows:
     def paths(self) -> list[str]:
         return [os.path.normpath(self.folder / name) if self.folder else name for name in self.ids]
 
-    def only(self, kept: NDArray[np.bool_]) -> "Rows":
-        """For testing, so without the columns that only training reads."""
+    def only(self, kept: NDArray[Any]) -> "Rows":
+        """Without the columns that only a scenario reads."""
         columns = self.features[kept], self.labels[kept], self.numbers[kept], self.class_names, self.ids[kept]
         digests, groups = (None if values is None else values[kept] for values in (self.digests, self.groups))
-        return Rows(*columns, digests, self.folder, groups=groups)
+        return Rows(*columns, digests, self.folder, self.texts, groups=groups)
 
 
 def is_cache(path: Path, called: Path | None = None) -> bool:
@@ -144,6 +146,7 @@ class Cache(Group):
         dimensions: The width of a feature.
         inner_dimensions: How many of those, at its end, come from an inner block.
         class_names: One for each label.
+        has_tags: Whether those are [tags](tags.md), of which an image has any number.
         text_embeddings: Float32, (classes, text dimensions), or None.
         text_aligned: Whether those share a space with the features.
     """
@@ -167,6 +170,7 @@ class Cache(Group):
         self.description = self.header.settings
         self.dimensions = self.header.dimensions
         self.inner_dimensions = self.header.inner_dimensions
+        self.has_tags = self.header.has_tags
         self.text_aligned = bool(self.description.text and self.description.text.aligned)
         self.images_folder = (path / folder).resolve() if (folder := self.header.images_folder) else None
 
@@ -255,7 +259,8 @@ class Cache(Group):
         """The verified rows of `train`, `test`, `unlabelled` or a group of views."""
         if name == UNLABELLED and name not in self.splits:
             none = np.zeros(0, np.int64)
-            return Rows(np.zeros((0, self.dimensions), np.float16), none, none, self.class_names, none, none)
+            labels = np.zeros((0, len(self.class_names)), np.int8) if self.has_tags else none
+            return Rows(np.zeros((0, self.dimensions), np.float16), labels, none, self.class_names, none, none)
         table = self.table(name)
         features = table.read()
         kept = np.flatnonzero(~np.isnan(features[:, 0]))
@@ -318,9 +323,9 @@ class Cache(Group):
 
     def _class_counts(self) -> dict[str, int]:
         with suppress(Damaged):
-            labels = np.delete((train := self.table("train")).column("labels"), list(train.left_out()))
-            counts = np.bincount(labels, minlength=len(self.class_names)).tolist()
-            return dict(zip(self.class_names, counts, strict=True))
+            labels = np.delete((train := self.table("train")).column("labels"), list(train.left_out()), 0)
+            counts = (labels == 1).sum(0) if self.has_tags else np.bincount(labels, minlength=len(self.class_names))
+            return dict(zip(self.class_names, counts.tolist(), strict=True))
         return {}
 
     def summary(self, verify: bool = False) -> CacheSummary:

@@ -26,6 +26,7 @@ from icon_pipeline.data.correction_files import CorrectionFile
 from icon_pipeline.data.corrections import Corrections, corrected, uncorrected
 from icon_pipeline.data.images import UNREADABLE, RawImage, UnreadableImage, read_image
 from icon_pipeline.data.table import ASIDE, UNLABELLED, ImageTable, Origin
+from icon_pipeline.data.tags import labels_of
 from icon_pipeline.digests import positions_of
 from icon_pipeline.encode.pixels import AUGMENT, GRIDS, View
 from icon_pipeline.encode.tuning import first_task
@@ -86,7 +87,7 @@ class Revision:
             adapted = [train.classes[label] for label in np.unique(train.numbers[train.tuned_on])]
             settings = header.settings.with_adapted_classes(adapted) if header.settings.adapted else header.settings
             header = header.changed(settings=settings, dataset_fingerprint=None)
-        return header.changed(classes=len(self.table.classes), **self.remembered)
+        return header.changed(classes=len(self.table.classes), has_tags=self.table.has_tags, **self.remembered)
 
     def plan(self, header: CacheHeader, columns: Columns, tables: dict[str, TablePlan], *more: Any) -> CachePlan:
         return CachePlan(self.header(header), columns, self.corrections, self.pictures, tables, *more)
@@ -179,7 +180,7 @@ def _stored_rows(cache: Cache, dataset: ImageTable | None) -> tuple[ImageTable, 
         table = cache.table(split)
         damaged = [] if dataset is None else table.damaged_columns()
         columns = {name: table.column(name) for name in table.attributes["columns"] if name not in damaged}
-        labels = names[columns["labels"]]
+        labels = labels_of(columns["labels"], cache.class_names) if cache.has_tags else names[columns["labels"]]
         if "tuned_on" in damaged and adapted:
             columns["tuned_on"] = positions_of(labels, adapted.classes) >= 0
         given: Json = {"labels": labels, "splits": split}
@@ -187,7 +188,8 @@ def _stored_rows(cache: Cache, dataset: ImageTable | None) -> tuple[ImageTable, 
         factors = dict(zip(table.attributes["factor_names"], np.transpose(columns.get("factors", [])), strict=False))
         files = [os.path.normpath(cache.images_folder / name) if cache.images_folder else b"" for name in given["ids"]]
         parts.append(ImageTable.of(files, factors=factors, **given))
-    stored = ImageTable.joined(parts).changed(classes=cache.class_names, origin=Origin(folder=cache.images_folder))
+    origin = Origin(folder=cache.images_folder, tags=cache.class_names * cache.has_tags)
+    stored = ImageTable.joined(parts).changed(classes=cache.class_names, origin=origin)
     blocks = [cache.table(split).read(verified=dataset is None) for split in cache.tables]
     features = np.concatenate([*blocks, np.full((1, cache.dimensions), np.nan, np.float16)])
     if cache.header.dataset_fingerprint:

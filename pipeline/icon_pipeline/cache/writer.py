@@ -78,7 +78,7 @@ def split_columns(table: ImageTable) -> dict[str, Columns]:
     found = {}
     for name in (name for name in TABLES if name in TESTED or name in table.tables):
         rows = table.split(name)
-        found[name] = columns = {"labels": rows.numbers, "source_id": rows.ids, "content": rows.digests}
+        found[name] = columns = {"labels": rows.targets, "source_id": rows.ids, "content": rows.digests}
         if name != UNLABELLED:
             columns |= {key: getattr(rows, key + "s") for key in ("task", "group") if any(getattr(table, key + "s"))}
             columns |= {"factors": np.stack(list(rows.factors.values()), 1)} if rows.factors else {}

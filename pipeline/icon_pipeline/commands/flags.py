@@ -20,7 +20,7 @@ from icon_pipeline.io import Json, require_present
 from icon_pipeline.options import ExtractOptions, Flag, ReadingOptions, checked_options
 
 OF_EXTRACT = {name: one for name, of in ExtractOptions.model_fields.items() for one in of.metadata if type(one) is Flag}
-OF_READING = ("root", "layout", "column", "class_names", "keep_label", "strict")
+OF_READING = ("root", "layout", "column", "class_names", "keep_label", "tags", "strict")
 # Given twice, these are likely meant to add up. Any other flag is meant to overrule the earlier one.
 INPUTS = {"dataset", "cache", "unlabelled", "corrections", "class_names", "prompts", "against", "model", "repeat"}
 INPUTS |= {"costs"}

@@ -2,7 +2,7 @@
 
 from contextlib import closing
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Context, Exit, Option
 
@@ -36,13 +36,19 @@ def train(
 ) -> None:
     """Learn a cache's classes task after task. Repeat it to resume."""
     from icon_pipeline.cache.reader import Cache
+    from icon_pipeline.operations import tagging
     from icon_pipeline.report.summaries import headline_blocks
+    from icon_pipeline.report.tags import tag_blocks
     from icon_pipeline.runs.config import make_config
     from icon_pipeline.runs.training import TensorBoard, Trainer
 
     if tensorboard:
         require("tensorboard", "--tensorboard")
-    opened = Cache(cache)
+    if (opened := Cache(cache)).has_tags:
+        (run := tagging.train_tags(opened, config.merged(), out)).mark_latest()
+        found = tagging.results_of(run)
+        show(found, *tag_blocks(found), f"The run is in {run.path}.")
+        return
     with closing(TensorBoard()) as board:
         # From the start, so that after a failure `icon evaluate` does not show an older run.
         trainer = Trainer(opened, device, watchers=[lambda run, _: run.mark_latest(), *[board] * tensorboard])
@@ -61,23 +67,35 @@ def evaluate(
     max_drop: Drop = None,
 ) -> None:
     """Show what a run learned and forgot, or test a model on labelled images."""
+    from icon_pipeline.model.tags import TagModel
+    from icon_pipeline.operations import tagging
     from icon_pipeline.operations.evaluation import assess, evaluate_run
     from icon_pipeline.operations.prediction import LabelledSource
     from icon_pipeline.report.models import assessment_blocks, evaluation_blocks
-    from icon_pipeline.runs.folder import latest_run
-    from icon_pipeline.runs.store import Run
+    from icon_pipeline.report.tags import tag_blocks
+    from icon_pipeline.runs.folder import latest_run, summary_of
+    from icon_pipeline.runs.store import Run, load_model
 
     if max_drop is not None and not (against and max_drop >= 0):
         raise IconError("--max-drop takes 0 or more points, and needs --against OLDER_MODEL.")
     path = run or latest_run()
-    if not (dataset or against or path.is_file()):
-        results = evaluate_run(Run(path), device, cache)
-        show(results, *evaluation_blocks(results))
+    has_tags = path.is_dir() and summary_of(path).has_tags
+    if not (dataset or against or path.is_file() or (has_tags and cache)):
+        results: Any = tagging.results_of(Run(path)) if has_tags else evaluate_run(Run(path), device, cache)
+        show(results, *(tag_blocks if has_tags else evaluation_blocks)(results))
         return
-    found = assess(path, against, LabelledSource(dataset, cache, **reading), device)
-    show(found, *assessment_blocks(found))
+    labelled = LabelledSource(dataset, cache, **reading)
+    model = load_model(path, device, labelled.backbone_is_at)
+    older = load_model(against, device, labelled.backbone_is_at) if against else None
+    if older and older.has_tags != model.has_tags:
+        raise IconError(f"{path} and {against} cannot be compared, since only one of them has tags.")
+    if isinstance(model, TagModel):
+        results = tagging.assess_tags(path, model, older, labelled)
+    else:
+        results = assess(path, model, against, older, labelled)
+    show(results, *(tag_blocks if model.has_tags else assessment_blocks)(results))
     if max_drop is not None:
-        if (old := found.old_classes) is None:
+        if (old := results.old_classes) is None:
             raise IconError("No image is of a class that the older model knows, so --max-drop has nothing to check.")
         if (drop := round(old.before - old.after, 9)) > max_drop:
             log.error(f"Failed: the old classes fell by {drop:.2f} points, and --max-drop allows {max_drop:g}.")

@@ -14,6 +14,7 @@ from icon_pipeline.data.labels import canonical, plainly
 from icon_pipeline.data.manifests import TRUTHS
 from icon_pipeline.data.table import ImageTable
 from icon_pipeline.data.tabular import TableFile, column_for, key_of_column, possible_headers, read_delimited
+from icon_pipeline.data.tags import label_of, labels_of, marks_of, tags_in
 from icon_pipeline.environment import log, warn
 from icon_pipeline.io import read_text
 
@@ -49,7 +50,7 @@ class CorrectionFile:
     ) -> Corrections:
         """The `earlier` ones, overruled by its own. `former` leads from classes' old names to their new ones."""
         names = {name: name for name in (*table.classes, *filter(None, earlier.values()))}
-        decisions = list(self._decisions({**former, **names}, kept))
+        decisions = list(self._decisions({**former, **names}, kept, table.classes if table.has_tags else None))
         if blank := len(self.file.rows) - len(decisions):
             log.info(f"Passed over {plural(blank, 'row')} of {self.file.path} with no label and no leave_out.")
         standing = dict(earlier)
@@ -106,7 +107,7 @@ class CorrectionFile:
         if strays:
             warn(f"{plural(len(strays), 'row', 'matches/match')} no image in {self.file.path}: {some(strays, 20)}.")
 
-    def _decisions(self, names: dict[str, str], kept: Collection[str]) -> Iterator[Decision]:
+    def _decisions(self, names: dict[str, str], kept: Collection[str], tags: list[str] | None) -> Iterator[Decision]:
         """Of the rows that decide anything. `names` leads from each known spelling to its class."""
         file = self.file
         by_key = {key_of_column(name): name for name in file.header}
@@ -127,7 +128,11 @@ class CorrectionFile:
                 yield Decision(row, content.lower(), path, LEFT_OUT, was)
                 continue
             label = label if label in names else GUARD.sub("", label)
-            if label and label not in names:
+            if label and tags:
+                if strangers := [one for one in tags_in([label]) if plainly(one) not in map(plainly, tags)]:
+                    raise file.fault(row, f"{strangers[0]!r} is none of the tags. Write them as {label_of(tags[:2])!r}")
+                names[label] = labels_of(marks_of([label], tags), tags)[0]
+            elif label and label not in names:
                 is_meant = label in meant
                 names[label] = known.get(plainly(label)) or self._new_class(row, label, set(known.values()), is_meant)
                 known |= {plainly(label): names[label]} if names[label] else {}

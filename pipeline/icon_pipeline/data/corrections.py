@@ -43,7 +43,7 @@ def corrected(table: ImageTable, corrections: Corrections) -> ImageTable:
         labels=labels,
         splits=np.where(gains, "train", table.splits),
         tasks=np.where(gains, "".join(table.split("train").tasks[-1:]), table.tasks),
-        classes=list(dict.fromkeys([*table.classes, *sorted(set(labels) - {""})])),
+        classes=list(dict.fromkeys([*table.classes, *sorted(table.names_in(labels))])),
         reasons=np.where(decided == LEFT_OUT, BY_A_CORRECTION, ""),
     ).screened()
 
@@ -53,7 +53,7 @@ def uncorrected(table: ImageTable, corrections: Corrections) -> ImageTable:
     originals = {(images.digest, label): images.label for images, label in corrections.items() if label}
     labels = np.array([originals.get(row, row[1]) for row in zip(table.digests, table.labels, strict=True)], object)
     labels = np.where(table.reasons == BY_A_CORRECTION, table.labels, labels)
-    classes = list(dict.fromkeys([*table.classes, *filter(None, labels)]))
+    classes = list(dict.fromkeys([*table.classes, *table.names_in(labels)]))
     splits = np.where(labels == "", UNLABELLED, table.splits)
     return table.changed(labels=labels, splits=splits, reasons="", classes=classes)
 
@@ -107,7 +107,7 @@ def pictures_of(corrections: Corrections, table: ImageTable, known: Mapping[int,
 def renamed_classes(before: ImageTable, now: ImageTable) -> dict[str, str]:
     """A class has a new name if most of its images now have it, and it is gone or no other class's have it too."""
     places = positions_of(before.digests, now.digests)
-    stayed = (places >= 0) & (before.labels != "")
+    stayed = (places >= 0) & (before.labels != "") & (not now.has_tags)
     sizes = Counter(before.labels[stayed])
     moves = Counter(zip(before.labels[stayed], now.labels[places[stayed]], strict=True))
     names = {old: new for (old, new), count in moves.items() if new and 2 * count > sizes[old]}

@@ -14,10 +14,11 @@ import torch
 from numpy.typing import NDArray
 
 from icon_core.errors import IconError, some
-from icon_pipeline.data.labels import SPLIT_WORDS, words_of
+from icon_pipeline.data.labels import SPLIT_WORDS, natural_order, words_of
 from icon_pipeline.data.layouts import refuse_other_formats
 from icon_pipeline.data.manifests import read_splits, single_labels, split_column
 from icon_pipeline.data.tabular import TableFile, column_for, label_names, open_parquet
+from icon_pipeline.data.tags import marks_of, tags_in, tags_in_cells
 from icon_pipeline.io import absent, refuse_pointer
 from icon_pipeline.migrations import Arrays
 
@@ -49,7 +50,7 @@ def arrays_in_parquet(path: Path) -> Arrays:
     if label is None:
         raise IconError(f"{path} needs a column called label. It has {some(header, 8)}.")
     cells = TableFile.of_columns(path, table.select(header).to_pydict(), len(table))
-    single_labels(cells, label)  # refuses several
+    tagged = tags_in_cells(cells.cells(label), cells.lines, label, None)
     task = column_for("task", header, {})
     split = split_column(cells, [name for name in header if name not in (label, task)], {})
     splits = read_splits(cells, split) if split else ["train"] * len(table)
@@ -57,6 +58,12 @@ def arrays_in_parquet(path: Path) -> Arrays:
     labels = [next(iter(one), None) if isinstance(one, list) else one for one in table[label].to_pylist()]
     labels = [None if class_names and one == -1 else one for one in labels]
     by_role = {"features": features, "labels": np.array(labels, dtype=object)}
+    if tagged:
+        tags = [str(tag) for tag in range(len(class_names))] or sorted(tags_in(tagged), key=natural_order)
+        by_role["labels"] = marks_of(tagged, tags)
+        class_names = class_names or tags
+    else:
+        single_labels(cells, label)  # refuses what is nested
     by_role |= {"task": np.array(cells.cells(task))} if task else {}
     rows = {name: np.array(splits) == name for name in dict.fromkeys(splits)}
     arrays = {f"{name}/{role}": values[own] for name, own in rows.items() for role, values in by_role.items()}

@@ -42,7 +42,8 @@ DISTINCT_ACCURACY = 0.8
 ITEM = r""""([^"]*)"|'([^']*)'|(-?\d++(?:\.\d++)?)"""
 LIST = re.compile(rf"""(?:[\[{{]|\((?=["']))\s*+(?:(?:{ITEM})[\s,;]*+)*+[\]}})](?<![^"',]\))""")
 JOINERS = r"\s*[,;|+/&]\s*", r"\s+"
-SEVERAL = "it has several labels, and icon learns one for each image"
+NESTED = ('{"', "{'", "[{", "[[", '["', "['")  # how JSON begins that is no plain list
+SEVERAL = "it has several labels. If they are tags, give a plain list of names, and add --tags"
 
 
 def words_of(name: str) -> list[str]:
@@ -224,7 +225,7 @@ def warn_of_odd_classes(names: Sequence[str], kept: Collection[str] = ()) -> Non
         warn(f"{some(blank)} will be learned as a class. If it means no label, empty it, or use --unlabelled.")
     known = {_bare(name) for name in names}
     if joined := [repr(name) for name in names if _joins_others(name, known)]:
-        warn(f"These classes look like several labels in one, and each is learned as its own: {some(joined, 3)}.")
+        warn(f"These classes look like several labels in one: {some(joined, 3)}. If they are, add --tags.")
 
 
 def _bare(name: str) -> str:

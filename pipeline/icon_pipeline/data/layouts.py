@@ -58,7 +58,7 @@ def read_named_manifest(path: Path, options: ReadingOptions) -> ImageTable:
     """Its paths are relative to `--root`, or else to its own folder."""
     refuse_other_formats(path, [path])
     base = options.root.absolute() if options.root else path.parent
-    table = read_manifest(path, base, base, options.columns)
+    table = read_manifest(path, base, base, options)
     alike = (other for other in path.parent.iterdir() if other.suffix == path.suffix)
     tests = sorted(one.name for one in alike if split_in(one.stem) in ("test", "val"))
     if tests and split_in(path.stem) == "train":
@@ -111,7 +111,7 @@ class LayoutReader:
         if self.options.domains or self.options.layout not in ("auto", "tables"):
             return None
         try:
-            return read_manifests_in(folder, self.top, self.options.columns, split)
+            return read_manifests_in(folder, self.top, self.options, split)
         except NoManifest as error:
             self.why_no_manifest = self.why_no_manifest or str(error)
             return None
@@ -119,7 +119,7 @@ class LayoutReader:
     def _with_listed_splits(self, table: ImageTable, folder: Folder) -> ImageTable:
         """For class folders with manifests beside them. The folders keep giving the labels."""
         with suppress(IconError):
-            listed = read_manifests_in(folder, self.top, {})
+            listed = read_manifests_in(folder, self.top, ReadingOptions())
             unlisted = "" if "train" in listed.splits else "train"
             listed = listed[listed.splits != UNLABELLED]
             given = dict(zip(listed.images, listed.splits, strict=True))

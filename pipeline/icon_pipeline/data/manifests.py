@@ -8,7 +8,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from itertools import chain
+from itertools import chain, compress
 from pathlib import Path
 
 import numpy as np
@@ -20,7 +20,9 @@ from icon_pipeline.data.folders import EXTENSIONS, Folder, PathIndex, find_image
 from icon_pipeline.data.labels import are_several_splits, canonical, split_called, split_in, split_of_path
 from icon_pipeline.data.table import UNLABELLED, ImageTable, Origin
 from icon_pipeline.data.tabular import NoManifest, TableFile, column_for, key_of_column, read_table
+from icon_pipeline.data.tags import label_of, tag_name, tags_in, tags_in_cells
 from icon_pipeline.io import WORKBOOKS, as_text, posix_path
+from icon_pipeline.options import ReadingOptions
 
 TABLES = (".csv", ".tsv", ".txt", ".jsonl", ".parquet", ".numbers", *WORKBOOKS)
 MOST_TEXT_TABLES = 20  # more are notes on single images
@@ -29,22 +31,23 @@ GROUP_COLUMN = re.compile(
     "(patient|subject|person|participant|individual|animal|user|writer|lesion|case|study|series|specimen|slide|video"
     "|sequence|session|group)(id|uid|no|nr|number|name|code)?"
 )
-NESTED = ('{"', "{'", "[{", "[[", '["', "['")  # how JSON begins that is no plain list
+ANSWER_COLUMNS = ("confidence", "value", "present", "answer")  # beside one of tags, as in Open Images
 TRUTHS = {
     **dict.fromkeys(("true", "1", "1.0", "yes", "y", "t", "wahr", "vrai"), True),
     **dict.fromkeys(("false", "0", "0.0", "no", "n", "f", "falsch", "faux"), False),
 }
 
 
-def read_manifest(path: Path, base: Path, top: Path, chosen: Mapping[str, str], split: str | None = None) -> ImageTable:
+def read_manifest(path: Path, base: Path, top: Path, options: ReadingOptions, split: str | None = None) -> ImageTable:
     """Its paths are relative to `base`, and the ids to `top`. `split` is the one that its name or its folder gives."""
     if path.suffix.lower() == ".numbers":
         raise NoManifest(f"{path} is a spreadsheet's own file. Save it as CSV.")
-    return images_listed(read_table(path, chosen), base, top, chosen, split)
+    return images_listed(read_table(path, options.columns), base, top, options, split)
 
 
-def images_listed(whole: TableFile, base: Path, top: Path, chosen: Mapping[str, str], split: str | None) -> ImageTable:
+def images_listed(whole: TableFile, base: Path, top: Path, options: ReadingOptions, split: str | None) -> ImageTable:
     path = whole.path
+    chosen = options.columns
     if not whole.rows:
         raise NoManifest(f"{path} has a header and no rows.")
     for role, name in chosen.items():
@@ -56,14 +59,14 @@ def images_listed(whole: TableFile, base: Path, top: Path, chosen: Mapping[str, 
     label = column_for("label", others, chosen)
     # Among one-hot columns, "train" is a class.
     splitting = split_column(whole, [name for name in others if name != label and (label or name != "train")], chosen)
-    label_columns, labels = _read_labels(whole, [name for name in others if name != splitting], chosen)
+    label_columns, labels, tags = read_labels(whole, [name for name in others if name != splitting], paths, options)
     others = [name for name in others if name not in (splitting, *label_columns)]
 
     source = f"the column {' or '.join(map(repr, reversed(label_columns)))}"
-    if len(label_columns) > 1 and not column_for("corrected", label_columns, chosen):
-        source = "one column for each class"
+    if len(label_columns) > 1 and not column_for("label", label_columns, chosen):
+        source = f"one column for each {'tag' if tags else 'class'}"
     layout = whole.kind if whole.kind.startswith("a list") else f"{whole.kind}, with the labels in {source}"
-    origin = Origin(layout, passed_over=whole.passed_over)
+    origin = Origin(layout, passed_over=whole.passed_over, tags=tags)
     unlabelled = _unlabelled_rows(whole.where([not label for label in labels]), paths, base, top, split)
     if not (file := whole.where(labels)).rows:
         if not len(unlabelled):
@@ -82,7 +85,7 @@ def images_listed(whole: TableFile, base: Path, top: Path, chosen: Mapping[str, 
     origin.manifests = [path]
     groups = groups or likely_groups(file, others, list(filter(None, labels)), chosen, origin)
     table = _images_in(file, paths, splits, base, top).changed(
-        labels=list(map(canonical, _filled(file, list(filter(None, labels)), "label"))),
+        labels=list(map(canonical, _filled(file, list(filter(None, labels)), "tags" if tags else "label"))),
         tasks=_task_names(file, file.cells(tasks)) if tasks else "",
         groups=file.cells(groups),
         factors={
@@ -122,7 +125,7 @@ def _filled(file: TableFile, cells: list[str], role: str) -> list[str]:
     for row, cell in enumerate(cells):
         if not cell or "\n" in cell:
             raise file.fault(row, f"the {role} " + ("has a line break or an open quote" if cell else "is empty"))
-        if len(cell) > spelling.LONGEST_LABEL and role != "path":
+        if len(cell) > spelling.LONGEST_LABEL and role not in ("path", "tags"):
             raise file.fault(row, f"the {role} has {len(cell):,} characters, which is too long for a name")
     return cells
 
@@ -148,7 +151,7 @@ def _numbers(file: TableFile, column: str) -> NDArray[np.float64] | None:
     return None if np.isnan(values).all() else values
 
 
-def read_manifests_in(folder: Folder, top: Path, chosen: Mapping[str, str], split: str | None = None) -> ImageTable:
+def read_manifests_in(folder: Folder, top: Path, options: ReadingOptions, split: str | None = None) -> ImageTable:
     """Those that label a folder's images. `split` is the folder's, if it is one."""
     by_split: dict[str | None, list[ImageTable]] = {}
     unlabelled = []
@@ -156,7 +159,7 @@ def read_manifests_in(folder: Folder, top: Path, chosen: Mapping[str, str], spli
     for path in tables_in(folder):
         role = split or split_of_path(path.relative_to(folder.path).parts)
         try:
-            if not any((table := read_manifest(path, path.parent, folder.path, chosen, role)).labels):
+            if not any((table := read_manifest(path, path.parent, folder.path, options, role)).labels):
                 unlabelled.append(table)
                 raise NoManifest(f"{path} has no labelled row.")
             by_split.setdefault(role, []).append(table)
@@ -210,6 +213,8 @@ def _path_column(file: TableFile, chosen: Mapping[str, str]) -> str | None:
     is_an_id = "path" not in chosen and named and named.lower().endswith("id")
     if column := (next(with_files, named) if is_an_id or not named else named):
         return column
+    if len(_answer_columns(file, file.header[1:])) == len(file.header) - 1 > 1:
+        return file.header[0]
     raise NoManifest(f"{file.path} has no path column among {some(file.header, 8)}. Add --column path=NAME.")
 
 
@@ -244,28 +249,37 @@ def read_splits(file: TableFile, column: str) -> list[str]:
     return [splits[cell] for cell in cells]
 
 
-def _read_labels(file: TableFile, others: list[str], chosen: Mapping[str, str]) -> tuple[list[str], list[str]]:
-    """The columns that give the labels, and each row's, which may be empty."""
+def read_labels(
+    file: TableFile, others: list[str], paths: str | None, options: ReadingOptions
+) -> tuple[list[str], list[str], list[str]]:
+    """The columns that give the labels, each row's, which may be empty, and if they are tags their names."""
+    chosen = options.columns
     column = column_for("label", others, chosen)
+    answers = _answer_columns(file, others)
     if column is None and "label" not in chosen:
-        if len(others) > 1 and all(cell in ("0", "1", "0.0", "1.0") for name in others for cell in file.cells(name)):
-            return others, _one_hot_labels(file, others)
+        if len(answers) > max(len(others) / 2, 1) or (answers and options.tags):
+            return answers, *_labels_in_columns(file, answers, options.tags)
         column = others[0] if len(others) == 1 else None
     if column is None:
         raise NoManifest(f"{file.path} has no label column among {some(file.header, 8)}. Add --column label=NAME.")
+    if found := tags_in_cells(file.cells(column), file.cells(paths) if paths else file.lines, column, options.tags):
+        if not (answer := next((name for name in answers if key_of_column(name) in ANSWER_COLUMNS), None)):
+            return [column], found, tags_in(found)
+        said = zip((tags_in([label]) for label in found), map(_truth, file.cells(answer)), strict=True)
+        return [column, answer], [label_of(own * (one == 1), own * (one == 0)) for own, one in said], tags_in(found)
     labels = single_labels(file, column)
     if corrections := column_for("corrected", [name for name in others if name != column], chosen):
         no_label = spelling.words_for_no_label(given := single_labels(file, corrections))
         labels = [new if new and new not in no_label else old for old, new in zip(labels, given, strict=True)]
     marks = spelling.marks_of_no_label(labels) | ({"-1"} if file.kind == "parquet" else set())  # as on the hub
-    return [column, *filter(None, [corrections])], ["" if label in marks else label for label in labels]
+    return [column, *filter(None, [corrections])], ["" if label in marks else label for label in labels], []
 
 
 def single_labels(file: TableFile, column: str) -> list[str]:
     """A list of one label is that label, and an empty list is none."""
     lists = list(map(spelling.items_of, file.cells(column)))
     for row, items in enumerate(lists):
-        if len(items) > 1 or (items and items[0].startswith(NESTED)):
+        if len(items) > 1 or (items and items[0].startswith(spelling.NESTED)):
             raise file.fault(row, spelling.SEVERAL)
     return list(map("".join, lists))
 
@@ -282,14 +296,30 @@ def likely_groups(
     return None
 
 
-def _one_hot_labels(file: TableFile, columns: list[str]) -> list[str]:
-    classes = [name for name in columns if name != "Unlabeled"]  # Roboflow's mark
-    marks = zip(*map(file.cells, classes), strict=True)
-    marked = [[name for name, mark in zip(classes, row, strict=True) if float(mark)] for row in marks]
-    for row, names in enumerate(marked):
-        if len(names) > 1:
-            raise file.fault(row, f"it has the labels {some(names)}, and icon learns one for each image")
-    return list(map("".join, marked))
+def _truth(cell: str) -> int | None:
+    """-1 for a cell that gives no answer, and None for one that is something else."""
+    return TRUTHS.get(cell.lower(), -1 if cell.lower() in ("", "-1", "-1.0", *spelling.CELLS_FOR_NO_LABEL) else None)
+
+
+def _answer_columns(file: TableFile, columns: list[str]) -> list[str]:
+    found = {name: truths for name in columns if None not in (truths := set(map(_truth, set(file.cells(name)))))}
+    return list(found) if any(truths - {-1} for truths in found.values()) else []
+
+
+def _labels_in_columns(file: TableFile, columns: list[str], are_tags: bool | None) -> tuple[list[str], list[str]]:
+    """And the tags' names, unless every row has just one class or none."""
+    names = [name for name in columns if name != "Unlabeled"]  # Roboflow's mark
+    marks = np.array([list(map(_truth, file.cells(name))) for name in names]).T
+    several = np.flatnonzero((marks == 1).sum(1) > 1)
+    if are_tags is False and len(several):
+        raise file.fault(several[0], spelling.SEVERAL)
+    if not (len(several) or ((marks < 0).any(1) & (marks == 0).any(1)).any() if are_tags is None else are_tags):
+        if blank := int((marks == 0).all(1).sum()):
+            file.passed_over.append(f"{plural(blank, 'row')} with no class. If those have no tag, add --tags")
+        return ["".join(compress(names, row == 1)) for row in marks], []
+    if not (marks == 0).any():  # only what is present has been ticked
+        marks = marks.clip(0)
+    return [label_of(compress(names, row == 1), compress(names, row == 0)) for row in marks], list(map(tag_name, names))
 
 
 def _flagged_split(file: TableFile, column: str) -> str | None:

@@ -15,14 +15,15 @@ from PIL import Image
 
 from icon_core.errors import IconError, some
 from icon_pipeline.data.images import ImageAtHand, eight_bit_colour, turned_upright
-from icon_pipeline.data.labels import SEVERAL, SPLIT_WORDS, distinct_names, split_called
+from icon_pipeline.data.labels import SEVERAL, SPLIT_WORDS, distinct_names, split_called, whole_number
 from icon_pipeline.data.manifests import images_listed, likely_groups, read_splits, split_column
 from icon_pipeline.data.table import ImageTable, Origin
-from icon_pipeline.data.tabular import TableFile, column_for
+from icon_pipeline.data.tabular import TableFile, cell_of, column_for
+from icon_pipeline.data.tags import renamed_tags, tags_in, tags_in_cells
 from icon_pipeline.options import ReadingOptions
 
 IMAGE_KEYS = ("image", "img")
-LABEL_KEYS = ("label", "labels", "fine_label", "class")
+LABEL_KEYS = ("label", "labels", "fine_label", "class", "tags")
 UNDECODABLE = OSError, SyntaxError, Image.DecompressionBombError  # what Pillow raises for a bad file
 
 
@@ -93,7 +94,7 @@ def read_object(given: Any, options: ReadingOptions) -> ImageTable:
     parts = [
         _frame(splits[name], split if splits is given else None, options)
         if hasattr(splits[name], "iloc")
-        else _split_of(splits[name], split, options.columns)
+        else _split_of(splits[name], split, options)
         for split, name in reversed(names.items())
     ]
     table = ImageTable.joined(parts)
@@ -116,33 +117,38 @@ def _frame(frame: Any, split: str | None, options: ReadingOptions) -> ImageTable
     base = (options.root or Path()).absolute()
     file = TableFile.of_columns(Path(f"{split or 'The'} DataFrame"), columns, len(frame))
     file.embedded = None if images is None else [partial(_image, images, row, 0) for row in range(len(images))]
-    chosen = {role: column for role, column in options.columns.items() if not (is_held and role == "path")}
-    table = images_listed(file, base, base, chosen, split)
+    others = tuple(text for text in options.column if not (is_held and text.startswith("path=")))
+    table = images_listed(file, base, base, options.changed(column=others), split)
     table.origin.layout = table.origin.layout.replace(file.kind, "a DataFrame")
     return table
 
 
-def _split_of(dataset: Any, split: str, chosen: Mapping[str, str]) -> ImageTable:
+def _split_of(dataset: Any, split: str, options: ReadingOptions) -> ImageTable:
     if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__") and len(dataset)):
         raise IconError(f"This {type(dataset).__name__} is no dataset: it needs items, and access to them by number.")
     rows = range(len(dataset))
     columns = getattr(dataset, "features", None)
     if isinstance(columns, Mapping):  # Hugging Face's, which gives a column without decoding any image
-        image_key, label_key = _keys(columns, chosen)
+        image_key, label_key = _keys(columns, options.columns)
         feature = getattr(columns[label_key], "feature", columns[label_key])  # that of a list's items
         labels = dataset[label_key]
         names = getattr(feature, "names", None)
     else:
-        image_key, label_key = _keys(next(filter(None, (_item(dataset, row) for row in rows)), None), chosen)
+        image_key, label_key = _keys(next(filter(None, (_item(dataset, row) for row in rows)), None), options.columns)
         is_plain = hasattr(dataset, "targets") and not getattr(dataset, "target_transform", None)
         items = (_item(dataset, row) or {label_key: None} for row in rows)
         labels = dataset.targets if is_plain else [item[label_key] for item in items]
         names = getattr(dataset, "classes", None)
+    cells = list(map(cell_of, labels))
+    tags = tags_in(tagged := tags_in_cells(cells, rows, str(label_key), options.tags) or [])
+    if tags:
+        named = dict(zip(tags, _named([whole_number(tag) for tag in tags], names), strict=True))
+        tagged = renamed_tags(tagged, named if names and all(map(str.isdecimal, tags)) else {})
     return ImageTable.of(
         [partial(_image, dataset, row, image_key) for row in rows],
-        Origin(f"a Python object, {type(dataset).__name__}", split_source=["the dataset's own"]),
+        Origin(f"a Python object, {type(dataset).__name__}", split_source=["the dataset's own"], tags=tags_in(tagged)),
         ids=[f"{'train' if split == 'train' else 'test'}/{row}" for row in rows],
-        labels=_named([_one_label(label, row) for row, label in enumerate(labels)], names),
+        labels=tagged or _named([_one_label(label, row) for row, label in enumerate(labels)], names),
         splits=split,
     )
 

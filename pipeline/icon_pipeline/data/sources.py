@@ -89,10 +89,10 @@ def announce(table: ImageTable, options: ReadingOptions, names: Mapping[str, str
     counts = Counter(table.splits[table.are_first(options.per_class)])
     split_source = some(origin.split_source) if counts["test"] else "none"
     if counts["test"] and origin.is_drawn:
-        how = "in whole groups" if any(table.groups) else "from each class"
+        how = "in whole groups" if any(table.groups) else f"from each {'tag' if table.has_tags else 'class'}"
         split_source = f"drawn at random {how}, with seed {options.seed}, since the data has none"
     lists = {
-        "Classes": table.classes,
+        "Tags" if table.has_tags else "Classes": table.classes,
         "Tasks": list(dict.fromkeys(filter(None, table.tasks))),
         "Factors": list(table.factors),
         "Named": [f"{label} → {name}" for label, name in names.items()],
@@ -110,7 +110,7 @@ def announce(table: ImageTable, options: ReadingOptions, names: Mapping[str, str
         log.info(f"{title:<12} {text}")
     for warning in origin.warnings:
         warn(warning)
-    warn_of_odd_classes(table.classes, options.keep_label)
+    warn_of_odd_classes([] if table.has_tags else table.classes, options.keep_label)
 
 
 def announce_aside(table: ImageTable) -> None:
@@ -121,9 +121,9 @@ def announce_aside(table: ImageTable) -> None:
             files.setdefault(image, []).append(f"{name} ({label})")
         warn(
             f"{plural(len(files), 'image', 'is/are')} in more than one class, and left out until one is chosen in "
-            f"icon review: {some(map(' = '.join, files.values()), 3)}."
+            f"icon review: {some(map(' = '.join, files.values()), 3)}. If the labels are tags, add --tags."
         )
-    if lost := sorted(set(aside.labels) - {"", *table.classes}):
+    if lost := sorted(set(table.names_in(aside.labels)) - set(table.classes)):
         warn(f"no training image of {some(lost)} is left, so the cache has no such class.")
     if len(copies := aside.ids[aside.reasons == TEST_COPY]):
         counted = plural(len(copies), "test image", "is a copy/are copies")

@@ -10,8 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from icon_core.errors import IconError, plural, some
-from icon_core.scenarios import Indices, Mask, hold_out, joined_sets, ranks_within_class
+from icon_core.scenarios import Indices, Mask, dealt_by_tags, hold_out, joined_sets, ranks_within_class
 from icon_pipeline.data import labels as spelling
+from icon_pipeline.data import tags as tagging
 from icon_pipeline.data.images import UNREADABLE, image_digest
 from icon_pipeline.digests import positions_of
 from icon_pipeline.environment import in_threads, progress
@@ -51,6 +52,7 @@ class Origin:
     notes: list[tuple[str, str]] = field(default_factory=list)  # each a title and a text
     warnings_if_drawn: list[str] = field(default_factory=list)
     manifests: list[Path] = field(default_factory=list)  # that gave the labels
+    tags: list[str] = field(default_factory=list)  # as they were read, if the labels are tags
     exemplars: int | None = None  # the memory size that a benchmark's protocol sets
 
 
@@ -123,8 +125,22 @@ class ImageTable:
 
     @property
     def numbers(self) -> Indices:
-        """Each row's class, or -1."""
-        return positions_of(self.labels, self.classes)
+        """Each row's class, or -1. Images with tags are all of one class."""
+        return (self.labels != "") - 1 if self.has_tags else positions_of(self.labels, self.classes)
+
+    @property
+    def has_tags(self) -> bool:
+        """Its `classes` are then the tags."""
+        return bool(self.origin.tags)
+
+    @property
+    def targets(self) -> NDArray[Any]:
+        """As a cache stores its labels."""
+        return tagging.marks_of(self.labels, self.classes) if self.has_tags else self.numbers
+
+    def names_in(self, labels: Iterable[str]) -> list[str]:
+        """Those of the classes or the tags."""
+        return tagging.tags_in(labels) if self.has_tags else list(filter(None, dict.fromkeys(labels)))
 
     def in_order(self) -> "ImageTable":
         """Split after split, as a cache has them."""
@@ -137,6 +153,10 @@ class ImageTable:
 
     def renamed(self, names: Mapping[str, str]) -> "ImageTable":
         classes = list(dict.fromkeys(names.get(name, name) for name in self.classes))
+        if self.has_tags:
+            return self.changed(
+                labels=tagging.renamed_tags(self.labels, names), classes=[*map(tagging.tag_name, classes)]
+            )
         return self.changed(labels=[names.get(label, label) for label in self.labels], classes=classes)
 
     def respelt(self, spellings: Mapping[str, str]) -> "ImageTable":
@@ -159,20 +179,21 @@ class ImageTable:
 
     def settled(self, name: str, options: ReadingOptions, sorts: bool = False) -> "ImageTable":
         """As a source gives it, to one with classes and a test split: its own, its validation rows, or a drawn one."""
-        labels = self._cleaned_labels(options.keep_label)
-        origin = replace(self.origin, folder=self._folder())
-        splits = np.where(labels == "", UNLABELLED, self.splits)
-        trained = list(dict.fromkeys(labels[splits == "train"]))
+        table = self._tagged(options.keep_label) if self.has_tags or options.tags else self
+        labels = table.labels if table.has_tags else self._cleaned_labels(options.keep_label)
+        origin = replace(table.origin, folder=self._folder())
+        splits = np.where(labels == "", UNLABELLED, table.splits)
+        trained = table.classes * ("train" in splits) if table.has_tags else self.names_in(labels[splits == "train"])
         if any(labels) and not trained:
             raise IconError(f"{name} has no training images, only {some(dict.fromkeys(splits))}.")
         tested = "test" if "test" in splits else "val"
-        if strangers := sorted(set(labels[splits == tested]) - set(trained)):
+        if strangers := sorted(set(table.names_in(labels[splits == tested])) - set(trained)):
             raise IconError(f"The {tested} split of {name} has classes with no training images: {some(strangers)}.")
         splits[splits == tested] = "test"
         if unused := int((splits == "val").sum()):
             origin.passed_over.append(f"{plural(unused, 'validation image')}, since there is a test split")
         classes = sorted(trained, key=spelling.natural_order) if origin.manifests or sorts else trained
-        table = self.changed(labels=labels, splits=splits, classes=classes, origin=origin)[splits != "val"]
+        table = table.changed(labels=labels, splits=splits, classes=classes, origin=origin)[splits != "val"]
         table = table._each_once() if origin.manifests else table
         if any(table.tasks) and not all(table.tasks[table.labels != ""]):
             origin.passed_over.append("the tasks, which not every table gives")
@@ -185,6 +206,21 @@ class ImageTable:
             origin.warnings += origin.warnings_if_drawn if options.test_share else []
             return table.with_test_drawn(options.test_share, options.seed)
         return table
+
+    def _tagged(self, kept: Sequence[str]) -> "ImageTable":
+        """With one row for each image, and each label in its one spelling."""
+        given = [*self.origin.tags, *tagging.tags_in(self.labels)]
+        given = [name for name in given if name in kept or not spelling.words_for_no_label([name])]
+        names = sorted({spelling.plainly(name): name for name in reversed(given)}.values(), key=spelling.natural_order)
+        if not names:
+            raise IconError("No image has a tag.")
+        table = self.with_digests()
+        images = list(zip(np.where(table.digests == UNREADABLE, table.ids, table.digests), table.splits, strict=True))
+        firsts = positions_of(images, images)
+        labels = tagging.labels_of(tagging.joined_rows(tagging.marks_of(table.labels, names), firsts), names)
+        table = table.changed(labels=labels, classes=names, origin=replace(table.origin, tags=names))
+        table.origin.notes.append(("Read as", "tags, of which an image has any number. For one label, add --no-tags."))
+        return table[firsts == np.arange(len(table))]
 
     def _cleaned_labels(self, kept: Sequence[str]) -> Cells:
         """Without the marks of a missing one, and with each as its class spells it."""
@@ -217,7 +253,9 @@ class ImageTable:
         """Of all labelled rows, stratified by class and task. Groups and copies stay together."""
         rows = self[self.splits != UNLABELLED]
         strata = rows.numbers + np.unique(rows.tasks, return_inverse=True)[1] * len(self.classes)
-        if any(rows.groups):
+        if self.has_tags:
+            held = dealt_by_tags(rows.targets, [1 - share, share][: 1 + bool(share)], seed, rows.units) > 0
+        elif any(rows.groups):
             held = hold_out(strata, share, seed, groups=rows.units)
         else:  # each picture is drawn once, so that copies in one class change no other's draw
             firsts, pictures = np.unique(joined_sets(rows.copy_of), return_inverse=True)
@@ -233,7 +271,7 @@ class ImageTable:
 
     def in_two_classes(self) -> Mask:
         """Of the rows that are not set aside."""
-        counts = (self.reasons == "") & (self.labels != "") & (self.digests != UNREADABLE)
+        counts = (self.reasons == "") & (self.labels != "") & (self.digests != UNREADABLE) & (not self.has_tags)
         first = positions_of(self.digests, self.digests[counts])
         differs = counts & (self.labels != np.append(self.labels[counts], "")[first])
         return np.asarray(counts & np.isin(self.digests, self.digests[differs]))
@@ -252,12 +290,12 @@ class ImageTable:
         is_twice = self.in_two_classes() & (not self.keeps_its_split)
         if is_twice.sum() > max(FEW_IN_TWO_CLASSES, (self.labels != "").sum() / 2):
             raise IconError(
-                f"Most images are in more than one class, such as {self.ids[is_twice][0]}, and icon learns one label "
-                "for each.\nIf a class holds the others' images again, take it out."
+                f"Most images are in more than one class, such as {self.ids[is_twice][0]}. If those are tags, add "
+                "--tags.\nIf a class holds the others' images again, take it out."
             )
         table = self.changed(reasons=np.where(is_twice, IN_TWO_CLASSES, self.reasons))
         trained = set(table.labels[table.tables == "train"])
-        table = table.changed(classes=[name for name in self.classes if name in trained])
+        table = table.changed(classes=[name for name in self.classes if name in trained or self.has_tags])
         is_copy = (table.training_copies() >= 0) & (not self.keeps_its_split)
         is_alone = (table.tables == "test") & (table.numbers < 0)
         reasons = np.where(is_alone, WITH_ITS_CLASS, np.where(is_copy, TEST_COPY, table.reasons))

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 from icon_core.errors import IconError, some
 from icon_pipeline.data.folders import EXTENSIONS
 from icon_pipeline.data.images import ImageAtHand, RawImage
-from icon_pipeline.data.labels import SEVERAL, are_several_splits, split_called
+from icon_pipeline.data.labels import are_several_splits, split_called
 from icon_pipeline.environment import explained
 from icon_pipeline.io import Json, read_text, refuse_pointer
 
@@ -33,7 +33,7 @@ ALIASES = {
     ),
     "label": (
         *("label", "class", "classname", "category", "labels", "labelname", "finelabel", "target", "classid"),
-        *("labelid", "categoryid", "species", "breed", "diagnosis"),
+        *("labelid", "categoryid", "species", "breed", "diagnosis", "tags", "tag"),
     ),
     "corrected": ("correctedlabel", "correctlabel", "newlabel", "fixedlabel", "corrected", "correction"),
     "task": ("task",),
@@ -94,6 +94,7 @@ def column_for(role: str, header: Sequence[str], chosen: Mapping[str, str]) -> s
 
 
 def cell_of(value: object) -> str:
+    value = value.tolist() if hasattr(value, "tolist") else list(value) if isinstance(value, tuple | set) else value
     if isinstance(value, list) and len(value) == 1:
         return cell_of(value[0])
     return "" if value is None or value != value else str(value).strip()
@@ -124,6 +125,9 @@ def read_table(path: Path, chosen: Mapping[str, str]) -> TableFile:
         return read_delimited(path, text, above[-1])
     if first_image:
         return _read_unnamed_columns(path, text, first_image) or _read_list(path, text, first_image)
+    for header in above[:1]:  # of images' names without their extensions, and a column for each tag
+        if len(header.cells) > 2 and set(_cells("".join(top[header.line :][:1]), header.delimiter)[1:]) & {"0", "1"}:
+            return read_delimited(path, text, header)
     raise NoManifest(
         f"{path} has no header with the columns 'path' and 'label' in its first {HEADER_WITHIN_LINES} lines. "
         "--column path=NAME and --column label=NAME give other names."
@@ -177,14 +181,17 @@ def _read_unnamed_columns(path: Path, text: str, first_line: int) -> TableFile |
     # Google's tools write UNASSIGNED, or nothing, where the split is to be drawn.
     splits = [one for one in others if all(split_called(cell) or cell.upper() in ("", "UNASSIGNED") for cell in one)]
     labels, *rest = [one for one in others if one not in splits] or [("",) * len(rows)]
+    names = {label for label in labels if label and not label.isdecimal()}
+    if any(cell in names for cells in rest for cell in cells):
+        labels, rest = (
+            tuple(json.dumps([*filter(None, row)], ensure_ascii=False) for row in zip(labels, *rest, strict=True)),
+            [],
+        )
     table = {"path": columns[at], "label": labels}
     if given := next((one for one in splits if any(map(split_called, one))), None):
         table["split"] = tuple(split_called(cell) or "train" for cell in given)
     file = TableFile(path, list(table), list(map(list, zip(*table.values(), strict=True))), list(rows))
     file.kind = "a list of paths and labels"
-    names = {label for label in labels if label and not label.isdecimal()}
-    for row in (row for cells in rest for row, cell in enumerate(cells) if cell in names):
-        raise file.fault(row, SEVERAL)
     file.passed_over = ["the other columns"] * bool(rest)
     return file
 
@@ -244,6 +251,13 @@ def label_names(file: Any, column: str) -> list[str]:
     return list(feature.get("names") or ())
 
 
+def with_names(value: Any, names: Sequence[str]) -> Any:
+    """In place of their numbers, in lists of any depth."""
+    if isinstance(value, list):
+        return [with_names(one, names) for one in value]
+    return names[int(value)] if isinstance(value, int | float) and value in range(len(names)) else value
+
+
 def _read_parquet(path: Path) -> TableFile:
     """With the images in it, as Hugging Face stores them, or with their paths."""
     parquet = open_parquet(path)
@@ -252,8 +266,7 @@ def _read_parquet(path: Path) -> TableFile:
     pictures = [name for name, kind in kinds.items() if kind in binary or "bytes" in getattr(kind, "names", ())]
     columns = parquet.read(columns=[name for name in kinds if name not in pictures]).to_pydict()
     for name, values in columns.items():
-        names = {str(label): one for label, one in enumerate(label_names(parquet, name))}
-        columns[name] = [names.get(cell, cell) for cell in map(cell_of, values)]
+        columns[name] = with_names(values, label_names(parquet, name))
     file = TableFile.of_columns(path, columns, parquet.metadata.num_rows)
     if pictures:
         opened = time.time_ns()  # so that rows which were read from an earlier file of this name are not taken

@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from icon_core.errors import IconError, plural
+from icon_core.errors import Overlap, plural
 from icon_core.learner import Learner
 from icon_core.scenarios import Indices, Mask
 from icon_core.statistics.shares import Additive, Summary, total
@@ -26,10 +26,6 @@ from icon_pipeline.tensor_files import prefixed, under
 
 FORGOTTEN = ""
 NONE = np.zeros(0, np.int64)
-
-
-class Overlap(IconError):
-    """Of two models, that cannot be taken out exactly."""
 
 
 class Share(NamedTuple):

@@ -88,7 +88,7 @@ class Model(ModelState):
         serial = self.ledger.next_serial
         for source, own in () if continues else sources.items():
             recorded = (NONE, NONE) if rows.digests is None else (rows.digests[own], labels[own])
-            share = Share(source, serial, *recorded, is_whole=rows.digests is not None)
+            share = Share(source, serial, *recorded, rows.digests is not None)
             self._add_share(share, rows.features[own], labels[own], is_alone=not shares and len(sources) == 1)
         self.reserve(NONE)
         self._renew_text_scale()
@@ -96,13 +96,13 @@ class Model(ModelState):
     def _learn_task(self, rows: Rows, chosen: Indices, classes: Sequence[int]) -> None:
         if self.learner.sees_future and self.class_names:
             raise IconError(f"{self.method} learns all tasks at once, so it cannot add to a model.")
-        new = _new_among([rows.class_names[label] for label in classes], self.class_names)
+        new = new_among([rows.class_names[label] for label in classes], self.class_names)
         check_limit("classes", len(self.class_names) + len(new), "The model")
         if self.learner.uses_texts and new:
             added = self._texts_of(new, rows)
             self.texts = added if self.texts is None else torch.cat([self.texts.cpu(), added])
         self.class_names = self.class_names + new
-        self.named = {name: self.named[name] for name in _new_among(self.named, new)}
+        self.named = {name: self.named[name] for name in new_among(self.named, new)}
         features = torch.from_numpy(rows.features[chosen])
         labels = places_among(rows.class_names, self.class_names)[rows.labels[chosen]]
         columns = {"tuned_on": rows.tuned_on, "groups": rows.groups}
@@ -242,7 +242,7 @@ class Model(ModelState):
 
     def add_named(self, texts: Mapping[str, Tensor]) -> list[str]:
         """Returns the names that were new."""
-        new = _new_among(texts, self.all_names)
+        new = new_among(texts, self.all_names)
         check_limit("classes", self.class_count + len(new), "The model")
         self.named = self.named | {name: texts[name] for name in new}
         self._renew_text_scale()
@@ -274,7 +274,7 @@ class Model(ModelState):
     def _rename(self, changes: Mapping[str, str | None]) -> None:
         named = {new: text for name, text in self.named.items() if (new := changes.get(name, name))}
         names = [changes.get(name, name) for name in self.class_names]
-        kept = _new_among(filter(None, names), ())
+        kept = new_among(filter(None, names), ())
         if len(kept) < len(names):
             if not kept:
                 raise IconError("At least one learned class must stay. To correct its images, use icon learn --sync.")
@@ -285,7 +285,7 @@ class Model(ModelState):
             self.regroup(ranked.argsort())
             self.regroup(places[ranked])
         self.class_names = kept
-        self.named = {name: named[name] for name in _new_among(named, kept)}
+        self.named = {name: named[name] for name in new_among(named, kept)}
         if not self.all_names:
             raise IconError("At least one class must stay.")
         if self.source and (adaptation := self.source.adaptation):
@@ -377,7 +377,7 @@ class Model(ModelState):
             self.ledger = replace(self.ledger, batches=())
 
 
-def _new_among(names: Iterable[str], known: Iterable[str]) -> list[str]:
+def new_among(names: Iterable[str], known: Iterable[str]) -> list[str]:
     """Each once, in its first spelling."""
     spellings = dict.fromkeys(map(canonical, known), "")
     for name in names:

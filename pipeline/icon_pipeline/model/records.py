@@ -91,6 +91,7 @@ class ModelHeader(Frozen):
     text_scale: tuple[float, float] | None = None  # the mean and the deviation of an image's cosine to its class's text
     history: list[StoredStep]
     costs: Costs = Field(default_factory=dict)
+    has_tags: bool = False
 
 
 def step_now(command: str, images: int = 0, classes: Iterable[str] = ()) -> StoredStep:

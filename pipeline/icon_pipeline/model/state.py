@@ -12,7 +12,6 @@ from icon_core.classifier import Classifier
 from icon_core.errors import IconError
 from icon_core.feature_maps import FeatureMap
 from icon_core.learner import Learner, Settings, scoring_batches, state_bytes
-from icon_core.methods import method_named
 from icon_core.methods.baselines.closed_form import with_named_classes
 from icon_core.methods.icon.state import IconState
 from icon_core.objectives import nce_logits
@@ -36,6 +35,9 @@ Whereabouts = tuple[Path | None, str | nn.Module | None]
 
 
 class ModelState(Classifier):
+    has_tags = False
+    noun = "class"
+
     def __init__(self, method: str, settings: Settings, space: FeatureSpace, seed: int, device: torch.device) -> None:
         super().__init__(method, settings, space, seed, learning_device(device))
         self.backbone_device = device
@@ -158,12 +160,12 @@ class ModelState(Classifier):
         tensors |= prefixed("state/", self.state()) | prefixed("update/", self.backbone_update)
         tensors |= {"named_texts": torch.stack(list(self.named.values()))} if self.named else {}
         tensors |= {} if self.texts is None else {"texts": self.texts}
-        return ModelHeader.among(vars(self) | of_ledger | derived), tensors
+        return ModelHeader.among(vars(self) | of_ledger | derived | {"has_tags": self.has_tags}), tensors
 
     @classmethod
     def unpacked(cls, header: ModelHeader, stored: Mapping[str, Any], device: torch.device) -> Self:
         tensors = storable(stored, copies=True)
-        settings = validated(method_named(header.method).defaults, header.settings)
+        settings = validated(cls.kind_of(header.method).defaults, header.settings)
         model = cls(header.method, settings, header.space, header.seed, device)
         model.take_features_of(header.source, under("update/", tensors))
         try:

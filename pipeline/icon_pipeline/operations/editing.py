@@ -6,15 +6,16 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import torch
+from pydantic import Field
 from torch import Tensor
 
-from icon_core.errors import IconError, some, unknown
+from icon_core.errors import IconError, Overlap, some, unknown
 from icon_pipeline.backbones.loading import MODULE_PREFIX
 from icon_pipeline.data.cost_files import read_cost, read_costs
 from icon_pipeline.data.folders import EXTENSIONS
 from icon_pipeline.data.labels import canonical, plainly
 from icon_pipeline.environment import log
-from icon_pipeline.model.ledger import Overlap
+from icon_pipeline.io import Json
 from icon_pipeline.model.model import Model
 from icon_pipeline.model.records import ANY_OTHER, Costs, step_now
 from icon_pipeline.model.saving import writing_model
@@ -30,6 +31,7 @@ class Changed(Frozen):
     class_counts: dict[str, int | None]
     costs: Costs
     replaced: str | None
+    noun: str = Field(exclude=True)
 
 
 def edit(
@@ -123,6 +125,8 @@ def _split_rename(text: str, known: Mapping[str, str]) -> tuple[str, str]:
 
 
 def _require_same_features(model: Model, other: Model, both: str) -> None:
+    if model.has_tags != other.has_tags:
+        raise IconError(f"{both} cannot be merged, since only one of them has tags.")
     changed = conflicts_with(model, other.source)
     if model.feature_names != other.feature_names:
         changed.append("the names of their columns")
@@ -136,9 +140,8 @@ def _require_same_features(model: Model, other: Model, both: str) -> None:
 
 
 def _changed(model: Model, out: Path, replaced: str | None) -> Changed:
-    return Changed(
-        model=str(out), classes=model.class_count, class_counts=model.class_counts, costs=model.costs, replaced=replaced
-    )
+    counts: Json = {"classes": model.class_count, "class_counts": model.class_counts, "noun": model.noun}
+    return Changed(model=str(out), costs=model.costs, replaced=replaced, **counts)
 
 
 def _texts_of_new_names(model: Model, changes: Mapping[str, str | None]) -> dict[str, Tensor]:

@@ -25,7 +25,7 @@ from icon_pipeline.operations.prediction import LabelledSource, unfamiliar_share
 from icon_pipeline.records import Frozen
 from icon_pipeline.runs.config import CachedBenchmark, load_benchmark
 from icon_pipeline.runs.folder import Results
-from icon_pipeline.runs.store import Run, load_model, warn_of_other_code
+from icon_pipeline.runs.store import Run, warn_of_other_code
 
 # Another processor rounds differently, which can flip a row whose two best classes tie.
 SHARE_THAT_MAY_DIFFER = 0.001
@@ -243,9 +243,7 @@ class Answers(NamedTuple):
         ]
 
 
-def assess(path: Path, against: Path | None, labelled: LabelledSource, device: torch.device) -> Assessment:
-    model = load_model(path, device, labelled.backbone_is_at)
-    older = load_model(against, device, labelled.backbone_is_at) if against else None
+def assess(path: Path, model: Model, against: Path | None, older: Model | None, labelled: LabelledSource) -> Assessment:
     given = [(one, labelled.to_test(one)) for one in (model, older) if one]
     (rows, *earlier), left_out = unseen_rows(*given)
     now = Answers.of(model, rows)

@@ -53,6 +53,8 @@ class Explanation(Prediction):
 
 
 def explain(model: Model, paths: Sequence[Path], cache: Path | None) -> list[Explanation]:
+    if model.has_tags:
+        raise IconError("A heat map shows what spoke for an image's one label, and this model gives tags.")
     if len(files := with_folders_listed(list(map(str, paths)))) > MOST_IMAGES:
         raise IconError(f"One page explains up to {MOST_IMAGES} images, and these are {len(files):,}. Name fewer.")
     train = rows_in(cache, "train", model) if cache else None

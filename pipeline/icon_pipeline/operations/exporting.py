@@ -15,6 +15,7 @@ from icon_pipeline.model.model import Model
 from icon_pipeline.model.records import step_now
 from icon_pipeline.model.saving import writing_model
 from icon_pipeline.model.state import Whereabouts
+from icon_pipeline.model.tags import TagModel
 from icon_pipeline.operations.prediction import cache_for
 from icon_pipeline.records import Frozen
 from icon_pipeline.runs.folder import run_or_model
@@ -109,5 +110,6 @@ def _sample(model: Model, source: Path, path: Path | None) -> tuple[NDArray[np.f
 
 
 def _agreement(model: Model, found: list[int], features: NDArray[np.float32]) -> Agreement:
-    labels = model.decisions(torch.from_numpy(features))[1][:, 0].numpy()
-    return Agreement(images=len(labels), same_label=int((labels == found).sum()))
+    rows = torch.from_numpy(features)
+    labels = model.answers_to(rows)[1] if isinstance(model, TagModel) else model.decisions(rows)[1][:, 0].numpy()
+    return Agreement(images=len(labels), same_label=sum(map(np.array_equal, labels, found)))

@@ -34,6 +34,7 @@ TOLERANCE = 1e-3
 TOLERANCE_FROM_PIXELS = 0.02  # a backbone's rounding can move a feature to the next float16
 LARGEST_GRAPH = 2 * 10**9  # in bytes of weights, which leaves room under protobuf's limit
 BATCH = 4
+OUTPUTS = {torch.float32: "novelty", torch.int64: "label", torch.bool: "tags"}
 
 
 def check_graph_target(path: Path) -> None:
@@ -99,8 +100,9 @@ def labels_of_files(graph: bytes, files: Sequence[str], rule: Preprocessing) -> 
     return found
 
 
-def labels_in(outputs: Sequence[NDArray[Any]]) -> list[int]:
-    return list(outputs[-1] if outputs[-1].dtype == np.int64 else outputs[0].argmax(1))
+def labels_in(outputs: Sequence[NDArray[Any]]) -> list[Any]:
+    """Or each row's tags."""
+    return list(outputs[0].argmax(1) if outputs[-1].dtype.kind == "f" else outputs[-1])
 
 
 def outputs_of(graph: bytes, inputs: NDArray[Any]) -> list[NDArray[Any]]:
@@ -155,7 +157,7 @@ def _exported(network: nn.Module, input_name: str, probe: Tensor, part: str, mor
     """The graph, and PyTorch's probabilities for `probe`."""
     expected = network.requires_grad_(False).eval()(probe)  # first, since a learner may build its heads when asked
     _check_size(sum(weight.nbytes for weight in network.parameters()) + more_bytes)  # known before the long export
-    outputs = ["probabilities", *("novelty" if one.is_floating_point() else "label" for one in expected[1:])]
+    outputs = ["probabilities", *(OUTPUTS[one.dtype] for one in expected[1:])]
     try:
         graph = exported(network, probe[:2], input_name, outputs, any_batch=True).model_proto
     except torch.onnx.OnnxExporterError as error:

@@ -23,8 +23,10 @@ from icon_pipeline.model.model import Model
 from icon_pipeline.model.records import UNKNOWN, Source, step_now
 from icon_pipeline.model.saving import writing_model
 from icon_pipeline.model.state import Whereabouts
+from icon_pipeline.model.tags import TagModel
 from icon_pipeline.operations.checks import SuspectLabel, hold_back, suspect_labels
 from icon_pipeline.operations.prediction import LabelledSource, texts_for
+from icon_pipeline.operations.tagging import learn_tags
 from icon_pipeline.options import find_classes
 from icon_pipeline.records import Frozen
 from icon_pipeline.runs.store import load_model
@@ -61,9 +63,10 @@ class Learned(Frozen):
     test_images: int = 0  # that were passed over
     named: Sequence[str] = ()
     doubts: Sequence[SuspectLabel] = ()
-    replaced: str | None  # where the model that was at `--out` is kept
+    replaced: str | None = None  # where the model that was at `--out` is kept
     classes: int
     state_bytes: int
+    noun: str = Field(default="class", exclude=True)
 
 
 def learn(path: Path, device: torch.device, labelled: LabelledSource, out: Path, plan: Plan) -> Learned:
@@ -76,20 +79,17 @@ def learn(path: Path, device: torch.device, labelled: LabelledSource, out: Path,
         raise IconError("--sync withdraws what a cache has lost. Run icon extract, and give its --cache.")
     with writing_model(out, path) as save:
         model = load_model(path, device, labelled.backbone_is_at)
-        batch = Batch(model, labelled, plan)
-        doubts = suspect_labels(model, batch.rows, batch.fresh, batch.relabelled_classes())
-        if not plan.force:
-            batch.refuse_guesses(labelled)
-            hold_back(doubts)
-        found = batch.summary()
-        withdrawn = model.ledger.digests[batch.lacking & plan.sync]
-        batch.apply()
-        changed = [*found["added"], *found["updated"], *found["withdrawn"], *(one.label for one in found["relabelled"])]
-        images = len(batch.fresh) + len(found["relabelled"])
+        if isinstance(model, TagModel):
+            found, withdrawn = learn_tags(model, labelled, plan.classes, plan.sync, plan.force)
+        else:
+            found, withdrawn = Batch(model, labelled, plan).learn(labelled)
+        images = found.pop("images")
+        result = Learned(
+            model=str(out), classes=model.class_count, state_bytes=model.state_bytes, noun=model.noun, **found
+        )
+        changed = [*result.added, *result.updated, *result.withdrawn, *(one.label for one in result.relabelled)]
         step = step_now("learn --sync" if plan.sync else "learn", images, dict.fromkeys(changed))
-        replaced = save(model, step, withdrawn)
-    sizes: Json = {"classes": model.class_count, "state_bytes": model.state_bytes}
-    return Learned(model=str(out), already_learned=not changed, doubts=doubts, replaced=replaced, **found, **sizes)
+        return result.changed(replaced=save(model, step, withdrawn))
 
 
 class Batch:
@@ -143,6 +143,18 @@ class Batch:
         self.unrecorded = {label: count for label, count in ledger.unrecorded().items() if label in own_classes}
         if plan.sync and self.unrecorded:
             self.fresh = self.given[((self.held < 0) & self.is_kept & ~is_tested)[self.given]]
+
+    def learn(self, labelled: LabelledSource) -> tuple[Json, Indices]:
+        """What `Learned` says of it, and the images that it has withdrawn."""
+        doubts = suspect_labels(self.model, self.rows, self.fresh, self.relabelled_classes())
+        if not self.plan.force:
+            self.refuse_guesses(labelled)
+            hold_back(doubts)
+        found = self.summary()
+        self.apply()
+        images = len(self.fresh) + len(found["relabelled"])
+        found |= {"doubts": doubts, "images": images, "already_learned": not (images or found["withdrawn"])}
+        return found, self.ledger.digests[self.lacking & self.plan.sync]
 
     def _names_for(self, rows: Rows) -> list[str]:
         """A forgotten class comes back when it is asked for by name. Spellings that show to differ stay apart."""

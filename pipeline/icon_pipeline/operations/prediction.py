@@ -3,8 +3,9 @@
 import functools
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -28,9 +29,10 @@ from icon_pipeline.devices import CPU
 from icon_pipeline.digests import positions_of
 from icon_pipeline.encode.encoder import Encoded, Encoder, Images, batched, report_unreadable
 from icon_pipeline.environment import log, progress, warn
-from icon_pipeline.io import as_text
+from icon_pipeline.io import Json, as_text
 from icon_pipeline.model.model import Model
 from icon_pipeline.model.state import Whereabouts
+from icon_pipeline.model.tags import TagModel
 from icon_pipeline.options import ReadingOptions
 from icon_pipeline.records import Frozen
 from icon_pipeline.runs.config import note_test_copies, require_classes
@@ -91,6 +93,9 @@ def texts_fit(model: Model, theirs: TextSettings | None) -> bool:
 def rows_in(path: Path, split: str, model: Model) -> Rows:
     """Their texts only if those fit the model."""
     require_classes(cache := cache_for(model, path))
+    if cache.has_tags != model.has_tags:
+        kinds = ["one label an image", "tags"]
+        raise IconError(f"{path} has {kinds[cache.has_tags]}, and the model {kinds[model.has_tags]}. See --tags.")
     rows = cache.load(split)
     return rows if texts_fit(model, cache.description.text) else replace(rows, texts=None)
 
@@ -143,6 +148,7 @@ class LabelledSource:
             rows = rows_in(self.cache, "train", model)
             log.info(f"{self.cache} has {plural(len(rows.labels), 'training image')} of {some(rows.class_names, 8)}.")
             return rows
+        self.options = self.options.changed(tags=model.has_tags)
         table = with_copies_found(self._table.split("train"), self.options.changed(test_share=0))
         backbone = model.load_backbone()
         texts = texts_for(model, backbone, table.classes)
@@ -155,6 +161,7 @@ class LabelledSource:
         if self.cache:
             note_test_copies(Cache(self.cache))
             return rows_in(self.cache, "test", model)
+        self.options = self.options.changed(tags=model.has_tags)
         if self._tested is None or self._tested[0] != model.source:
             self._tested = model.source, self._encoded(self._to_test(model), model, encoder_of(model))
         return self._tested[1]
@@ -187,7 +194,7 @@ class LabelledSource:
         report_unreadable(table.ids, left_out, self.options.strict or len(left_out) == len(table))
         kept = np.delete(np.arange(len(table)), list(left_out))
         table = table[kept].with_digests()
-        return Rows(features[kept], table.numbers, kept, table.classes, table.ids, table.digests, groups=table.units)
+        return Rows(features[kept], table.targets, kept, table.classes, table.ids, table.digests, groups=table.units)
 
 
 class Answer(Frozen):
@@ -206,6 +213,15 @@ class Prediction(Frozen):
 
 class NoPrediction(Prediction):
     error: str  # why the image cannot be read
+
+
+class TagPrediction(Prediction):
+    tags: list[str]  # that pass their thresholds, the likeliest first
+    probabilities: dict[str, float]
+    error: str | None = None
+
+    def as_json(self) -> Json:
+        return self.model_dump(include={"path", "tags", "probabilities", *["error"] * bool(self.error)})
 
 
 def predict(
@@ -263,6 +279,8 @@ def unfamiliar_share(novelties: Sequence[float]) -> float:
 def check_options(model: Model, top_k: int, reject: float | None) -> None:
     if top_k < 1:
         raise IconError("--top-k must be 1 or more.")
+    if top_k > 1 and model.has_tags:
+        raise IconError("--top-k is for one label an image. --csv and --json give every tag's probability.")
     if reject is not None:
         if not 0 < reject < 1:
             raise IconError("--reject is a share between 0 and 1, such as 0.05.")
@@ -272,6 +290,8 @@ def check_options(model: Model, top_k: int, reject: float | None) -> None:
 def predictions(
     model: Model, encoded: Encoded, names: Sequence[str | None], top_k: int, reject: float | None
 ) -> list[Prediction]:
+    if isinstance(model, TagModel):
+        return list(_tag_predictions(model, encoded, names))
     features = torch.from_numpy(np.delete(encoded.features, list(encoded.left_out), axis=0))
     probabilities, classes = model.decisions(features, top_k)
     found = model.novelty(features)
@@ -288,3 +308,12 @@ def predictions(
         top = [Answer(label=classes_known[label], probability=p) for label, p in zip(labels, values, strict=True)]
         entries.append(Prediction(path=name, **dict(top[0]), top=top, novelty=novelty, unknown=unknown))
     return entries
+
+
+def _tag_predictions(model: TagModel, encoded: Encoded, names: Sequence[str | None]) -> Iterator[Prediction]:
+    for row, (name, chances, passes) in enumerate(zip(names, *model.answers_to(encoded.features), strict=True)):
+        found = (
+            {} if (why := encoded.left_out.get(row)) else dict(zip(model.class_names, chances.tolist(), strict=True))
+        )
+        tags = sorted(compress(found, passes), key=found.__getitem__, reverse=True)
+        yield TagPrediction(path=name, top=[], tags=tags, probabilities=found, error=why)

@@ -11,7 +11,7 @@ from icon_pipeline.operations.editing import Changed
 from icon_pipeline.operations.evaluation import Against, Assessment, ByClass, Evaluation, Mistake
 from icon_pipeline.operations.exporting import Exported
 from icon_pipeline.operations.learning import Learned
-from icon_pipeline.operations.prediction import EXPECTED_UNFAMILIAR, Answer, Prediction, unfamiliar_share
+from icon_pipeline.operations.prediction import EXPECTED_UNFAMILIAR, Answer, Prediction, TagPrediction, unfamiliar_share
 from icon_pipeline.report import summaries
 from icon_pipeline.report.summaries import counted
 from icon_pipeline.report.tables import Block, Table, number, size
@@ -98,6 +98,11 @@ def caveats_of(found: Assessment) -> list[str]:
 
 
 def predictions_table(entries: Sequence[Prediction]) -> Table:
+    if tagged := [entry for entry in entries if isinstance(entry, TagPrediction)]:
+        tags = (", ".join(f"{name} ({one.probabilities[name]:.2f})" for name in one.tags) or "–" for one in tagged)
+        return Table(
+            ["Image", "Tags"], {"": [[one.path or "", own] for one, own in zip(tagged, tags, strict=True)]}, (0, 1)
+        )
     rows = []
     for entry in entries:
         verdict = "unknown" if entry.unknown else ""
@@ -138,6 +143,12 @@ def trust_in_words(found: Assessment) -> list[str]:
 
 def prediction_rows(entries: Sequence[Prediction], wide: bool) -> list[dict[str, object]]:
     """One for each label of each image, or if `wide` for each image."""
+    if tagged := [entry for entry in entries if isinstance(entry, TagPrediction)]:
+        names = max((one.probabilities for one in tagged), key=len)
+        chances = ({f"probability_{name}": one.probabilities.get(name) for name in names} for one in tagged)
+        return [
+            {"path": one.path, "tags": "; ".join(one.tags), **own} for one, own in zip(tagged, chances, strict=True)
+        ]
     rows = list[dict[str, object]]()
     most = max((len(entry.top) for entry in entries), default=1)
     for entry in entries:
@@ -186,7 +197,7 @@ def lines_about(result: Learned) -> Iterator[str]:
     yield from (f"{title}: {counted(counts)}." for title, counts in parts.items() if counts)
     if result.named:
         yield f"Named: {some(result.named, 20)}."
-    yield f"{result.model} knows {plural(result.classes, 'class')}."
+    yield f"{result.model} knows {plural(result.classes, result.noun)}."
 
 
 def evaluation_blocks(results: Evaluation) -> Iterator[Block]:
@@ -217,7 +228,7 @@ def assessment_blocks(found: Assessment) -> Iterator[Block]:
 
 def classes_in_words(result: Changed) -> str:
     costs = f" Costs: {summaries.costs_in_words(result.costs)}." if result.costs else ""
-    return f"{result.model} knows {plural(result.classes, 'class')}: {counted(result.class_counts)}.{costs}"
+    return f"{result.model} knows {plural(result.classes, result.noun)}: {counted(result.class_counts)}.{costs}"
 
 
 def export_in_words(result: Exported) -> Iterator[str]:

@@ -38,7 +38,7 @@ from icon_pipeline.operations.evaluation import (
 from icon_pipeline.operations.explaining import Explanation, explanations
 from icon_pipeline.operations.prediction import rows_in
 from icon_pipeline.records import Frozen
-from icon_pipeline.report import experiments, figures, models, summaries
+from icon_pipeline.report import experiments, figures, models, summaries, tags
 from icon_pipeline.report.experiments import TITLES, names_in, shown_name
 from icon_pipeline.report.tables import data_url, require_free, templates
 from icon_pipeline.runs.comparison import Comparison, RunRecord, StoredComparison
@@ -124,6 +124,7 @@ class Gathered:
     sweeps: list[SweepResults]
     models: list[TestedModel]
     explanations: Sequence[Explanation] = ()
+    tagged: Sequence[tags.TestedTags] = ()
 
     def comparable(self) -> dict[tuple[str, str], list[Subject]]:
         """By their group and the rows that they were scored on. No plot or column mixes two of these."""
@@ -202,7 +203,9 @@ def write_page(gathered: Gathered, out: Path, figure_folder: Path | None = None,
     environment = templates()
     environment.filters.update(image=lambda figure: data_url(figures.render(figure, "svg"), "svg+xml"))
     environment.filters["pretty"] = partial(json.dumps, indent=1, ensure_ascii=False, default=Frozen.as_json)
-    environment.globals.update(vars(experiments) | vars(models) | vars(summaries), confusion_matrix=confusion_matrix)
+    environment.globals.update(
+        vars(experiments) | vars(models) | vars(summaries) | vars(tags), confusion_matrix=confusion_matrix
+    )
     alone = ([one for one in own if not one.is_compared] for own in gathered.comparable().values())
     tables = [summaries.runs_table({shown_name(one.name): one.results for one in own}) for own in alone if own]
     page = environment.get_template("report.html").render(
@@ -341,6 +344,7 @@ def gather(paths: Sequence[Path], device: torch.device, without_kl: bool, cache:
     comparisons = []
     sweeps = []
     tested = []
+    tagged = []
     runs = list[Run]()
     for path in paths:
         if (path / "comparison.json").is_file():
@@ -349,6 +353,8 @@ def gather(paths: Sequence[Path], device: torch.device, without_kl: bool, cache:
         elif (path / "sweep.json").is_file():
             sweeps.append(read_sweep(path))
             runs += filter(None, [best_run(path, sweeps[-1])])
+        elif summary_of(path).has_tags:
+            tagged.append(tags.tested_tags(path, cache))
         elif not path.is_file() and (not cache or Run(path).was_trained_on(Run(path).find_cache(cache))):
             runs.append(Run(path))
         elif cache:  # on another cache, a run is tested as a model is
@@ -365,7 +371,7 @@ def gather(paths: Sequence[Path], device: torch.device, without_kl: bool, cache:
     if without_kl and subjects:
         twin = _twin_without_kl(subjects[0].run, device, cache)
         subjects.append(_subject(f"{subjects[0].name}, kl_weight=0", twin, device, cache))
-    return Gathered(subjects, comparisons, sweeps, tested)
+    return Gathered(subjects, comparisons, sweeps, tested, tagged=tagged)
 
 
 def _subject(name: str, run: Run, device: torch.device, cache: Path | None, is_alone: bool = False) -> Subject:

@@ -15,20 +15,27 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from icon_core.errors import IconError, plural
+from icon_core.learner import Settings
 from icon_core.review.examination import Known, examine
+from icon_core.review.wrong_labels import LabelIssues
 from icon_pipeline.cache.reader import TESTED, Cache, Rows
 from icon_pipeline.data.corrections import digest_in_words
 from icon_pipeline.data.images import UnreadableImage, flatten, read_header, read_image, thumbnail
 from icon_pipeline.data.labels import places_among
 from icon_pipeline.data.table import ASIDE, IN_TWO_CLASSES, SPLITS, UNLABELLED
-from icon_pipeline.digests import digest
+from icon_pipeline.data.tags import labels_of
+from icon_pipeline.devices import CPU
+from icon_pipeline.digests import digest, positions_of
 from icon_pipeline.environment import in_threads
 from icon_pipeline.io import Json, write_file
 from icon_pipeline.model.model import Model
+from icon_pipeline.model.records import Source
+from icon_pipeline.model.tags import TagModel
 from icon_pipeline.operations.prediction import cache_for
 from icon_pipeline.records import Frozen
 from icon_pipeline.report.models import ROWS_SHOWN
 from icon_pipeline.report.tables import Table, data_url, number, size, templates
+from icon_pipeline.runs.config import feature_space
 from icon_pipeline.runs.store import load_model
 
 TYPICAL_IMAGES = 3
@@ -91,11 +98,13 @@ class Reviewed:
         self.has_digests = self.is_imported or not cache.header.dataset_fingerprint
         self.class_names = list(cache.class_names)
         trained = len(splits["train"].labels)
+        if model and (cache.has_tags or model.has_tags):
+            raise IconError("--model is for one label an image. Tags are reviewed by their cache alone.")
         known = self._known(model, features) if model else None
-        texts = cache.text_embeddings if cache.text_aligned else None
+        texts = cache.text_embeddings if cache.text_aligned and not cache.has_tags else None
         self.found = examine(
             torch.from_numpy(features),
-            torch.from_numpy(self.labels[:trained]),
+            torch.zeros(trained, dtype=torch.long) if cache.has_tags else torch.from_numpy(self.labels[:trained]),
             len(splits["test"].labels),
             len(self.class_names),
             None if texts is None else torch.from_numpy(texts),
@@ -103,12 +112,33 @@ class Reviewed:
             picks,
             self._sketches if cache.header.images_folder else None,
         )
+        if cache.has_tags:
+            self._examine_tags(splits["train"], features)
         # A label that the user has looked at and kept, or has given, is not asked about again.
         decided = {(images.digest, label) for images, label in cache.corrections.items()}
         suspects = self.found.suspects.tolist()
         self.suspects = [row for row in suspects if (self.digests[row], self.label(row)) not in decided]
 
         self.in_two_classes = self._add_those_set_aside()
+
+    def _examine_tags(self, train: Rows, features: NDArray[np.float16]) -> None:
+        """Each set of tags that is given or suggested then stands for a class."""
+        tags = self.class_names
+        model = TagModel("icon", Settings(), feature_space(self.cache), 0, CPU)
+        model.learn_tags(train, Source())
+        columns = places_among(model.class_names, tags)
+        odds = np.full(train.labels.shape, -np.inf)
+        odds[:, columns] = model.learner.odds_of_errors()[
+            positions_of(self.digests, model.learner.keys.tolist())[: len(odds)]
+        ]
+        suggested = np.full_like(self.labels, -1)
+        suggested[:, columns] = model.answers_to(features)[1]
+        suggested[: len(odds)] = np.where(odds > 0, 1 - train.labels, train.labels)
+        names, places = np.unique(labels_of(np.concatenate([self.labels, suggested]), tags), return_inverse=True)
+        self.class_names = list(filter(None, names))
+        self.labels, guesses = np.split(places - ("" in names), 2)
+        issues = LabelIssues(torch.from_numpy(odds.max(1)), torch.from_numpy(guesses), 0)
+        self.found = self.found._replace(suspects=issues.worth_a_look(), issues=issues, guesses=issues.suggested)
 
     def _add_those_set_aside(self) -> list[Copies]:
         """Those in two classes come after all other rows. Nothing examines them, since their fault is known."""

@@ -46,7 +46,9 @@ def cache_facts(summary: CacheSummary) -> dict[str, str]:
         facts["Features"] += f", cosine {summary.fidelity.mean_cosine:.4f} to fp32"
     if reduced := summary.jpeg_fidelity:
         facts["JPEGs"] = f"large ones decoded at a reduced size, cosine {reduced.mean_cosine:.4f} to whole"
-    facts["Classes"] = f"{summary.classes:,}" + (f": {counted(summary.class_counts)}" if summary.class_counts else "")
+    facts["Tags" if summary.has_tags else "Classes"] = f"{summary.classes:,}" + (
+        f": {counted(summary.class_counts)}" if summary.class_counts else ""
+    )
     facts["Texts"] = "none"
     if settings.text:
         facts["Texts"] = "aligned with the images" if settings.text.aligned else "not aligned with the images"
@@ -66,13 +68,13 @@ def cache_facts(summary: CacheSummary) -> dict[str, str]:
 def model_facts(summary: ModelSummary) -> dict[str, str]:
     source = summary.source
     backbone = source.backbone if source else None
-    unfinished = " (stopped early)" if summary.kind == "run" and not summary.results else ""
+    unfinished = " (stopped early)" if summary.kind == "run" and not (summary.results or summary.has_tags) else ""
     facts = {
         summary.kind.capitalize(): summary.path + unfinished,
         "Method": f"{summary.method}, after {plural(summary.tasks_learned, 'task')}; {size(summary.state_bytes)}",
         "Backbone": f"{backbone.spec} at {backbone.preprocessing.size} px" if backbone else "not recorded",
         "Features": width_in_words(summary.dimensions, backbone) + (f", {source.precision}" if source else ""),
-        "Classes": f"{summary.classes:,}: " + counted(summary.class_counts),
+        "Tags" if summary.has_tags else "Classes": f"{summary.classes:,}: " + counted(summary.class_counts),
     }
     if backbone and backbone.update:
         facts["Backbone"] += ", tuned"

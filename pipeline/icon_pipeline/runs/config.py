@@ -126,6 +126,8 @@ def feature_space(cache: Cache) -> FeatureSpace:
 
 def load_benchmark(cache: Cache, config: ScenarioConfig, device: torch.device) -> CachedBenchmark:
     """With `validation` set, the rows to test on are cut from the training split, and the test split stays shut."""
+    if cache.has_tags:
+        raise IconError(f"This command is for one label an image, and {cache.path} has tags. icon train takes those.")
     train = cache.load("train")
     require_classes(cache)
     test = train if config.validation else cache.load("test")
@@ -155,7 +157,7 @@ def load_benchmark(cache: Cache, config: ScenarioConfig, device: torch.device) -
         scenario = scenarios.by_task_column(order, task_names, (train_labels, train.tasks), (test_labels, test.tasks))
     else:
         leading = len(list(takewhile(adapted.__contains__, order)))
-        scenario = scenarios.by_class(order, _sizes(config, len(order), leading), train_labels, test_labels)
+        scenario = scenarios.by_class(order, task_sizes(config, len(order), leading), train_labels, test_labels)
     scenario = _under_protocols(scenario, config, train)
 
     device = learning_device(device)
@@ -212,7 +214,7 @@ def splits_by_column(config: ScenarioConfig, cache: Cache) -> bool:
     return has_tasks and config.split_by != "class" and not sized
 
 
-def _sizes(config: ScenarioConfig, classes: int, leading: int) -> list[int]:
+def task_sizes(config: ScenarioConfig, classes: int, leading: int) -> list[int]:
     """The first task grows to hold the `leading` classes, where the config leaves room for that."""
     if config.task_sizes:
         if config.first_task or config.increment or config.tasks not in (None, len(config.task_sizes)):

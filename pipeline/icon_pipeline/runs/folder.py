@@ -137,6 +137,7 @@ class ModelSummary(Frozen):
     results: Results | None  # of a finished run
     history: list[records.Step]  # the oldest first
     costs: records.Costs
+    has_tags: bool
 
 
 @dataclass
@@ -151,6 +152,7 @@ class Tally:
     alignment: list[Json] = field(default_factory=list)
     novelty_aurocs: list[float | None] = field(default_factory=list)
     main_classes: list[list[int]] | None = None
+    tags: Json | None = None  # all the results, of a run on tags
 
     @classmethod
     def of(cls, scenario: Scenario, task_names: list[str] | None) -> "Tally":
@@ -289,7 +291,7 @@ def summary_of(path: Path) -> ModelSummary:
         history = run.history()
         header, _, arrays = run.checkpoint
         known = history.tally.classes_seen[history.steps_done - 1]
-        results = run.results() if history.finished else None
+        results = run.results() if history.finished and not header.has_tags else None
     else:
         header, arrays = records.read_model(path)
         known = len(header.class_names)

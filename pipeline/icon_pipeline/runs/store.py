@@ -25,6 +25,7 @@ from icon_pipeline.migrations import RUN
 from icon_pipeline.model.model import Model
 from icon_pipeline.model.records import read_model
 from icon_pipeline.model.state import Whereabouts
+from icon_pipeline.model.tags import unpacked
 from icon_pipeline.options import plugin_digest
 from icon_pipeline.runs.config import Config, scenario_in, splits_read
 from icon_pipeline.runs.folder import LATEST, History, MapRecipe, MethodCode, Recipe, RunFolder, RunHeader, run_or_model
@@ -52,7 +53,7 @@ class Run(RunFolder):
 
     def model(self, device: torch.device) -> Model:
         header, _, arrays = self.checkpoint
-        return Model.unpacked(header, arrays, device)
+        return unpacked(header, arrays, device)
 
     def publish_results(self) -> None:
         """For those who read the folder without icon. An older release's file stays as it was."""
@@ -100,7 +101,7 @@ def load_model(path: Path, device: torch.device = CPU, backbone_is_at: Whereabou
     require_present("model or run", path := run_or_model(path))
     if path.is_dir():
         (run := Run(path)).finished_history()
-    model = run.model(device) if path.is_dir() else Model.unpacked(*read_model(path), device)
+    model = run.model(device) if path.is_dir() else unpacked(*read_model(path), device)
     model.backbone_is_at = backbone_is_at
     return model
 
