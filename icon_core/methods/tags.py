@@ -50,7 +50,8 @@ class TagLearner(Learner):
 
     def points(self, features: Tensor) -> Tensor:
         """Each part at unit length, and then a 1."""
-        parts = features.float().split([self.space.own_dimensions, self.space.inner_dimensions], 1)
+        own = self.space.own_dimensions
+        parts = features[:, :own].float(), features[:, own : self.space.dimensions].float()
         return F.pad(torch.cat([F.normalize(part) for part in parts if part.shape[1]], 1), (0, 1), value=1)
 
     def score(self, features: Tensor) -> Tensor:
@@ -80,7 +81,7 @@ class TagLearner(Learner):
             dealt_by_tags(marks.numpy(), [1 / FOLDS] * FOLDS, int(torch.randint(2**31, ())), units)
         )
         self.keys = torch.cat([self.keys, keys[rows]])
-        self.owners = F.pad(self.owners, (0, len(marks)), value=source)
+        self.owners = torch.cat([self.owners, torch.full((len(marks),), source)])
         self.marks = torch.cat([self.marks, marks])
         held_out = self.fit(self.points(features[rows]), marks, folds, source)
         self.held_out = torch.cat([self.held_out, held_out.half()])

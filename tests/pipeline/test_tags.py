@@ -250,6 +250,13 @@ def test_a_run_has_the_fields_scores(icon, make_cache, method):
     assert "mAP of the tags so far" in Path("report.html").read_text()
 
 
+@pytest.mark.parametrize("method", ["zero-shot", "logistic"])
+def test_the_baselines_run_on_a_cache_with_an_inner_part(icon, fitted, method):
+    assert open_cache("tags.zarr").inner_dimensions
+    found = icon.json("train", "--cache", "tags.zarr", "--method", method, "--out", "run")
+    assert icon.json("evaluate", "run", "--dataset", "images")["map"] == pytest.approx(found["map"])
+
+
 def test_a_caches_own_tasks_and_validation_rows(icon, make_cache):
     arrays = tagged_rows()
     arrays["train/labels"][:100, 2:] = arrays["train/labels"][100:, :2] = -1

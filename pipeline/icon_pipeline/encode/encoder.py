@@ -281,5 +281,5 @@ def report_unreadable(ids: Any, left_out: Mapping[int, str], strict: bool) -> No
     lines = [f"{ids[row]} ({why})" for row, why in left_out.items()]
     if lines and strict:
         raise IconError(f"Cannot read {some(lines, 3)}.")
-    for line in lines:
-        log.warning(f"Left out {line}.")
+    if lines:
+        log.warning(f"Left out {some(lines, 10)}.")

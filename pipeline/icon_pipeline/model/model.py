@@ -87,8 +87,8 @@ class Model(ModelState):
             self.ledger = replace(self.ledger, shares=(shares[0]._replace(is_whole=False),))
         serial = self.ledger.next_serial
         for source, own in () if continues else sources.items():
-            recorded = (NONE, NONE) if rows.digests is None else (rows.digests[own], labels[own])
-            share = Share(source, serial, *recorded, rows.digests is not None)
+            digests, recorded = (NONE, NONE) if rows.digests is None else (rows.digests[own], labels[own])
+            share = Share(source, serial, digests, recorded, is_whole=rows.digests is not None)
             self._add_share(share, rows.features[own], labels[own], is_alone=not shares and len(sources) == 1)
         self.reserve(NONE)
         self._renew_text_scale()
