@@ -80,9 +80,19 @@ def test_a_backbone_without_texts_must_lead_by_more_than_noise(icon, photos, cli
         choosing, "load_backbone", lambda spec: load(spec) if spec == clip else replace(load(spec), text_tower=None)
     )
     monkeypatch.setattr(
-        choosing.Trial, "hits", lambda trial, _, rows: np.arange(len(rows)) < right[specs.index(trial.spec)]
+        choosing.Trial, "hits", lambda trial, _, rows: 1.0 * (np.arange(len(rows)) < right[specs.index(trial.spec)])
     )
     assert icon.json("fit", photos)["backbone"] == specs[chosen]
+
+
+@pytest.mark.parametrize(("lead", "images"), [(0, 32), (8, 8)])
+def test_a_small_dataset_is_sampled_until_the_leader_is_clear(icon, photos, clip, offer, monkeypatch, lead, images):
+    offer(clip, f"{clip}/")
+    monkeypatch.setattr(choosing, "FIRST_SAMPLE", 8)
+    monkeypatch.setattr(
+        choosing.Trial, "hits", lambda trial, _, rows: 1.0 * (np.arange(len(rows)) >= lead * (trial.spec != clip))
+    )
+    assert icon.json("fit", photos)["candidates"][0]["images"] == images
 
 
 def test_too_few_images_load_one_backbone_and_none_is_an_error(icon, clip, offer):

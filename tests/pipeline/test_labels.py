@@ -37,9 +37,11 @@ def test_a_list_of_one_label_is_that_label(form):
 
 
 @pytest.mark.parametrize("cell", ['["red", "blue"]', "['red' 'blue']", "[0, 2]", "[1 3]", '{"choices": ["a", "b"]}'])
-def test_a_list_of_several_is_refused(cell):
+def test_a_list_of_several_is_tags_or_is_refused(cell):
+    listed = manifest(lambda name, place: cell if place else name)
     with pytest.raises(IconError, match="line 6: it has several labels"):
-        read_dataset(manifest(lambda name, place: cell if place else name))
+        read_dataset(listed, tags=None if "choices" in cell else False)
+    assert "choices" in cell or read_dataset(listed).targets.sum(1).max() == 2
 
 
 @pytest.mark.parametrize("name", ["[red]", "(0, 10]", "(1)", "red (dark)"])
@@ -120,7 +122,8 @@ def test_labels_in_parquet_features_may_be_missing_or_lists(icon):
         icon("import", "f.parquet", "--out", f"{position}.zarr")
         assert open_cache(f"{position}.zarr").class_names == ["cat", "dog"]
     write([[0], [0, 1], [1]])
-    assert "several labels" in icon.fails("import", "f.parquet")
+    icon("import", "f.parquet", "--out", "tags.zarr")
+    assert open_cache("tags.zarr").load("train").labels.tolist() == [[1, 0], [1, 1], [0, 1]]
 
 
 def test_one_class_beside_a_label_file_is_a_misreading():

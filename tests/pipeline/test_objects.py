@@ -57,11 +57,12 @@ def test_missing_labels_are_unlabelled(photos, missing, form):
     assert contents_of(dataset) == (RIGHT, 28, 12) and len(dataset.split("unlabelled")) == 36
 
 
-def test_a_list_of_labels_is_one_label_or_none_or_is_refused(photos):
+def test_a_list_of_labels_is_one_label_or_none_or_tags(photos):
     lists = hugging_face.List(NAMED)
     assert contents_of(read(on_the_hub("train", lambda label, row: [label][: row % 2], lists))) == (RIGHT, 12, 4)
-    with pytest.raises(IconError, match="several labels"):
-        read(on_the_hub("train", lambda label, row: [label, 0], lists))
+    tagged = read(on_the_hub("train", lambda label, row: [label, 0], lists))
+    assert tagged.has_tags and tagged.classes == sorted(NAMED.names)
+    assert tagged.targets[:, tagged.classes.index(NAMED.names[0])].all()
 
 
 @pytest.mark.parametrize("open_dataset", [lambda: on_the_hub("train"), lambda: datasets.ImageFolder("photos/train")])

@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -53,8 +54,11 @@ def test_roboflows_one_column_for_each_class():
         write_lines(f"data/{split}/_classes.csv", ", ".join(["filename", *COLOURS]), *marks)
     assert contents_of(read_dataset("data")) == (RIGHT, 12, 8)
     write_lines("data/test/_classes.csv", "filename, red, blue", "0.png, 1, 1")
-    with pytest.raises(IconError, match="line 2: it has the labels red, blue"):
-        read_dataset("data")
+    with pytest.raises(IconError, match="line 2: it has several labels"):
+        read_dataset("data", tags=False)
+    tagged = read_dataset("data")
+    assert tagged.split("test").targets.tolist() == [[1, -1, 1, -1]]
+    assert (np.sort(tagged.split("train").targets) == [0, 0, 0, 1]).all()
 
 
 def test_kaggles_ids_without_an_extension():

@@ -21,8 +21,9 @@ from icon_pipeline.encode.encoder import Encoder
 
 def test_fidelity_is_measured_on_each_datasets_own_images(icon, extract):
     other = samples.write_classes(Path("other"), 2, {"grey": (99, 99, 99), "black": (0, 0, 0)})
-    assert icon.json(*extract, "--precision", "bf16")["fidelity"]["images"] == 6
-    assert icon.json(*extract, "--precision", "bf16", "--dataset", other, "--out", "o.zarr")["fidelity"]["images"] == 2
+    first = icon.json(*extract, "--precision", "bf16")["fidelity"]
+    second = icon.json(*extract, "--precision", "bf16", "--dataset", other, "--out", "o.zarr")["fidelity"]
+    assert first["images"] == second["images"] == 2 and first["mean_cosine"] != second["mean_cosine"]
 
 
 def test_fp32_never_reduces_a_jpeg(icon, extract):

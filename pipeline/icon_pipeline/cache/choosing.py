@@ -34,7 +34,8 @@ CANDIDATES = {DEFAULT_BACKBONE: 1.0, "hf:google/siglip-base-patch16-224": 1.0, "
 FEWEST_IMAGES = 20
 FIRST_SAMPLE = 240
 LARGEST_SAMPLE = 1920
-SHARE_OF_THE_TIME = 0.3  # of the leader's for all images, that a larger sample may cost on the others
+SHARE_OF_THE_TIME = 0.3  # of the favourite's for all images, that a larger sample may cost on the others
+SHORT_JOB = 5000  # images. Fewer get as much time, since a wrong choice would cost more than that wait
 CLASSES_AN_IMAGE = 6  # a sample gains this many classes for each further image of a class
 FOLDS = 5
 WITHOUT_A_NETWORK = IconSettings(nce_head=False, clusters=2, rank=8)  # which is quick, and as good on a sample
@@ -126,17 +127,16 @@ def choose_backbone(table: ImageTable, begin: Callable[[Backbone], Begun]) -> Ch
         while True:
             hits = {spec: trial.hits(table, rows[:size]) for spec, trial in tried.items()}
             leader = max(hits, key=lambda spec: hits[spec].mean())
-            others = [spec for spec in hits if spec != leader]
+            with_texts = [spec for spec in hits if tried[spec].begun.texts is not None]
+            named = max(with_texts, key=lambda spec: hits[spec].mean(), default=leader)
+            chosen = tried[leader if _leads(hits[leader], hits[named], 1) else named]
+            others = [spec for spec in hits if spec != chosen.spec]
             larger = min(2 * size, len(rows), LARGEST_SAMPLE)
-            costs_little = larger * sum(map(CANDIDATES.__getitem__, others)) <= (
-                SHARE_OF_THE_TIME * len(table) * CANDIDATES[leader]
-            )
-            if larger == size or not costs_little or all(_leads(hits[leader], hits[one], 2) for one in others):
+            allowed = SHARE_OF_THE_TIME * max(len(table), SHORT_JOB) * CANDIDATES[chosen.spec]
+            is_clear = all(_leads(hits[chosen.spec], hits[one], 2) for one in others)
+            if larger == size or is_clear or larger * sum(map(CANDIDATES.__getitem__, others)) > allowed:
                 break
             size = larger
-        with_texts = [spec for spec, trial in tried.items() if trial.begun.texts is not None]
-        named = max(with_texts, key=lambda spec: hits[spec].mean(), default=leader)
-        chosen = tried[leader if _leads(hits[leader], hits[named], 1) else named]
         accuracies = {spec: 100 * float(own.mean()) for spec, own in hits.items()}
     candidates = [
         Candidate(

@@ -208,7 +208,7 @@ def _read(
     source: object, options: ExtractOptions, out: Path, cache: Cache | None, module: Backbone | None
 ) -> tuple[ImageTable, Json]:
     """The dataset, and what a cache's header says of it."""
-    is_settled = cache and cache.class_names and options.tags is None
+    is_settled = cache and cache.header.classes and options.tags is None
     table = load_dataset(source, options.changed(tags=cache.has_tags) if cache and is_settled else options)
     if table.has_tags and (options.adapts or options.views or options.shifts):
         raise IconError("--adapt, --views and --shifts are for one label an image, and these images have tags.")
