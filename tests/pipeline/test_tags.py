@@ -106,6 +106,23 @@ def test_an_empty_cell_was_not_asked_and_an_empty_row_is_unlabelled(images):
     assert (table.targets == np.where(cells == "", -1, MARKS)[list(map(FILES.index, table.ids))]).all()
 
 
+@pytest.mark.parametrize("cell", [str, json.dumps])
+def test_a_list_keeps_its_names_and_their_commonest_spelling(images, cell):
+    names = {"blue": "caf\u00e9 \U0001f469\u200d\U0001f3a8", "green": 'it\'s "green"', "red light": "red light"}
+    header, first, second, *rows = in_cells(lambda tags: cell([names[tag] for tag in tags]))
+    table = read_dataset(write("images/named.csv", header, first, [second[0], second[1].upper()], *rows))
+    assert table.classes == list(names.values())
+
+
+def test_a_stray_cell_does_not_cost_its_tag(images):
+    cells = MARKS.astype(object)
+    cells[0, 0] = "0.00E+00"
+    assert read_dataset(write("images/stray.csv", *in_columns(cells))).classes == NAMES
+    cells[3, 1] = "maybe"
+    with pytest.raises(IconError, match="line 5: green is 'maybe'"):
+        read_dataset(write("images/stray.csv", *in_columns(cells)))
+
+
 def test_what_can_be_read_either_way_names_the_flag(icon, images, clip):
     flags = "--backbone", clip, "--precision", "fp32"
     twice = [[file, NAMES[row % 2]] for row, file in enumerate(FILES)] + [[FILES[0], NAMES[1]]]

@@ -1,9 +1,12 @@
 """What people call splits and classes: their spellings, labels that are missing or several, and ids."""
 
+import ast
+import json
 import re
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -39,7 +42,7 @@ LONGEST_LABEL = 1000
 FEWEST_TO_TELL = 3  # images of each of two spellings
 MOST_TO_TELL = 24
 DISTINCT_ACCURACY = 0.8
-ITEM = r""""([^"]*)"|'([^']*)'|(-?\d++(?:\.\d++)?)"""
+ITEM = r""""(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'|-?\d++(?:\.\d++)?"""
 LIST = re.compile(rf"""(?:[\[{{]|\((?=["']))\s*+(?:(?:{ITEM})[\s,;]*+)*+[\]}})](?<![^"',]\))""")
 JOINERS = r"\s*[,;|+/&]\s*", r"\s+"
 NESTED = ('{"', "{'", "[{", "[[", '["', "['")  # how JSON begins that is no plain list
@@ -101,7 +104,15 @@ def items_of(cell: str) -> list[str]:
     """Those of a list as Python, NumPy or JSON write it. `[red]` and `(0, 10]` are names."""
     if not LIST.fullmatch(cell):
         return [cell]
-    return [text for parts in re.findall(ITEM, cell) if (text := "".join(parts).strip())]
+    return [text for item in re.findall(ITEM, cell) if (text := _unquoted(item).strip())]
+
+
+def _unquoted(item: str) -> str:
+    if item[0] not in "'\"":
+        return item
+    with suppress(ValueError, SyntaxError):
+        return str(json.loads(item) if item[0] == '"' else ast.literal_eval(item))
+    return item[1:-1]
 
 
 def marks_of_no_label(labels: Collection[str]) -> set[str]:

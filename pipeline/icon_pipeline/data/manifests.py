@@ -8,6 +8,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import lru_cache
 from itertools import chain, compress
 from pathlib import Path
 
@@ -32,6 +33,7 @@ GROUP_COLUMN = re.compile(
     "|sequence|session|group)(id|uid|no|nr|number|name|code)?"
 )
 ANSWER_COLUMNS = ("confidence", "value", "present", "answer")  # beside one of tags, as in Open Images
+STRAY_SHARE = 0.1
 TRUTHS = {
     **dict.fromkeys(("true", "1", "1.0", "yes", "y", "t", "wahr", "vrai"), True),
     **dict.fromkeys(("false", "0", "0.0", "no", "n", "f", "falsch", "faux"), False),
@@ -85,7 +87,7 @@ def images_listed(whole: TableFile, base: Path, top: Path, options: ReadingOptio
     origin.manifests = [path]
     groups = groups or likely_groups(file, others, list(filter(None, labels)), chosen, origin)
     table = _images_in(file, paths, splits, base, top).changed(
-        labels=list(map(canonical, _filled(file, list(filter(None, labels)), "tags" if tags else "label"))),
+        labels=list(map(canonical, _filled(file, list(filter(None, labels)), "cell of tags" if tags else "label"))),
         tasks=_task_names(file, file.cells(tasks)) if tasks else "",
         groups=file.cells(groups),
         factors={
@@ -125,7 +127,7 @@ def _filled(file: TableFile, cells: list[str], role: str) -> list[str]:
     for row, cell in enumerate(cells):
         if not cell or "\n" in cell:
             raise file.fault(row, f"the {role} " + ("has a line break or an open quote" if cell else "is empty"))
-        if len(cell) > spelling.LONGEST_LABEL and role not in ("path", "tags"):
+        if len(cell) > spelling.LONGEST_LABEL and role not in ("path", "cell of tags"):
             raise file.fault(row, f"the {role} has {len(cell):,} characters, which is too long for a name")
     return cells
 
@@ -296,20 +298,27 @@ def likely_groups(
     return None
 
 
+@lru_cache
 def _truth(cell: str) -> int | None:
     """-1 for a cell that gives no answer, and None for one that is something else."""
-    return TRUTHS.get(cell.lower(), -1 if cell.lower() in ("", "-1", "-1.0", *spelling.CELLS_FOR_NO_LABEL) else None)
+    with suppress(ValueError):
+        cell = f"{float(cell):g}"
+    return TRUTHS.get(cell.lower(), -1 if cell.lower() in ("", "-1", *spelling.CELLS_FOR_NO_LABEL) else None)
 
 
 def _answer_columns(file: TableFile, columns: list[str]) -> list[str]:
-    found = {name: truths for name in columns if None not in (truths := set(map(_truth, set(file.cells(name)))))}
-    return list(found) if any(truths - {-1} for truths in found.values()) else []
+    """With those that a few cells spoil, which must not go unnoticed."""
+    counts = {name: Counter(map(_truth, file.cells(name))) for name in columns}
+    found = [name for name, own in counts.items() if own[None] <= STRAY_SHARE * (own[0] + own[1])]
+    return found if any(counts[name][0] + counts[name][1] for name in found) else []
 
 
 def _labels_in_columns(file: TableFile, columns: list[str], are_tags: bool | None) -> tuple[list[str], list[str]]:
     """And the tags' names, unless every row has just one class or none."""
     names = [name for name in columns if name != "Unlabeled"]  # Roboflow's mark
     marks = np.array([list(map(_truth, file.cells(name))) for name in names]).T
+    for row, at in np.argwhere(np.isnan(marks.astype(float))):
+        raise file.fault(row, f"{names[at]} is {file.cells(names[at])[row]!r}, and must be 1, 0 or empty")
     several = np.flatnonzero((marks == 1).sum(1) > 1)
     if are_tags is False and len(several):
         raise file.fault(several[0], spelling.SEVERAL)

@@ -1,5 +1,6 @@
 """The table of images. Every source is read into it, and a cache is written from it."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import compress
@@ -209,8 +210,8 @@ class ImageTable:
 
     def _tagged(self, kept: Sequence[str]) -> "ImageTable":
         """With one row for each image, and each label in its one spelling."""
-        given = [*self.origin.tags, *tagging.tags_in(self.labels)]
-        given = [name for name in given if name in kept or not spelling.words_for_no_label([name])]
+        uses = Counter(self.origin.tags) + Counter(name for label in self.labels for name in tagging.tags_in([label]))
+        given = [name for name, _ in uses.most_common() if name in kept or not spelling.words_for_no_label([name])]
         names = sorted({spelling.plainly(name): name for name in reversed(given)}.values(), key=spelling.natural_order)
         if not names:
             raise IconError("No image has a tag.")
