@@ -386,3 +386,18 @@ def test_a_cache_with_an_inner_array_and_an_image_set_aside_and_its_model_of_two
     assert (summary["changes"], summary["inner_dimensions"], len(summary["set_aside"])) == (None, 32, 1)
     synced = icon.json("learn", "joined.icon", "--cache", "joined.zarr", "--sync", "--out", "joined.icon")
     assert synced["already_learned"] and icon.json("info", "joined.icon")["class_counts"]["black"] == 3
+
+
+@pytest.mark.parametrize("version", VERSIONS[VERSIONS.index("v7") :])
+def test_tags(icon, version):
+    unpack(version)
+    expected = stored("tags.json")
+    rows = np.load("tags.npz")
+    assert (open_cache("tags.zarr").load("train").labels == rows["train/labels"]).all()
+    assert all(holds(icon.json("evaluate", run), results) for run, results in expected["runs"].items())
+    for name, probabilities in expected["probabilities"].items():
+        found = IconClassifier.load(name).predict_proba(rows["test/features"])
+        np.testing.assert_allclose(found, probabilities, atol=1e-4)
+    assert icon.json("learn", "tags.icon", "--cache", "more-tags.zarr", "--out", "new.icon")["already_learned"]
+    learned = icon.json("learn", "tags.icon", "--cache", "tags.zarr", "--out", "new.icon")
+    assert learned["updated"].keys() == set("abcd") and learned["classes"] == 5

@@ -17,6 +17,7 @@ import torch
 
 import samples
 from icon_core.methods import BUILT_IN, METHODS
+from icon_core.methods.tags import TAG_METHODS
 from icon_pipeline import IconClassifier, commands, open_cache
 from icon_pipeline.cache.reader import Cache
 from icon_pipeline.migrations import MODEL
@@ -80,6 +81,24 @@ def write_joined():
     return {"info": icon("info joined.icon"), "predictions": icon("predict joined.icon photos/blue pile --top-k 9")}
 
 
+def write_tags():
+    """A run of each method, and a model that has learned a further tag from a second cache."""
+    rows = samples.tagged_rows(train=40, test=10)
+    np.savez("tags.npz", **rows)
+    more = samples.tagged_rows(train=30, test=10, rows_seed=1)
+    np.savez("more-tags.npz", **more | {"class_names": list("abce")})
+    icon("import tags.npz --out tags.zarr")
+    icon("import more-tags.npz --out more-tags.zarr")
+    runs = {
+        f"tags-{name}": icon(f"train --cache tags.zarr --method {name} --tasks 2 --out tags-{name}")
+        for name in TAG_METHODS
+    }
+    icon("learn tags-icon --cache more-tags.zarr --out tags.icon")
+    models = {name: IconClassifier.load(name) for name in (*runs, "tags.icon")}
+    found = {name: model.predict_proba(rows["test/features"]).tolist() for name, model in models.items()}
+    Path("tags.json").write_text(json.dumps({"runs": runs, "probabilities": found}))
+
+
 def write_files():
     icon(f"{samples.EXTRACT} --out cache.zarr --views 1 --shifts rotation")
     cache = open_cache("cache.zarr")
@@ -103,6 +122,7 @@ def write_files():
     expected["before_rewording"] = icon("evaluate before-rewording")
     icon(f"{samples.EXTRACT} --out reworded.zarr --prompt {{}}")
     expected["joined"] = write_joined()
+    write_tags()
     Path("expected.json").write_text(json.dumps(expected))
 
 
