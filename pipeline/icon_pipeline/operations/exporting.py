@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from pydantic import Field
 
 from icon_core.errors import IconError, unknown
 from icon_pipeline.data.table import UNLABELLED
@@ -40,6 +41,7 @@ class Exported(Frozen):
     onnx_images_agreement: Agreement | None = None
     replaced: str | None = None
     bytes: int | None = None
+    noun: str = Field(exclude=True)
 
 
 def export(
@@ -73,7 +75,7 @@ def export(
             graphs.check_graph_target(path)
         model = load_model(source, backbone_is_at=at)
         contents = {}
-        done: Json = {"classes": model.class_count}
+        done: Json = {"classes": model.class_count, "noun": model.noun}
         sample = _sample(model, source, cache) if targets else None
         if from_features:
             contents[from_features], difference = graphs.graph_from_features(model)

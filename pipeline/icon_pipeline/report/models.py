@@ -232,7 +232,7 @@ def classes_in_words(result: Changed) -> str:
 
 
 def export_in_words(result: Exported) -> Iterator[str]:
-    written = f"{result.model} ({plural(result.classes, 'class')}, {size(result.bytes)})" if result.bytes else None
+    written = f"{result.model} ({plural(result.classes, result.noun)}, {size(result.bytes)})" if result.bytes else None
     yield f"Wrote {' and '.join(filter(None, (written, result.onnx, result.onnx_images)))}."
     for graph, found in ((result.onnx, result.onnx_agreement), (result.onnx_images, result.onnx_images_agreement)):
         if found:

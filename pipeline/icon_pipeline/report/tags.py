@@ -71,8 +71,8 @@ def tags_table(found: TagAssessment) -> Table:
 def steps_table(results: TagResults) -> Table:
     steps = enumerate(zip(results.step_maps, results.task_classes, strict=True), 1)
     rows = [[str(step), number(score), some(tags)] for step, (score, tags) in steps]
-    notes = [f"Avg mAP {number(results.avg_map)}, and Last {number(results.last_map)}."]
-    return Table(["After task", "mAP of the tags so far", "New tags"], {"": rows}, text_columns=(2,), notes=notes)
+    rows.append(["Avg", number(results.avg_map), ""])
+    return Table(["After task", "mAP of the tags so far", "New tags"], {"": rows}, text_columns=(2,))
 
 
 def tags_verdict(found: TagAssessment) -> list[str]:
