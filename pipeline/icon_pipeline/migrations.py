@@ -76,7 +76,7 @@ def _settings(version: int, method: str, settings: Json, has_inner: bool) -> Non
     if version < 7 and is_the_papers:
         settings["inner"] = has_inner
     if version < 7 and method == "icon":
-        settings["inner_width"] = "all" if has_inner else 384
+        settings["inner_width"] = "all"
         settings["own_covariance"] = settings.pop("class_weight")
 
 

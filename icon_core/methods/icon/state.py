@@ -55,7 +55,7 @@ class IconSettings(NetworkSettings):
     rank: int = Field(default=32, ge=0, le=8192)
     ridge: float = Field(default=0.3, gt=0)
     own_covariance: float = Field(default=0.4, ge=0)
-    inner_width: LatentDim = 384
+    inner_width: LatentDim = "all"
     input_map: bool = True
     statistical_replay: bool = True
     adjust_logits: bool = True
