@@ -9,11 +9,14 @@ import numpy as np
 import onnxruntime
 import pandas as pd
 import pytest
+import torch
 from PIL import Image
 from sklearn.metrics import average_precision_score, f1_score
 
 from icon_core.errors import IconError
+from icon_core.space import FeatureSpace
 from icon_pipeline import IconClassifier, extract, load_model, open_cache, run_scenario
+from icon_pipeline.cache import choosing
 from samples import AWKWARD_NAMES, picture, read_dataset, run, tagged_rows
 
 NAMES = ["blue", "green", "red light"]
@@ -168,6 +171,17 @@ def test_fit_chooses_a_backbone_by_map(icon, images, clip, siglip, monkeypatch):
     monkeypatch.setattr("icon_pipeline.cache.choosing.CANDIDATES", {clip: 1, siglip: 1})
     found = icon.json("fit", "images", "--precision", "fp32")
     assert "mAP on" in icon.err and all(70 < one["accuracy"] <= 100.001 for one in found["candidates"])
+
+
+def test_noise_in_the_map_is_not_taken_for_a_lead():
+    def values(seed, noise=1.0):
+        arrays = tagged_rows(train=240)
+        rows = arrays["train/features"] + noise * np.random.default_rng(seed).standard_normal((240, 16))
+        return choosing._pseudo_maps(torch.tensor(rows), arrays["train/labels"], None, FeatureSpace(16), None)
+
+    equals = list(map(values, range(12)))
+    assert sum(choosing._leads(one, other, 2) for one, other in product(equals, repeat=2)) < 8
+    assert choosing._leads(values(0, noise=0), equals[0], 2)
 
 
 def test_a_changed_dataset_gives_the_model_of_a_fresh_fit(icon, fitted):

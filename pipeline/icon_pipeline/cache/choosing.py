@@ -15,7 +15,7 @@ from icon_core.learner import Settings, seeded
 from icon_core.methods.icon.state import IconSettings
 from icon_core.methods.memory import dealt_folds
 from icon_core.methods.tags import POOLED, TagRidge
-from icon_core.metrics import Floats, precision_shares
+from icon_core.metrics import Floats, mean_average_precision
 from icon_core.scenarios import Indices, ranks_within_class
 from icon_core.space import FeatureSpace
 from icon_pipeline.backbones.base import Backbone
@@ -38,6 +38,7 @@ SHARE_OF_THE_TIME = 0.3  # of the favourite's for all images, that a larger samp
 SHORT_JOB = 5000  # images. Fewer get as much time, since a wrong choice would cost more than that wait
 CLASSES_AN_IMAGE = 6  # a sample gains this many classes for each further image of a class
 FOLDS = 5
+JACKKNIFE_PARTS = 60
 WITHOUT_A_NETWORK = IconSettings(nce_head=False, clusters=2, rank=8)  # which is quick, and as good on a sample
 
 
@@ -63,7 +64,7 @@ class Trial:
     features: dict[int, NDArray[np.float16]] = field(default_factory=dict)  # by the table's row. NaN if unreadable
 
     def hits(self, table: ImageTable, rows: Indices) -> Floats:
-        """For each of the rows, by a learner that has the other folds. Of tags, their mean is the mAP."""
+        """For each of the rows, by a learner that has the other folds."""
         encoder, header, texts = self.begun
         new = [row for row in rows.tolist() if row not in self.features]
         with progress(f"Trying {self.spec}", len(new), "images") as advance:
@@ -75,9 +76,8 @@ class Trial:
         text_dimensions = 0 if texts is None else texts.shape[1]
         space = FeatureSpace(header.dimensions, text_dimensions, texts is not None, header.inner_dimensions)
         if table.has_tags:
-            return _shares_of_map(
-                features.nan_to_num(), np.where(is_read[:, None], sample.targets, -1), sample.units, space, texts
-            )
+            marks = np.where(is_read[:, None], sample.targets, -1)
+            return _pseudo_maps(features.nan_to_num(), marks, sample.units, space, texts)
         labels = torch.from_numpy(sample.numbers)
         with seeded(0):
             units = torch.arange(len(rows)) if (found := sample.units) is None else torch.from_numpy(found)
@@ -94,15 +94,18 @@ class Trial:
         return hits.double().numpy()
 
 
-def _shares_of_map(features: Tensor, marks: Marks, units: Indices | None, space: FeatureSpace, texts: Any) -> Floats:
+def _pseudo_maps(features: Tensor, marks: Marks, units: Indices | None, space: FeatureSpace, texts: Any) -> Floats:
+    """Their mean is the held-out mAP, and they spread as the jackknife says that it does."""
     learner = TagRidge(Settings(), space)
     learner.arrange(torch.full(marks.shape[1:], -1))
     learner.texts = learner.texts if texts is None else torch.from_numpy(texts).T
     with seeded(0):
         learner.add(features, torch.from_numpy(marks), torch.arange(len(marks)), POOLED, units)
-    shares = np.zeros(len(marks))
-    shares[learner.keys] = precision_shares(learner.held_out.numpy(), learner.marks.numpy()).sum(1)
-    return shares * len(marks) / max(1, 100 * (marks == 1).any(0).sum())
+    scores, marks = learner.held_out.numpy(), learner.marks.numpy()
+    parts = np.arange(len(marks)) % JACKKNIFE_PARTS
+    without = np.array([mean_average_precision(scores[parts != at], marks[parts != at]) or 0 for at in set(parts)])
+    whole = mean_average_precision(scores, marks) or 0
+    return np.asarray(whole + (len(without) - 1) * (without.mean() - without)) / 100
 
 
 class Choice(NamedTuple):
