@@ -105,7 +105,7 @@ def _pseudo_maps(features: Tensor, marks: Marks, units: Indices | None, space: F
     parts = np.arange(len(marks)) % JACKKNIFE_PARTS
     without = np.array([mean_average_precision(scores[parts != at], marks[parts != at]) or 0 for at in set(parts)])
     whole = mean_average_precision(scores, marks) or 0
-    return np.asarray(whole + (len(without) - 1) * (without.mean() - without)) / 100
+    return np.asarray((whole + (len(without) - 1) * (without.mean() - without)) / 100)
 
 
 class Choice(NamedTuple):
