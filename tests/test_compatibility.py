@@ -170,8 +170,8 @@ def test_comparison(icon, recorded_revisions, no_training):
 def test_sweep(icon, recorded_revisions, no_training):
     before = stored("sweep/sweep.json")
     flags = "--tasks 2 --trials 3 --jobs 1 --set head_width=8 --set flow_width=4 --set clusters=2 --out sweep"
-    epochs = Run(next(Path("sweep/trials").glob("cache-*"))).recipe.config["epochs"]  # the default of its time
-    assert holds(icon.json("sweep", "--cache", "cache.zarr", *flags.split(), f"--set=epochs={epochs}"), before)
+    defaults_then = assignments(next(Path("sweep/trials").glob("cache-*")), {"epochs", "inner_width"})
+    assert holds(icon.json("sweep", "--cache", "cache.zarr", *flags.split(), *defaults_then), before)
 
 
 @pytest.mark.parametrize("method", BUILT_IN)
