@@ -165,7 +165,9 @@ def on_openvino(graph: Path, shape: Sequence[int], calls_at_once: int) -> Networ
         "NUM_STREAMS": calls_at_once,
         "ENABLE_CPU_PINNING": False,  # or two commands would take the same cores
     }
-    return partial(_inferred, core.compile_model(model, "CPU", options), shape[0])
+    network = partial(_inferred, core.compile_model(model, "CPU", options), shape[0])
+    network(torch.zeros(*shape))  # OpenVINO's bindings can deadlock if two threads make their first call at once
+    return network
 
 
 def _inferred(compiled: Any, batch: int, images: Tensor) -> Tensor:
