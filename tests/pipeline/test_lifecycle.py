@@ -173,7 +173,7 @@ def test_python_predicts_any_kind_of_image(icon, model):
 def test_one_graph_from_pixels(icon, extract, siglip, precision, flags):
     icon(*extract, *flags.split(), *(["--backbone", siglip] if precision == "fp32" else []))
     icon("train", "--cache", "photos.zarr", "--tasks", 2, "--out", "run")
-    printed = icon("export", "run", "--out", "model", "--onnx-images", "images.onnx", "--precision", precision)
+    printed = icon("export", "run", "--out", "model", "--onnx-images", "images.onnx")
     entries, session = icon.json("predict", "model", "photos/test"), onnxruntime.InferenceSession("images.onnx")
     assert f"images.onnx gives the model's label for {len(entries)} of {len(entries)} images." in printed
     assert (b"MatMulInteger" in Path("images.onnx").read_bytes()) == (precision == "int8")

@@ -180,7 +180,7 @@ def export(
     out: Annotated[Path | None, Option(help="The model file to write, such as model.icon.")] = None,
     onnx: Annotated[bool, Option("--onnx", help="Also write a graph from features to probabilities.")] = False,
     onnx_images: Annotated[Path | None, Option(help="Write this graph, from pixels to probabilities.")] = None,
-    precision: Annotated[str, Option(help="Of the backbone in --onnx-images: fp32 or int8.")] = "fp32",
+    precision: Annotated[str, Option(help="Of the backbone in --onnx-images: fp32, int8, or as learned.")] = "auto",
     cache: Annotated[Path | None, flags.existing("cache", "To check the graphs on. By default a run's own.")] = None,
     weights: Annotated[Path | None, Option(help=flags.OF_EXTRACT["weights"].help)] = None,
     backbone: flags.MovedBackbone = None,

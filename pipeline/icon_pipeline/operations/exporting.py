@@ -22,7 +22,7 @@ from icon_pipeline.records import Frozen
 from icon_pipeline.runs.folder import run_or_model
 from icon_pipeline.runs.store import Run, load_model
 
-GRAPH_PRECISIONS = ("fp32", "int8")
+GRAPH_PRECISIONS = ("auto", "fp32", "int8")
 SAMPLED = 100
 
 
@@ -60,7 +60,7 @@ def export(
         raise IconError("--out names the model, as in model.icon. With --onnx the graph is written beside it.")
     if precision not in GRAPH_PRECISIONS:
         raise unknown("precision", precision, GRAPH_PRECISIONS)
-    if precision != "fp32" and not from_pixels:
+    if precision == "int8" and not from_pixels:
         raise IconError("--precision is that of the backbone in --onnx-images. Give both.")
     from_features = out.with_name(out.name.removesuffix(".icon") + ".onnx") if out and onnx else None
     targets = [path for path in (from_features, from_pixels) if path]
@@ -85,14 +85,15 @@ def export(
                 done["onnx_agreement"] = _agreement(model, found, sample[0])
         if from_pixels:
             backbone = model.load_backbone()
+            learned_from = "int8" if model.source and model.source.is_int8 else "fp32"
+            precision = precision.replace("auto", learned_from)
             contents[from_pixels] = graphs.graph_from_pixels(model, backbone, precision)
             done["onnx_images"] = str(from_pixels)
             files = sample[1] if sample else []
             if sample and (rows := graphs.labels_of_files(contents[from_pixels], files, backbone.preprocessing)):
                 done["onnx_images_agreement"] = _agreement(model, list(rows.values()), sample[0][list(rows)])
-            if model.source and model.source.is_int8 != (precision == "int8"):
-                remedy = " --precision int8 keeps them, in a quarter of the size." if precision == "fp32" else ""
-                log.info(f"The model did not learn from {precision} features, so a few labels may differ.{remedy}")
+            if precision != learned_from:
+                log.info(f"The model did not learn from {precision} features, so a few labels may differ.")
         for path, content in contents.items():
             write_file(path, content)
         if out and save:
