@@ -39,6 +39,7 @@ LEAST_SHARED_CONTRAST = 1 / 2
 ODD_IMAGES = 0.01
 OUTLIERS = 0.001  # at each end, so that a hot pixel does not darken the rest
 VALUES_SAMPLED = 2**20
+PICTURE_SIDE = 224  # in a page
 
 # Our own pixel limit applies instead.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
@@ -196,7 +197,7 @@ def flatten(image: Image.Image, ground: str | None = None) -> Image.Image:
     return Image.alpha_composite(Image.new("RGBA", image.size, ground or "white"), image).convert("RGB")
 
 
-def thumbnail(path: str, expected_digest: int, side: int) -> bytes | None:
+def thumbnail(path: str, expected_digest: int, side: int = PICTURE_SIDE) -> bytes | None:
     """The whole image as a JPEG, no longer than `side`. None if the file is gone, or is no longer that image."""
     with suppress(UnreadableImage):
         if image_digest(path) == expected_digest:

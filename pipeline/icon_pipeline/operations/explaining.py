@@ -32,7 +32,6 @@ from icon_pipeline.records import Frozen
 
 STEPS = 16
 NEIGHBOURS = 4
-PICTURE_SIDE = 224
 MOST_IMAGES = 200
 
 
@@ -153,7 +152,7 @@ def _nearest(train: Rows, feature: Tensor) -> list[Neighbour]:
             id=train.ids[row],
             label=train.class_names[train.labels[row]],
             cosine=float(cosines[row]),
-            jpeg=None if train.digests is None else thumbnail(train.paths[row], train.digests[row], PICTURE_SIDE),
+            jpeg=None if train.digests is None else thumbnail(train.paths[row], train.digests[row]),
         )
         for row in cosines.topk(min(NEIGHBOURS, len(cosines))).indices.tolist()
     ]

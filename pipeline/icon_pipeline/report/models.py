@@ -92,9 +92,11 @@ def caveats_of(found: Assessment) -> list[str]:
     lines = []
     if found.unknown_classes:
         lines.append(f"The model does not know {some(found.unknown_classes)}, whose images count as wrong.")
-    if found.already_learned:
-        lines.append(f"Left out {plural(found.already_learned, 'image')} that the model has learned.")
-    return lines
+    return lines + left_out_lines(found.already_learned)
+
+
+def left_out_lines(already_learned: int) -> list[str]:
+    return [f"Left out {plural(already_learned, 'image')} that the model has learned."] if already_learned else []
 
 
 def predictions_table(entries: Sequence[Prediction]) -> Table:

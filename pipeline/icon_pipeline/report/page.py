@@ -56,7 +56,6 @@ FIGURE_FORMATS = ("pdf", "png", "svg")
 Figures = dict[str, Figure]
 """By title."""
 
-PICTURE_SIDE = 224
 SHOWN_ALONE = 12  # classes, and mistakes of each
 SHOWN_AMONG_OTHERS = 4
 MOST_KEYS = 4
@@ -89,7 +88,7 @@ class Findings(NamedTuple):
                 shown.append(ShownMistake(answers.predicted[row], answers.probabilities[row]))
                 if rows and rows.digests is not None and (at := positions[row]) >= 0:
                     shown[-1].path = rows.ids[at]
-                    shown[-1].jpeg = thumbnail(rows.paths[at], rows.digests[at], PICTURE_SIDE)
+                    shown[-1].jpeg = thumbnail(rows.paths[at], rows.digests[at])
         return cls(classes, mistakes, len(wrong))
 
 
@@ -353,14 +352,14 @@ def gather(paths: Sequence[Path], device: torch.device, without_kl: bool, cache:
         elif (path / "sweep.json").is_file():
             sweeps.append(read_sweep(path))
             runs += filter(None, [best_run(path, sweeps[-1])])
-        elif summary_of(path).has_tags:
-            tagged.append(tags.tested_tags(path, cache))
-        elif not path.is_file() and (not cache or Run(path).was_trained_on(Run(path).find_cache(cache))):
-            runs.append(Run(path))
-        elif cache:  # on another cache, a run is tested as a model is
-            tested.append(tested_model(path, cache, device))
-        else:
+        elif (summary := summary_of(path)) and path.is_file() and not cache:
             raise IconError(f"A model's report shows it on a cache's test split. Give {path} a --cache.")
+        elif summary.has_tags:
+            tagged.append(tags.tested_tags(path, cache))
+        elif cache and (path.is_file() or not Run(path).was_trained_on(Run(path).find_cache(cache))):
+            tested.append(tested_model(path, cache, device))  # on another cache, a run is tested as a model is
+        else:
+            runs.append(Run(path))
     is_alone = len(runs) == 1 and not subjects
     for name, run in zip(run_names(runs), runs, strict=True):
         subjects.append(_subject(name, run, device, cache, is_alone))

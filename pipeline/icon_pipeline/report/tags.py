@@ -6,19 +6,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from icon_core.errors import IconError, plural, some
+from icon_core.errors import plural, some
 from icon_pipeline.data.images import thumbnail
 from icon_pipeline.model.tags import TagModel
 from icon_pipeline.operations.evaluation import unseen_rows
 from icon_pipeline.operations.prediction import rows_in
 from icon_pipeline.operations.tagging import TagAssessment, TagResults, results_of
+from icon_pipeline.report.models import left_out_lines
 from icon_pipeline.report.tables import Block, Table, number
 from icon_pipeline.runs.folder import ModelSummary, summary_of
 from icon_pipeline.runs.store import Run, load_model
 
 TAGS_SHOWN = 12
 MISTAKES_SHOWN = 3  # of each kind, for a tag
-PICTURE_SIDE = 224
 
 
 class TagMistake(NamedTuple):
@@ -38,8 +38,6 @@ class TestedTags(NamedTuple):
 def tested_tags(path: Path, cache: Path | None) -> TestedTags:
     model = load_model(path)
     assert isinstance(model, TagModel)
-    if not (cache or path.is_dir()):
-        raise IconError(f"A model's report shows it on a cache's test split. Give {path} a --cache.")
     (rows,), left_out = unseen_rows((model, rows_in(cache or Run(path).find_cache().path, "test", model)))
     found = TagAssessment.of(path, model, rows).changed(already_learned=left_out)
     probabilities, passes = model.answers_to(rows.features)
@@ -50,7 +48,7 @@ def tested_tags(path: Path, cache: Path | None) -> TestedTags:
         order = np.argsort(probabilities[:, at])
         for kind, mark, surest in (("missed", 1, order), ("a false alarm", 0, order[::-1])):
             for row in surest[(marks[surest, at] == mark) & (passes[surest, at] != mark)][:MISTAKES_SHOWN]:
-                jpeg = thumbnail(rows.paths[row], np.asarray(rows.digests)[row], PICTURE_SIDE)
+                jpeg = thumbnail(rows.paths[row], np.asarray(rows.digests)[row])
                 mistakes.setdefault(name, []).append(TagMistake(kind, probabilities[row, at], rows.ids[row], jpeg))
     return TestedTags(summary_of(path), found, results_of(Run(path)) if path.is_dir() else None, mistakes)
 
@@ -82,9 +80,8 @@ def tags_verdict(found: TagAssessment) -> list[str]:
     lines = [
         f"mAP {found.map:.2f} on {images} (95% interval: {found.interval[0]:.1f} to {found.interval[1]:.1f}).",
         f"F1 is {found.class_f1:.2f} per tag, and {found.overall_f1:.2f} overall.",
+        *left_out_lines(found.already_learned),
     ]
-    if found.already_learned:
-        lines.append(f"Left out {plural(found.already_learned, 'image')} that the model has learned.")
     if old := found.old_classes:
         lines.append(f"The older model's tags: mAP {old.before:.2f} before, and {old.after:.2f} now.")
     if getattr(found, "upper_bound", False):
