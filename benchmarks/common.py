@@ -9,6 +9,11 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+# A process's peak starts at its parent's, so a small one stands between.
+PRINTING_THE_PEAK = """import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"""
+
 
 def run_icon(*arguments, folder, checkout=None):
     """`checkout` holds another commit's code to run."""
@@ -21,16 +26,12 @@ def run_icon(*arguments, folder, checkout=None):
 def run_python(*arguments, folder, **environment):
     """As a process of its own. Returns its seconds, its peak megabytes and its output."""
     start = time.perf_counter()
-    command = [sys.executable, *map(str, arguments)]
-    with subprocess.Popen(
-        command, cwd=folder, stdout=subprocess.PIPE, text=True, env=os.environ | environment
-    ) as process:
-        assert process.stdout
-        output = process.stdout.read()
-        _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        raise SystemExit(f"{' '.join(command)} failed")
-    return time.perf_counter() - start, usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3), output
+    command = [sys.executable, "-c", PRINTING_THE_PEAK, sys.executable, *map(str, arguments)]
+    done = subprocess.run(
+        command, cwd=folder, stdout=subprocess.PIPE, text=True, env=os.environ | environment, check=True
+    )
+    output, _, peak = done.stdout.rstrip().rpartition("\n")
+    return time.perf_counter() - start, int(peak) / (1e6 if sys.platform == "darwin" else 1e3), output
 
 
 def write_photos(folder: Path, count: int, size: tuple[int, int], classes: int = 4) -> None:

@@ -87,8 +87,9 @@ def main(runtime, precision, weights, folder, kept, out):
     else:
         graph = graph_of(model.visual, images, runtime, precision, Path(kept))
         network = on_onnxruntime(graph) if runtime == "onnxruntime" else on_openvino(graph, precision)
+        features = [network(images[0][0][None].numpy())]  # alone, or OpenVINO's bindings can deadlock
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-            features = list(pool.map(lambda row: network(images[row][0][None].numpy()), range(len(images))))
+            features += pool.map(lambda row: network(images[row][0][None].numpy()), range(1, len(images)))
     np.savez(out, features=np.concatenate(features), texts=texts)
 
 

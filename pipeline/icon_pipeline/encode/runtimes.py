@@ -166,7 +166,8 @@ def on_openvino(graph: Path, shape: Sequence[int], calls_at_once: int) -> Networ
         "ENABLE_CPU_PINNING": False,  # or two commands would take the same cores
     }
     network = partial(_inferred, core.compile_model(model, "CPU", options), shape[0])
-    network(torch.zeros(*shape))  # OpenVINO's bindings can deadlock if two threads make their first call at once
+    if calls_at_once > 1:  # OpenVINO's bindings can deadlock if two threads make their first call at once
+        network(torch.zeros(*shape))
     return network
 
 
