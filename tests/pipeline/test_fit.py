@@ -10,7 +10,9 @@ import pytest
 import icon_pipeline
 from icon_pipeline import open_cache
 from icon_pipeline.cache import choosing
+from icon_pipeline.encode import resolving
 from icon_pipeline.encode.encoder import Encoder
+from icon_pipeline.encode.runtimes import Graph
 from samples import COLOURS, picture, write_classes
 
 
@@ -82,7 +84,7 @@ def test_a_backbone_without_texts_must_lead_by_more_than_noise(icon, photos, cli
     monkeypatch.setattr(
         choosing.Trial, "hits", lambda trial, _, rows: 1.0 * (np.arange(len(rows)) < right[specs.index(trial.spec)])
     )
-    assert icon.json("fit", photos)["backbone"] == specs[chosen]
+    assert icon.json("fit", photos, "--precision", "fp32")["backbone"] == specs[chosen]
 
 
 @pytest.mark.parametrize(("lead", "images"), [(0, 32), (8, 8)])
@@ -92,7 +94,7 @@ def test_a_small_dataset_is_sampled_until_the_leader_is_clear(icon, photos, clip
     monkeypatch.setattr(
         choosing.Trial, "hits", lambda trial, _, rows: 1.0 * (np.arange(len(rows)) >= lead * (trial.spec != clip))
     )
-    assert icon.json("fit", photos)["candidates"][0]["images"] == images
+    assert icon.json("fit", photos, "--precision", "fp32")["candidates"][0]["images"] == images
 
 
 def test_too_few_images_load_one_backbone_and_none_is_an_error(icon, clip, offer):
@@ -100,7 +102,7 @@ def test_too_few_images_load_one_backbone_and_none_is_an_error(icon, clip, offer
     offer("hf:/gone", "hf:/too")
     assert "No backbone can be used" in icon.fails("fit", photos)
     offer(clip, "hf:/gone")
-    assert icon.json("fit", photos)["backbone"] == clip and "skipped" not in icon.err
+    assert icon.json("fit", photos, "--precision", "fp32")["backbone"] == clip and "skipped" not in icon.err
 
 
 def test_no_test_image_has_a_say_and_the_sample_has_several_of_each_class():
@@ -110,6 +112,24 @@ def test_no_test_image_has_a_say_and_the_sample_has_several_of_each_class():
     )
     rows = choosing._in_sampling_order(table)
     assert rows.max() < 2400 and np.median(np.unique(labels[rows[:240]], return_counts=True)[1]) >= 6
+
+
+def test_a_chosen_backbone_runs_in_int8_where_that_is_faithful_and_can_be_built(icon, clip, offer, monkeypatch):
+    def precision(out, *flags):
+        return open_cache(icon.json("fit", photos, "--out", out, *flags)["cache"]).description.precision
+
+    def refuse(*_):
+        raise PermissionError("read-only")
+
+    offer(clip)
+    photos = write_classes(Path("few"), 2)
+    usual = precision("named.icon", "--backbone", clip)
+    assert usual != "int8" and precision("chosen.icon") == "int8"
+    monkeypatch.setattr(resolving, "MIN_FIDELITY_UNASKED", 1)
+    assert precision("strict.icon") == usual and precision("asked.icon", "--precision", "int8") == "int8"
+    monkeypatch.setattr(Graph, "is_kept", False)
+    monkeypatch.setattr(Graph, "build", refuse)
+    assert precision("unbuilt.icon") == usual and "read-only" in icon.err
 
 
 def test_another_model_is_left_alone(icon, model, photos):

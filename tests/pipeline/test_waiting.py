@@ -38,7 +38,7 @@ def test_fp32_never_reduces_a_jpeg(icon, extract):
 def test_large_jpegs_are_reduced_where_that_is_faithful(icon, extract, precision, least, is_reduced, monkeypatch):
     for path in list(Path("photos").rglob("*.png")):
         Image.open(path).resize((400, 480)).save(path, "JPEG")
-    monkeypatch.setattr(resolving, "MIN_FIDELITY_REDUCED", least)
+    monkeypatch.setattr(resolving, "MIN_FIDELITY_UNASKED", least)
     icon(*extract, "--precision", precision)
     header = open_cache("photos.zarr").header
     assert header.settings.backbone.preprocessing.reduces_jpegs == is_reduced == bool(header.jpeg_fidelity)

@@ -262,9 +262,7 @@ def _begun(
     text = text_settings(backbone, options.text_encoder, options.prompts)
     texts = embed_classes(backbone, text, table.classes) if text and table.classes else None
     aligned = torch.from_numpy(texts) if text and text.aligned and texts is not None else None
-    encoder, description, checks = resolve_encoder(
-        backbone, options, table, aligned, rows, scratch, insists=not chooses
-    )
+    encoder, description, checks = resolve_encoder(backbone, options, table, aligned, rows, scratch, chooses)
     header = CacheHeader(
         **dict(checks),
         settings=description.changed(text=text),

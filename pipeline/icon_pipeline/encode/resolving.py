@@ -16,7 +16,7 @@ from icon_pipeline.description import READING, Checks, EncoderDescription, Fidel
 from icon_pipeline.devices import AUTOCAST, CPU, choose_device, choose_precision, device_name
 from icon_pipeline.digests import digest
 from icon_pipeline.encode import tuning
-from icon_pipeline.encode.encoder import MIN_FIDELITY, Encoder, when_to_compile
+from icon_pipeline.encode.encoder import MIN_FIDELITY, Compiling, Encoder, when_to_compile
 from icon_pipeline.encode.pixels import Pixels, decode, decode_readable
 from icon_pipeline.encode.runtimes import fidelity_between
 from icon_pipeline.encode.survey import surveyed
@@ -29,7 +29,7 @@ QUANTISE_FROM_ROWS = 2_000
 FIDELITY_IMAGES = 6
 SEARCHED_FOR_JPEGS = 16
 MIN_FIDELITY_MERGED = 0.90
-MIN_FIDELITY_REDUCED = 0.99
+MIN_FIDELITY_UNASKED = 0.99  # of a shortcut that no flag has named
 FAR_FROM_OWN_SIZE = 1.25  # times larger or smaller
 
 
@@ -48,17 +48,16 @@ def resolve_encoder(
     texts: Tensor | None,
     rows: int,
     scratch: Path,
-    insists: bool = True,
+    candidate: bool = False,
 ) -> tuple[Encoder, EncoderDescription, Checks]:
     """`texts` are those that are aligned with the images, and `rows` are all that are to be encoded.
 
-    Unless it `insists`, a precision that the options name gives way, as `auto` does, if it is not faithful.
+    A `candidate` of `icon fit` takes int8 on a CPU, and any precision gives way, as `auto` does, if it is not faithful.
     """
-    device, asked = device_and_precision(options)
-    precision = asked
+    device, precision = device_and_precision(options)
     # With Ray this processor says nothing of the workers', and int8 would keep them off their GPUs.
-    if options.fast and options.precision == "auto" and rows >= QUANTISE_FROM_ROWS and not options.ray:
-        precision = "int8" if device.type == "cpu" else asked
+    if (candidate or (options.fast and rows >= QUANTISE_FROM_ROWS)) and options.precision == "auto" and not options.ray:
+        precision = "int8" if device.type == "cpu" else precision
     log.info(f"Running {backbone.spec} in {precision} on {device_name(device)}.")
     has_inner = bool(backbone.vit) if options.inner is None else options.inner
     if has_inner:
@@ -74,25 +73,7 @@ def resolve_encoder(
     backbone = backbone.with_inner_part() if has_inner else backbone
 
     compiling = "never" if options.ray else when_to_compile(options.compile, device, rows)
-    least = options.min_fidelity
-    if least is None:
-        least = MIN_FIDELITY_MERGED if options.merge_tokens else MIN_FIDELITY
-    sample = _sample(examples, backbone)
-    gives_way = (options.precision == "auto" or not insists) and not options.merge_tokens
-    attempts = list(dict.fromkeys([precision, asked, *([choose_precision("auto", device), "fp32"] * gives_way)]))
-    for attempt, following in zip_longest(attempts, attempts[1:]):
-        encoder = Encoder(backbone, device, attempt, options.merge_tokens, compiling)
-        is_mild = attempt in AUTOCAST and not options.merge_tokens  # it fails on any image, or on none
-        fidelity = None if encoder.is_exact else encoder.fidelity(sample[:2] if is_mild else sample)
-        if fidelity is None or fidelity.mean_cosine >= least:
-            break
-        if not following:
-            remedy = "Merge fewer tokens" if options.merge_tokens else "Use --precision fp32"
-            raise IconError(
-                f"These {asked} features have a mean cosine of {fidelity.mean_cosine:.4f} to the exact ones, which is "
-                f"under {least}. {remedy}, or accept that with --min-fidelity."
-            )
-        log.info(f"{attempt} changes this backbone's features too much, so it runs in {following}.")
+    encoder, fidelity = _faithful(backbone, options, examples, precision, compiling, candidate)
     reduced = None if options.precision == "fp32" else _reduced_jpegs(encoder, examples, options.min_fidelity)
     if reduced:
         encoder.reduce_jpegs()
@@ -100,6 +81,39 @@ def resolve_encoder(
     description = EncoderDescription.among(vars(encoder) | found | how_tuned)
     own_size = _own_size_fidelity(backbone, examples, device)
     return encoder, description, Checks(fidelity=fidelity, jpeg_fidelity=reduced, own_size_fidelity=own_size)
+
+
+def _faithful(
+    backbone: Backbone, options: ExtractOptions, table: ImageTable, wanted: str, compiling: Compiling, candidate: bool
+) -> tuple[Encoder, Fidelity | None]:
+    """In the `wanted` precision, or the first after it that keeps the features of a few images."""
+    device, asked = device_and_precision(options)
+    sample = _sample(table, backbone)
+    gives_way = (options.precision == "auto" or candidate) and not options.merge_tokens
+    attempts = list(dict.fromkeys([wanted, asked, *([choose_precision("auto", device), "fp32"] * gives_way)]))
+    for attempt, following in zip_longest(attempts, attempts[1:]):
+        is_unasked = candidate and attempt == "int8" != asked
+        usual = MIN_FIDELITY_MERGED if options.merge_tokens else MIN_FIDELITY_UNASKED if is_unasked else MIN_FIDELITY
+        least = usual if options.min_fidelity is None else options.min_fidelity
+        try:
+            encoder = Encoder(backbone, device, attempt, options.merge_tokens, compiling)
+        except IconError as error:
+            if not is_unasked:
+                raise
+            log.info(f"{str(error).splitlines()[0]} It runs in {following}.")
+            continue
+        is_mild = attempt in AUTOCAST and not options.merge_tokens  # it fails on any image, or on none
+        fidelity = None if encoder.is_exact else encoder.fidelity(sample[:2] if is_mild else sample)
+        if fidelity is None or fidelity.mean_cosine >= least:
+            return encoder, fidelity
+        if following:
+            log.info(f"{attempt} changes this backbone's features too much, so it runs in {following}.")
+    assert fidelity
+    remedy = "Merge fewer tokens" if options.merge_tokens else "Use --precision fp32"
+    raise IconError(
+        f"These {asked} features have a mean cosine of {fidelity.mean_cosine:.4f} to the exact ones, which is "
+        f"under {least}. {remedy}, or accept that with --min-fidelity."
+    )
 
 
 def _tuned(
@@ -145,7 +159,7 @@ def _reduced_jpegs(encoder: Encoder, table: ImageTable, least: float | None) -> 
         return None
     features = encoder(list(reduced.values()))
     fidelity = fidelity_between(features, encoder(list(exact.values())), encoder.backbone.inner_dimensions)
-    return fidelity if fidelity.mean_cosine >= (MIN_FIDELITY_REDUCED if least is None else least) else None
+    return fidelity if fidelity.mean_cosine >= (MIN_FIDELITY_UNASKED if least is None else least) else None
 
 
 def _own_size_fidelity(backbone: Backbone, table: ImageTable, device: torch.device) -> Fidelity | None:
