@@ -65,6 +65,6 @@ def test_one_image_a_class_alone_and_beside_large_classes(imported):
     firsts = np.unique(train.labels, return_index=True)[1]
     alone = IconClassifier().fit(train.features[firsts], train.labels[firsts], texts=texts)
     accuracy = alone.score(test.features, test.labels)
-    assert accuracy > 0.63 and abs(alone.predict_proba(test.features).max(1).mean() - accuracy) < 0.1
+    assert accuracy > 0.66 and abs(alone.predict_proba(test.features).max(1).mean() - accuracy) < 0.1
     mixed = IconClassifier().fit(train.features[train.labels < 60], train.labels[train.labels < 60])
     assert mixed.partial_fit(train.features[firsts[60:]], range(60, 100)).score(test.features, test.labels) > 0.6

@@ -30,7 +30,7 @@ ROWS_FOR_HALF_TRUST = 8
 ROWS_FOR_HALF_NCE = 100
 SOFT_MAXIMUM_TEMPERATURE = 0.3
 STAND_IN_WEIGHT = 0.15
-FEW_ROWS_SHARPNESS = 8.0
+FEW_ROWS_SHARPNESS = 4.0
 TEXT_BIAS_REMOVED = 0.6
 LEAD_OF_ONE_ROW = 1.2
 ROWS_FOR_HALF_A_DISTANCE = 1
@@ -302,7 +302,8 @@ class IconState(FlowLearner, Additive):
         scores: Scores = head(self.input_map(raw))
         errors = head.own.get_buffer("mean_errors")
         cosines = scores.pop("cosine") + scores.pop(INNER + "cosine", 0)
-        gaps = cosines - cosines.amax(1, keepdim=True)  # or a small class would gain on a large one that is nearer
+        nearness = -(1 - cosines).clamp_min(0.01).log()  # so an image that is very like a class outweighs the texts
+        gaps = nearness - nearness.amax(1, keepdim=True)  # or a small class would gain on a large one that is nearer
         scores["few_rows"] = errors * (FEW_ROWS_SHARPNESS * gaps + LEAD_OF_ONE_ROW * errors)
         if self.uses_texts:
             own = self.space.own_dimensions
