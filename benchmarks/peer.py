@@ -36,7 +36,7 @@ def graph_of(visual, images, runtime, precision, kept):
         else:  # OpenVINO is fast only with scales that are fixed beforehand
             feeds = ({"images": images[row][0][None].numpy()} for row in range(len(images)))
             reader = type("Reader", (), {"get_next": lambda _: next(feeds, None)})()
-            options = {"per_channel": True, "activation_type": quantization.QuantType.QUInt8}
+            options = {"per_channel": True, "reduce_range": True, "activation_type": quantization.QuantType.QUInt8}
             quantization.quantize_static(model, quantised, reader, nodes_to_quantize=products, **options)
     return quantised if precision == "int8" else exact
 
