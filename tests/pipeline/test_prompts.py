@@ -24,7 +24,8 @@ def test_a_prompt_is_added_to_the_plain_words_alone(request, model, monkeypatch)
 
     (gradient,) = torch.autograd.grad(found.square().sum(), prompts)
     monkeypatch.setattr(prompting, "TEXTS_AT_ONCE", 3)
-    torch.testing.assert_close(torch.autograd.grad(prompter(prompts, classes).square().sum(), prompts)[0], gradient)
+    (in_parts,) = torch.autograd.grad(prompter(prompts, classes).square().sum(), prompts)
+    torch.testing.assert_close(in_parts, gradient, rtol=1e-4, atol=1e-4)  # the sums run in another order
     assert gradient.abs().sum(2).all()
 
 
