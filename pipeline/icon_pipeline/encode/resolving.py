@@ -93,8 +93,7 @@ def _faithful(
     attempts = list(dict.fromkeys([wanted, asked, *([choose_precision("auto", device), "fp32"] * gives_way)]))
     for attempt, following in zip_longest(attempts, attempts[1:]):
         is_unasked = candidate and attempt == "int8" != asked
-        usual = MIN_FIDELITY_MERGED if options.merge_tokens else MIN_FIDELITY_UNASKED if is_unasked else MIN_FIDELITY
-        least = usual if options.min_fidelity is None else options.min_fidelity
+        least = _least_fidelity(options, is_unasked)
         try:
             encoder = Encoder(backbone, device, attempt, options.merge_tokens, compiling)
         except IconError as error:
@@ -114,6 +113,14 @@ def _faithful(
         f"These {asked} features have a mean cosine of {fidelity.mean_cosine:.4f} to the exact ones, which is "
         f"under {least}. {remedy}, or accept that with --min-fidelity."
     )
+
+
+def _least_fidelity(options: ExtractOptions, is_unasked: bool) -> float:
+    if options.min_fidelity is not None:
+        return options.min_fidelity
+    if options.merge_tokens:
+        return MIN_FIDELITY_MERGED
+    return MIN_FIDELITY_UNASKED if is_unasked else MIN_FIDELITY
 
 
 def _tuned(

@@ -203,22 +203,13 @@ def learn_tags(
     rows = labelled.to_learn(model)
     if classes:
         rows = only_tags(rows, find_classes(classes, rows.class_names))
-        dropped = {
-            name
-            for name, own in zip(rows.class_names, model.names_for(rows.class_names, NONE, NONE), strict=True)
-            if not own
-        }
-        model.ledger = model.ledger.with_edits({name: name for name in dropped})
+        model.ledger = model.ledger.with_edits({name: name for name in _dropped(model, rows)})
     digests = np.asarray(rows.digests)
     cache = Cache(labelled.cache) if labelled.cache else None
     source = model.ledger.recognised(source_of(cache), digests) if cache else Source()
     own = model.ledger.digests[model.ledger.are_from(source)] if cache else NONE
     is_tested = np.isin(digests, model.ledger.tested) & (not (force or len(own)))
-    forgotten = [
-        name
-        for name, new in zip(rows.class_names, model.names_for(rows.class_names, NONE, NONE), strict=True)
-        if not new
-    ]
+    forgotten = _dropped(model, rows)
     known = model.class_names
     model.add_tags(rows := rows.only(~is_tested))
     names = model.class_names
@@ -253,6 +244,12 @@ def learn_tags(
         "images": int(((marks != held) & (marks >= 0)).any(1).sum()),
     }
     return found, np.setdiff1d(lacking, model.ledger.digests)
+
+
+def _dropped(model: TagModel, rows: Rows) -> list[str]:
+    """Their tags that an edit of the model has dropped."""
+    names = zip(rows.class_names, model.names_for(rows.class_names, NONE, NONE), strict=True)
+    return [name for name, own in names if not own]
 
 
 def _hold_back(model: TagModel, features: Any, marks: Any, known: int) -> None:

@@ -352,9 +352,10 @@ def gather(paths: Sequence[Path], device: torch.device, without_kl: bool, cache:
         elif (path / "sweep.json").is_file():
             sweeps.append(read_sweep(path))
             runs += filter(None, [best_run(path, sweeps[-1])])
-        elif (summary := summary_of(path)) and path.is_file() and not cache:
+        elif path.is_file() and not cache:
+            summary_of(path)  # a file that is no model gets its own message
             raise IconError(f"A model's report shows it on a cache's test split. Give {path} a --cache.")
-        elif summary.has_tags:
+        elif summary_of(path).has_tags:
             tagged.append(tags.tested_tags(path, cache))
         elif cache and (path.is_file() or not Run(path).was_trained_on(Run(path).find_cache(cache))):
             tested.append(tested_model(path, cache, device))  # on another cache, a run is tested as a model is
