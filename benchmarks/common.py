@@ -25,6 +25,7 @@ def run_icon(*arguments, folder, checkout=None):
 
 def run_python(*arguments, folder, **environment):
     """As a process of its own. Returns its seconds, its peak megabytes and its output."""
+    environment["PYTHONDONTWRITEBYTECODE"] = ""  # or a checkout is compiled at every start, as no installed package is
     start = time.perf_counter()
     command = [sys.executable, "-c", PRINTING_THE_PEAK, sys.executable, *map(str, arguments)]
     done = subprocess.run(

@@ -1,7 +1,7 @@
 """One image through `icon predict`: python latency.py FOLDER [CHECKOUT]
 
 The model is made from the class folders in FOLDER, with the default backbone. CHECKOUT holds another commit, which
-makes its own model and takes turns with this one. A time is the median of five, after a first call.
+makes its own model and takes turns with this one. A time is the median of ten, after a first call.
 """
 
 import sys
@@ -32,7 +32,7 @@ if __name__ == "__main__":
                 run_icon("predict", f"{at}.icon", image, folder=folder, checkout=one)[0]
                 for at, one in enumerate(checkouts)
             ]
-            for _ in range(6)
+            for _ in range(11)
         ]
         model = load_model(Path(folder, "0.icon"))
         loaded = np.median(timeit.repeat(lambda: model.predict(image), number=1, repeat=11)[1:])

@@ -1,6 +1,10 @@
 import csv
 import json
+import os
 import shutil
+import subprocess
+import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -128,3 +132,19 @@ def test_onnx_matches_pytorch(icon, make_cache, clip, method):
         if method == "icon":
             (found,) = session.run(["novelty"], {"features": features.astype(np.float32)})
             np.testing.assert_allclose(found, IconClassifier.load("model.icon").novelty(features), atol=0.01)
+
+
+def test_predict_ends_early_only_once_its_answer_is_written(icon, model):
+    arguments = ["predict", model, "--cache", "photos.zarr", "--csv"]
+    program = partial(
+        subprocess.run,
+        [sys.executable, "-m", "icon_pipeline", *arguments],
+        stderr=subprocess.PIPE,
+        text=True,
+        env=os.environ | {"PYTHONUNBUFFERED": ""},
+    )
+    assert program(stdout=subprocess.PIPE, check=True).stdout == icon(*arguments)
+    if (full := Path("/dev/full")).exists():
+        with full.open("w") as disk:
+            done = program(stdout=disk)
+        assert done.returncode and "The disk is full" in done.stderr

@@ -164,7 +164,7 @@ class Predictor:
         """The same as a pandas DataFrame, with a row for each image."""
         import pandas
 
-        from icon_pipeline.report.models import prediction_rows
+        from icon_pipeline.report.predictions import prediction_rows
 
         return pandas.DataFrame(prediction_rows(self._predictions(images, top_k, reject), wide=True))
 

@@ -1,15 +1,19 @@
 """The `icon` program. Each command imports what it needs when it runs, so that `--help` is quick."""
 
+import atexit
 import errno
 import gc
+import os
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from importlib import metadata
 from typing import Annotated, Any
 
 import typer
 
 from icon_core.errors import HeldBack, IconError
+from icon_pipeline import options
 from icon_pipeline.commands import caches, flags, models, runs
 from icon_pipeline.commands.rendering import messages_on_stderr, note
 
@@ -96,6 +100,10 @@ def main() -> None:
         # Windows would write a redirected result in its own code page, which lacks most letters.
         sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="backslashreplace")
     gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
+    atexit.register((last := ExitStack()).close)  # after what the libraries will register
     status = run()
+    # Unloading PyTorch takes as long as labelling an image. Only a plugin may still have a file open.
+    if status == 0 and sys.argv[1:2] == ["predict"] and not options.LOADED:
+        last.callback(os._exit, 0)
     gc.freeze()  # or Python would walk through all the libraries once more as it ends
     sys.exit(status)

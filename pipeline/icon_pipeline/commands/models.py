@@ -64,7 +64,7 @@ def predict(
 ) -> None:
     """Label images."""
     from icon_pipeline.operations import prediction
-    from icon_pipeline.report.models import batch_in_words, prediction_rows, predictions_table
+    from icon_pipeline.report.predictions import batch_in_words, prediction_rows, predictions_table
     from icon_pipeline.report.tables import as_csv as csv_of
     from icon_pipeline.runs.store import load_model
 
@@ -81,6 +81,7 @@ def predict(
         print(*(map(printable, lines) if sys.stdout.isatty() else lines), sep="\n")
     else:
         show(entries, predictions_table(entries))
+    sys.stdout.flush()  # the program ends without Python's own flush
     for line in batch_in_words(entries):
         log.info(line)
     marks = [entry.unknown for entry in entries if entry.unknown is not None]
