@@ -31,9 +31,9 @@ ROWS_FOR_HALF_NCE = 100
 SOFT_MAXIMUM_TEMPERATURE = 0.3
 STAND_IN_WEIGHT = 0.15
 FEW_ROWS_SHARPNESS = 4.0
-TEXT_BIAS_REMOVED = 0.6
-LEAD_OF_ONE_ROW = 1.2
-ROWS_FOR_HALF_A_DISTANCE = 1
+TEXT_BIAS_REMOVED = 0.8
+LEAD_OF_ONE_ROW = 0.6
+ROWS_FOR_HALF_A_DISTANCE = 8
 FAR = 3.0  # as a ratio of squared distances
 REVISION_1_SCORES = ("nce", "class_likelihood", "pooled_likelihood", "nearest_centres", "class_mean", "zero_shot")
 
